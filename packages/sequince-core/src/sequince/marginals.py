@@ -1,0 +1,157 @@
+"""One-dimensional priors, each applied to a block of columns at once."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sequince import backend
+from sequince.backend import Array
+from sequince.errors import ArgumentError, ConfigurationError
+from sequince.transforms import LOG_ROOT_TWO_PI
+
+
+class Marginal(ABC):
+    is_discrete = False
+
+    @abstractmethod
+    def log_density(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def from_normal(self, z: Array) -> Array: ...
+
+    @abstractmethod
+    def to_normal(self, x: Array) -> Array: ...
+
+
+class _LocationScale(Marginal):
+    def __init__(self, parameters: Sequence[tuple[float, float]]) -> None:
+        self._parameters = np.array(parameters, dtype=float).T.copy()
+
+    def _beside(self, like: Array) -> tuple[Array, Array]:
+        parameters = backend.asarray(self._parameters, like)
+        return parameters[:1, :], parameters[1:, :]
+
+
+class _Normal(_LocationScale):
+    def log_density(self, x: Array) -> Array:
+        log_scale = backend.namespace(x).log(self._beside(x)[1])
+        return -0.5 * self.to_normal(x) ** 2 - (log_scale + LOG_ROOT_TWO_PI)
+
+    def from_normal(self, z: Array) -> Array:
+        mean, scale = self._beside(z)
+        return mean + scale * z
+
+    def to_normal(self, x: Array) -> Array:
+        mean, scale = self._beside(x)
+        return (x - mean) / scale
+
+
+class _Uniform(_LocationScale):
+    def log_density(self, x: Array) -> Array:
+        xp = backend.namespace(x)
+        lower, width = self._beside(x)
+        return xp.where((x >= lower) & (x <= lower + width), -xp.log(width), -math.inf)
+
+    def from_normal(self, z: Array) -> Array:
+        lower, width = self._beside(z)
+        return lower + width * backend.special("ndtr", z)
+
+    def to_normal(self, x: Array) -> Array:
+        lower, width = self._beside(x)
+        return _probit((x - lower) / width)
+
+
+class _SciPy(Marginal):
+    """Any SciPy distribution. Each tail is worked from its own end, where the digits are."""
+
+    def __init__(self, distribution: Any) -> None:
+        import scipy.stats
+
+        if hasattr(distribution, "ppf"):
+            family = getattr(distribution, "dist", distribution)
+            self.is_discrete = isinstance(family, scipy.stats.rv_discrete)
+            methods = ["logpmf" if self.is_discrete else "logpdf", "cdf", "sf", "ppf", "isf"]
+        else:
+            self.is_discrete = bool(distribution.pmf(distribution.median()) > 0)
+            methods = ["logpmf" if self.is_discrete else "logpdf", "cdf", "ccdf", "icdf", "iccdf"]
+        self._log_density, self._below, self._above, self._from_below, self._from_above = (
+            getattr(distribution, method) for method in methods
+        )
+
+    def log_density(self, x: Array) -> Array:
+        return backend.asarray(self._log_density(_on_host(x)), x)
+
+    def from_normal(self, z: Array) -> Array:
+        normal = _on_host(z)
+        # SciPy's discrete quantile functions step outside the support for tails below 1e-16.
+        smallest = 2e-16 if self.is_discrete else 1e-300
+        tail = np.maximum(backend.special("ndtr", -np.abs(normal)), smallest)
+        x = np.empty_like(normal)
+        is_low = normal <= 0
+        x[is_low], x[~is_low] = self._from_below(tail[is_low]), self._from_above(tail[~is_low])
+        return backend.asarray(x, z)
+
+    def to_normal(self, x: Array) -> Array:
+        on_host = _on_host(x)
+        below, above = self._below(on_host), self._above(on_host)
+        return backend.asarray(np.where(below < above, _probit(below), -_probit(above)), x)
+
+
+def group_marginals(labelled: Sequence[tuple[Any, Any]]) -> list[tuple[list[int], Marginal]]:
+    """Sort (label, distribution) pairs into blocks of columns that one call can handle.
+
+    A call into SciPy costs 100 µs whatever its size, so the two commonest families bypass it.
+    """
+    blocks: dict[Any, list[tuple[int, Any]]] = {}
+    for column, (label, distribution) in enumerate(labelled):
+        kind, parameters = _classify(label, distribution)
+        blocks.setdefault(kind or id(distribution), []).append((column, parameters))
+    groups: list[tuple[list[int], Marginal]] = []
+    for kind, members in blocks.items():
+        columns, settings = map(list, zip(*members, strict=True))
+        groups.append((columns, _SciPy(settings[0]) if isinstance(kind, int) else kind(settings)))
+    return groups
+
+
+def _classify(label: Any, distribution: Any) -> tuple[type[_LocationScale] | None, Any]:
+    import scipy.stats
+
+    is_distribution = hasattr(distribution, "ppf") or hasattr(distribution, "icdf")
+    try:
+        lower, upper = distribution.support() if is_distribution else (math.nan, math.nan)
+    except TypeError:
+        lower = upper = math.nan
+    if np.ndim(lower) != 0 or not lower <= upper:
+        raise ArgumentError(
+            f"prior[{label!r}] must be a one-dimensional SciPy distribution with valid parameters, "
+            f"such as scipy.stats.uniform(loc=0, scale=10); got {distribution!r}."
+        )
+    family = type(getattr(distribution, "dist", distribution))
+    if family in (type(scipy.stats.uniform), scipy.stats.Uniform) and upper - lower < math.inf:
+        return _Uniform, (lower, upper - lower)
+    if family is type(scipy.stats.norm):
+        return _Normal, (distribution.mean(), distribution.std())
+    if isinstance(distribution, scipy.stats.Normal):
+        return _Normal, (distribution.mean(), distribution.standard_deviation())
+    if not np.isfinite(distribution.median()):
+        raise ArgumentError(f"prior[{label!r}] is improper, so the evidence would be undefined.")
+    return None, distribution
+
+
+def _probit(probabilities: Array) -> Array:
+    xp = backend.namespace(probabilities)
+    limits = xp.finfo(probabilities.dtype)
+    inside = xp.clip(probabilities, float(limits.smallest_normal), 1 - float(limits.eps) / 2)
+    return backend.special("ndtri", inside)
+
+
+def _on_host(array: Array) -> Any:
+    if backend.is_traced(array):
+        raise ConfigurationError(
+            "Only uniform and normal priors can be compiled. Write log_prior with jax.numpy or "
+            "jax.scipy.stats, or use smc.run."
+        )
+    return backend.to_numpy(array).astype(float)

@@ -1,0 +1,120 @@
+"""Random numbers on any back end.
+
+A key is a JAX key, or the generator of another library. Each function returns the key to use next.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from orng.functional import create_functional_backend
+
+from sequince import backend
+from sequince.arguments import require_count
+from sequince.backend import Array, Key
+from sequince.errors import ArgumentError
+
+
+def uniform(key: Key, shape: tuple[int, ...], like: Array) -> tuple[Array, Key]:
+    """Draws from [0, 1), with the dtype and device of `like`."""
+    values, key = source(like).random(key, size=shape, dtype=_dtype(like))
+    return backend.asarray(values, like), key
+
+
+def normal(key: Key, shape: tuple[int, ...], like: Array) -> tuple[Array, Key]:
+    """Standard normal draws, with the dtype and device of `like`."""
+    values, key = source(like).normal(key, loc=0.0, scale=1.0, size=shape, dtype=_dtype(like))
+    return backend.asarray(values, like), key
+
+
+def log_uniform(key: Key, shape: tuple[int, ...], like: Array) -> tuple[Array, Key]:
+    """Logarithms of uniform draws. They are always finite."""
+    values, key = uniform(key, shape, like)
+    return backend.namespace(like).log1p(-values), key
+
+
+def host_seed(key: Key, like: Array) -> tuple[int, Key]:
+    """A seed for a library that has its own generator."""
+    values, key = uniform(key, (3,), like)
+    return int.from_bytes((backend.to_numpy(values) * 2**16).astype("<u2").tobytes(), "little"), key
+
+
+def as_seed(rng: Any, name: str = "rng") -> int:
+    """An integer as it is, or one drawn from a NumPy, PyTorch or CuPy generator."""
+    if isinstance(rng, np.random.Generator) or type(rng).__module__.startswith("cupy.random"):
+        return int(rng.integers(2**62))
+    if type(rng).__module__.startswith("torch") and not backend.is_array(rng):
+        import torch
+
+        return int(torch.randint(2**62, (), generator=rng, device=rng.device))
+    try:
+        return require_count(name, rng, minimum=0)
+    except ArgumentError:
+        raise ArgumentError(
+            f"{name} must be a non-negative integer or a random generator; got {rng!r}."
+        ) from None
+
+
+def start_stream(rng: Any, like: Array, name: str = "rng") -> int | Key:
+    """The random state of a new run: a key for JAX arrays, and an integer for the others."""
+    if backend.library(like) != "jax":
+        return as_seed(rng, name)
+    import jax
+
+    if isinstance(rng, jax.Array) and not jax.numpy.issubdtype(rng.dtype, jax.numpy.signedinteger):
+        return rng
+    words = np.random.SeedSequence(as_seed(rng, name)).generate_state(2)
+    return jax.random.wrap_key_data(jax.numpy.asarray(words), impl="threefry2x32")
+
+
+def key_for_iteration(stream: int | Key, index: int, like: Array) -> Key:
+    """The key that an iteration starts with.
+
+    Mutable generators are made afresh from (seed, index), so a checkpoint need not save their
+    state and an interrupted iteration leaves no trace.
+    """
+    if not isinstance(stream, int):
+        return stream
+    seed = np.random.SeedSequence(stream, spawn_key=(index,)).generate_state(1, np.uint64)[0]
+    return source(like).init_state(seed=int(seed) >> 1, generator=None)
+
+
+def export_stream(stream: int | Key) -> Any:
+    """A random state as plain data."""
+    if isinstance(stream, int):
+        return stream
+    import jax
+
+    is_typed = jax.numpy.issubdtype(stream.dtype, jax.dtypes.prng_key)
+    implementation = str(jax.random.key_impl(stream)) if is_typed else None
+    return {"words": np.asarray(jax.random.key_data(stream)), "implementation": implementation}
+
+
+def import_stream(data: Any) -> int | Key:
+    """The inverse of `export_stream`."""
+    if isinstance(data, int):
+        return data
+    import jax
+
+    words = jax.numpy.asarray(data["words"])
+    if data["implementation"] is None:
+        return words
+    return jax.random.wrap_key_data(words, impl=data["implementation"])
+
+
+def _dtype(like: Array) -> Any:
+    if backend.library(like) != "array_api_strict":
+        return like.dtype
+    return np.float32 if like.dtype == backend.namespace(like).float32 else np.float64
+
+
+def source(like: Array) -> Any:
+    """The orng back end whose functions take the keys used with `like`."""
+    name = backend.library(like)
+    return _create_source(name, like.device if name == "torch" else None)
+
+
+@cache
+def _create_source(library: str, device: Any) -> Any:
+    name = "numpy" if library == "array_api_strict" else library
+    return create_functional_backend(name, device=device, pure=name == "jax")

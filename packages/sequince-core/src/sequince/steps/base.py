@@ -1,0 +1,168 @@
+"""The interface of a step.
+
+A step is a pure function `(state, context, key) -> (state, context, key, output)`, written against
+the array API. The output is its diagnostics for this iteration: None, or arrays in dicts and
+tuples. Any such callable is a step. Derive from `SMCStep` to use the hooks as well.
+"""
+
+import dataclasses
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Protocol, TypeAlias
+
+from sequince import backend, weights
+from sequince.arguments import require_callable
+from sequince.backend import Key
+from sequince.config import SMCConfig
+from sequince.context import StepContext
+from sequince.densities import check_log_values
+from sequince.errors import ArgumentError, ConfigurationError
+from sequince.results import SMCResult
+from sequince.state import ParticleState
+from sequince.targets import Target
+
+StepResult: TypeAlias = tuple[ParticleState, StepContext, Key, Any]
+
+
+class Step(Protocol):
+    def __call__(self, state: ParticleState, context: StepContext, key: Key, /) -> StepResult: ...
+
+
+class SMCStep(ABC):
+    """A step with hooks, all of which run on the host and do nothing by default.
+
+    Only `validate_functional_configuration` is particular to the functional driver. Both drivers
+    call the two initialisation hooks, also when they resume, so keep what is already there.
+    """
+
+    @abstractmethod
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult: ...
+
+    def validate_functional_configuration(self, config: SMCConfig, state: ParticleState) -> None:
+        """Refuse settings that cannot be compiled, before any density is evaluated."""
+        return
+
+    def initialize_functional_metadata(
+        self, state: ParticleState, metadata: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Return `metadata` with this step's entries, in the shapes and dtypes that they keep."""
+        return metadata
+
+    def initialize_functional_state_and_context(
+        self, state: ParticleState, context: StepContext
+    ) -> tuple[ParticleState, StepContext]:
+        """Prepare caches, once every step has added its metadata."""
+        return state, context
+
+    def validate_functional_state_and_context(
+        self, state: ParticleState, context: StepContext
+    ) -> None:
+        """Check values after an iteration. A compiled step cannot raise on them itself."""
+        return
+
+    def status(self, context: StepContext) -> dict[str, float]:
+        """Figures for progress bars and logs."""
+        return {}
+
+    def diagnose(self, result: SMCResult) -> Iterable[str]:
+        """Reasons to doubt the result, which become its warnings."""
+        return ()
+
+
+class HostStep(SMCStep):
+    """A step that reads values on the host, and so cannot be compiled."""
+
+    def validate_functional_configuration(self, config: SMCConfig, state: ParticleState) -> None:
+        raise ConfigurationError(
+            f"{type(self).__name__} runs on the host, so the functional driver cannot use it. "
+            "Use smc.run, or leave the step out."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class UseTarget(SMCStep):
+    """Makes `target` the one that mutations preserve. Weighting steps derive from this."""
+
+    target: Target
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.target, Target):
+            raise ArgumentError(f"target must be a Target; got {type(self.target).__name__}.")
+
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        return *self.target.cached(state, context), key, None
+
+    def initialize_functional_state_and_context(
+        self, state: ParticleState, context: StepContext
+    ) -> tuple[ParticleState, StepContext]:
+        return self.target.prepare(state, context)
+
+    def validate_functional_state_and_context(
+        self, state: ParticleState, context: StepContext
+    ) -> None:
+        if context.functional and state.cache_owner is not None:
+            check_log_values(state.log_prior, state.particles, "log_prior")
+            check_log_values(state.log_likelihood, state.particles, "log_likelihood")
+
+
+@dataclass(frozen=True, eq=False)
+class _CallableStep(SMCStep):
+    function: Step
+
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        returned = self.function(state, context, key)
+        if not (isinstance(returned, tuple) and len(returned) == 4):
+            raise ConfigurationError(
+                f"The step {describe(self)} must return (state, context, key, output); "
+                f"got {returned!r:.200}."
+            )
+        return returned
+
+
+def as_step(step: Step) -> SMCStep:
+    """`step` with hooks, if it is a plain callable."""
+    require_callable("each step", step)
+    return step if isinstance(step, SMCStep) else _CallableStep(step)
+
+
+def record(state: ParticleState, **values: Any) -> dict[str, Any]:
+    """A step's output. Its `executed` flag is false in the placeholder of a skipped step."""
+    return {"executed": backend.flag(True, state.particles), **values}
+
+
+def normalize_weights(
+    state: ParticleState, context: StepContext
+) -> tuple[ParticleState, StepContext]:
+    """Move the total of the weights into the context's normalising constant."""
+    log_weights, log_total = weights.log_normalize(state.log_weights)
+    context = context.replace(log_normalizer=context.log_normalizer + log_total)
+    return state.replace(log_weights=log_weights), context
+
+
+def describe(setting: Any) -> str:
+    """A step's class and dataclass fields, as text that is the same in every process."""
+    if isinstance(setting, _CallableStep):
+        function = setting.function
+        return getattr(function, "__name__", None) or describe(function)
+    if isinstance(setting, Target):
+        return type(setting).__name__
+    if dataclasses.is_dataclass(setting):
+        fields = (field.name for field in dataclasses.fields(setting) if field.compare)
+        listed = ", ".join(f"{name}={describe(getattr(setting, name))}" for name in fields)
+        return f"{type(setting).__name__}({listed})"
+    if isinstance(setting, dict):
+        return "{" + ", ".join(sorted(f"{k}: {describe(v)}" for k, v in setting.items())) + "}"
+    if isinstance(setting, list | tuple):
+        return "[" + ", ".join(map(describe, setting)) + "]"
+    if isinstance(setting, bool | str) or setting is None:
+        return repr(setting)
+    if isinstance(setting, Real):
+        return repr(float(setting)).removesuffix(".0")
+    if backend.is_array(setting):
+        digest = hashlib.sha256(backend.to_numpy(setting).tobytes()).hexdigest()
+        return f"array {digest[:12]}"
+    is_hooked_step = isinstance(setting, SMCStep)
+    return "function" if callable(setting) and not is_hooked_step else type(setting).__name__

@@ -1,0 +1,248 @@
+"""Steps that stop a run, or that decide when and how often other steps run."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import acai
+
+from sequince import backend
+from sequince.arguments import require_callable, require_count
+from sequince.backend import Array, Key
+from sequince.config import SMCConfig
+from sequince.context import StepContext
+from sequince.errors import ArgumentError
+from sequince.results import SMCResult
+from sequince.state import ParticleState
+from sequince.steps.base import SMCStep, Step, StepResult, as_step, describe
+
+Predicate: TypeAlias = Callable[[ParticleState, StepContext], Array]
+
+
+def apply_functional_if(
+    predicate: Array, apply: Step, state: ParticleState, context: StepContext, key: Key
+) -> StepResult:
+    """`apply(state, context, key)` if the scalar `predicate` holds; otherwise nothing changes.
+
+    The output of a skipped call is None, except on JAX. There it has the usual structure, with
+    zeros for arrays, so `apply` is traced even when it is skipped.
+    """
+    _require_scalar(predicate)
+    xp = backend.namespace(state.particles)
+    is_jax = backend.library(state.particles) == "jax"
+    if is_jax and backend.is_traced(predicate):
+        return _staged_if(predicate, apply, (state, context, key))
+    # With the value at hand, acai.cond would only compile the branch again at every call.
+    if predicate:
+        return apply(state, context, key)
+    if is_jax:
+        return (
+            state,
+            context,
+            key,
+            _trace_output(apply, (state, context, key)).filled(xp.zeros_like),
+        )
+    return state, context, key, None
+
+
+class _OutputShape:
+    """The structure of a step's output on JAX, with leaves that are not arrays set aside."""
+
+    def __init__(self) -> None:
+        self._structure: Any = None
+        self._leaves: list[Any] = []
+
+    def split(self, output: Any) -> list[Array]:
+        import jax
+
+        leaves, self._structure = jax.tree.flatten(output)
+        self._leaves = [
+            jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if backend.is_array(leaf) else leaf
+            for leaf in leaves
+        ]
+        return [leaf for leaf in leaves if backend.is_array(leaf)]
+
+    def filled(self, make: Callable[[Any], Array]) -> Any:
+        import jax
+
+        leaves = [make(x) if isinstance(x, jax.ShapeDtypeStruct) else x for x in self._leaves]
+        return jax.tree.unflatten(self._structure, leaves)
+
+
+def _trace_output(apply: Step, carry: tuple[Any, ...]) -> _OutputShape:
+    import jax
+
+    shape = _OutputShape()
+    jax.eval_shape(lambda held: shape.split(apply(*held)[3]), carry)
+    return shape
+
+
+def _staged_if(predicate: Array, apply: Step, carry: tuple[Any, ...]) -> StepResult:
+    import jax
+
+    shape = _OutputShape()
+
+    # One trace serves both the branch and the shape of its placeholder.
+    @jax.jit
+    def applied(held: tuple[Any, ...]) -> tuple[Any, list[Array]]:
+        *after, output = apply(*held)
+        return tuple(after), shape.split(output)
+
+    zeros = [jax.numpy.zeros_like(array) for array in applied.eval_shape(carry)[1]]
+    after, arrays = acai.cond(predicate, applied, lambda held: (held, zeros), carry, xp=jax.numpy)
+    remaining = iter(arrays)
+    state, context, key = after
+    return state, context, key, shape.filled(lambda _: next(remaining))
+
+
+def _require_scalar(predicate: Array) -> None:
+    if getattr(predicate, "shape", ()) != ():
+        raise ArgumentError(f"A predicate must be a scalar; got shape {tuple(predicate.shape)}.")
+
+
+def apply_if(
+    predicate: Array, apply: Step, state: ParticleState, context: StepContext, key: Key
+) -> StepResult:
+    """`apply_functional_if` under the functional driver, and a plain `if` under the eager one."""
+    if context.functional or backend.is_traced(predicate):
+        return apply_functional_if(predicate, apply, state, context, key)
+    _require_scalar(predicate)
+    return apply(state, context, key) if predicate else (state, context, key, None)
+
+
+@dataclass(frozen=True, eq=False)
+class StopIf(SMCStep):
+    """Ends the run when `predicate(state, context)` holds.
+
+    The rest of the iteration still runs, unless `immediate` is set.
+    """
+
+    predicate: Predicate
+    _: KW_ONLY
+    immediate: bool = False
+
+    def __post_init__(self) -> None:
+        require_callable("predicate", self.predicate)
+
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        holds = backend.flag(self.predicate(state, context), state.particles)
+        _require_scalar(holds)
+        request = context.request_stop_immediately if self.immediate else context.request_stop
+        return state, request(holds), key, None
+
+
+class Wrapper(SMCStep):
+    """A step made of other steps, to which it passes every hook."""
+
+    def wrapped(self) -> Sequence[Step]:
+        raise NotImplementedError
+
+    @cached_property
+    def inner(self) -> tuple[SMCStep, ...]:
+        return tuple(map(as_step, self.wrapped()))
+
+    def __post_init__(self) -> None:
+        if not self.inner:
+            raise ArgumentError("steps must hold at least one step.")
+
+    def validate_functional_configuration(self, config: SMCConfig, state: ParticleState) -> None:
+        for step in self.inner:
+            step.validate_functional_configuration(config, state)
+
+    def initialize_functional_metadata(
+        self, state: ParticleState, metadata: dict[str, Any]
+    ) -> dict[str, Any]:
+        for step in self.inner:
+            metadata = dict(step.initialize_functional_metadata(state, metadata))
+        return metadata
+
+    def initialize_functional_state_and_context(
+        self, state: ParticleState, context: StepContext
+    ) -> tuple[ParticleState, StepContext]:
+        for step in self.inner:
+            state, context = step.initialize_functional_state_and_context(state, context)
+        return state, context
+
+    def validate_functional_state_and_context(
+        self, state: ParticleState, context: StepContext
+    ) -> None:
+        for step in self.inner:
+            step.validate_functional_state_and_context(state, context)
+
+    def status(self, context: StepContext) -> dict[str, float]:
+        return {name: value for step in self.inner for name, value in step.status(context).items()}
+
+    def diagnose(self, result: SMCResult) -> Iterable[str]:
+        return [doubt for step in self.inner for doubt in step.diagnose(result)]
+
+
+@dataclass(frozen=True, eq=False)
+class Group(Wrapper):
+    """Runs `steps` in order, until one asks to stop immediately. The output has one entry each."""
+
+    steps: Sequence[Step]
+
+    def wrapped(self) -> Sequence[Step]:
+        return self.steps
+
+    def describe_steps(self) -> list[str]:
+        return [describe(step) for step in self.inner]
+
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        outputs = []
+        for step in self.inner:
+            state, context, key, output = apply_if(
+                ~context.stop_immediately, step, state, context, key
+            )
+            outputs.append(output)
+        return state, context, key, tuple(outputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat(Wrapper):
+    """Runs `step` `times` times in each iteration. The output has one entry for each time."""
+
+    step: Step
+    times: int
+
+    def wrapped(self) -> Sequence[Step]:
+        require_count("times", self.times)
+        return [self.step]
+
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        return Group(self.inner * int(self.times))(state, context, key)
+
+
+@dataclass(frozen=True, eq=False)
+class When(Wrapper):
+    """Runs `step` when `predicate(state, context)` holds."""
+
+    predicate: Predicate
+    step: Step
+
+    def wrapped(self) -> Sequence[Step]:
+        require_callable("predicate", self.predicate)
+        return [self.step]
+
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        return apply_if(self.predicate(state, context), self.inner[0], state, context, key)
+
+
+@dataclass(frozen=True, eq=False)
+class Every(Wrapper):
+    """Runs `step` in iterations `offset`, `offset + period`, and so on, counting from zero."""
+
+    period: int
+    step: Step
+    offset: int = 0
+
+    def wrapped(self) -> Sequence[Step]:
+        require_count("period", self.period)
+        require_count("offset", self.offset, minimum=0)
+        return [self.step]
+
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        since = context.step_index - int(self.offset)
+        is_due = (since >= 0) & (since % int(self.period) == 0)
+        return apply_if(is_due, self.inner[0], state, context, key)

@@ -1,0 +1,43 @@
+"""Reporting a run through the `logging` module."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sequince.arguments import require_count
+from sequince.backend import Key
+from sequince.context import StepContext
+from sequince.state import ParticleState
+from sequince.steps.base import HostStep, Step, StepResult, as_step
+
+
+@dataclass(frozen=True, eq=False)
+class LogStep(HostStep):
+    """Logs the ESS, and the status of the steps `watched`, every `frequency` iterations.
+
+    It needs the host. Under the functional driver, log from a callback instead.
+    """
+
+    frequency: int = 1
+    watched: Sequence[Step] = field(default=(), compare=False)
+    logger: logging.Logger = field(default=logging.getLogger("sequince"), compare=False)
+    level: int = field(default=logging.INFO, compare=False)
+
+    def __post_init__(self) -> None:
+        require_count("frequency", self.frequency)
+
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        index = int(context.step_index)
+        if index % self.frequency == 0 and self.logger.isEnabledFor(self.level):
+            figures = {"ess": float(state.ess)}
+            for step in self.watched:
+                figures |= as_step(step).status(context)
+            listed = ", ".join(f"{name}={value:.6g}" for name, value in figures.items())
+            self.logger.log(self.level, "iteration %d: %s", index, listed)
+        return state, context, key, None
+
+
+def logging_steps(logging_frequency: int, watched: Sequence[Step]) -> list[Step]:
+    """The steps that a factory's `logging_frequency` stands for: none if it is zero."""
+    frequency = require_count("logging_frequency", logging_frequency, minimum=0)
+    return [LogStep(frequency, watched)] if frequency else []

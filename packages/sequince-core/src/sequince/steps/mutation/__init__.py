@@ -1,0 +1,30 @@
+"""Markov kernels that move the particles and leave the target invariant."""
+
+from sequince.steps.mutation.adapters import (
+    BlackJAXMutation,
+    EmceeMutation,
+    ErynMutation,
+    MiniPCNMutation,
+)
+from sequince.steps.mutation.adaptive import AdaptiveMutation
+from sequince.steps.mutation.base import Mutation, Reference
+from sequince.steps.mutation.chains import Chains, Space
+from sequince.steps.mutation.factory import make_mutation
+from sequince.steps.mutation.metropolis import MetropolisHastings, RandomWalk
+from sequince.steps.mutation.sweeps import SweepingMutation
+
+__all__ = [
+    "AdaptiveMutation",
+    "BlackJAXMutation",
+    "Chains",
+    "EmceeMutation",
+    "ErynMutation",
+    "MetropolisHastings",
+    "MiniPCNMutation",
+    "Mutation",
+    "RandomWalk",
+    "Reference",
+    "Space",
+    "SweepingMutation",
+    "make_mutation",
+]

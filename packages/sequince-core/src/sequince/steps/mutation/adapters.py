@@ -1,0 +1,314 @@
+"""Mutations from other libraries. Each library is imported when its adapter is made."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sequince import backend, random
+from sequince.arguments import choose, require_between
+from sequince.backend import Array, Key
+from sequince.context import StepContext
+from sequince.errors import ArgumentError, ConfigurationError
+from sequince.extras import import_extra
+from sequince.state import ParticleState, Points
+from sequince.steps.base import HostStep, StepResult
+from sequince.steps.mutation.base import Reference
+from sequince.steps.mutation.chains import Chains, Space
+from sequince.steps.mutation.sweeps import SweepingMutation
+
+_BLACKJAX_ALGORITHMS = dict.fromkeys(("random-walk", "mala", "hmc", "nuts"))
+
+
+@dataclass(frozen=True, eq=False)
+class BlackJAXMutation(SweepingMutation):
+    """BlackJAX's "random-walk", "mala", "hmc" or "nuts", on JAX arrays.
+
+    `algorithm_kwargs` go to BlackJAX. Their defaults suit particles whitened by a transform.
+    """
+
+    algorithm: str = "random-walk"
+    algorithm_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        choose("algorithm", self.algorithm, _BLACKJAX_ALGORITHMS)
+        _refuse_block(self)
+        import_extra("blackjax", "blackjax")
+
+    def initialize_functional_metadata(
+        self, state: ParticleState, metadata: dict[str, Any]
+    ) -> dict[str, Any]:
+        import jax
+
+        if backend.library(state.particles) != "jax":
+            raise ConfigurationError(
+                "BlackJAX needs JAX particles; convert with jax.numpy.asarray."
+            )
+        # Its loops would compile again at every call. A fresh trace for each run cannot go stale.
+        self.__dict__["_compiled"] = jax.jit(lambda *carry: SweepingMutation.__call__(self, *carry))
+        return super().initialize_functional_metadata(state, metadata)
+
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        if "_compiled" not in self.__dict__ or backend.is_traced(state.particles):
+            return super().__call__(state, context, key)
+        untraceable = {name: v for name, v in context.metadata.items() if isinstance(v, str)}
+        bare = context.replace(observation=None).with_metadata(**dict.fromkeys(untraceable))
+        state, after, key, output = self.__dict__["_compiled"](state, bare, key)
+        return state, context.replace(likelihood_calls=after.likelihood_calls), key, output
+
+    def _kernel(self, log_density: Callable[[Array], Array], like: Array) -> Any:
+        import blackjax
+
+        ndim, given = like.shape[1], dict(self.algorithm_kwargs)
+        if self.algorithm == "random-walk":
+            sigma = backend.asarray(given.pop("sigma", 2.38 / math.sqrt(ndim)), like)
+            return blackjax.normal_random_walk(log_density, sigma, **given)
+        if self.algorithm == "mala":
+            return blackjax.mala(log_density, **{"step_size": 0.5 * ndim ** (-1 / 3)} | given)
+        defaults: dict[str, Any] = {"step_size": 0.7 * ndim ** (-1 / 4)}
+        if self.algorithm == "hmc":
+            defaults["num_integration_steps"] = math.ceil(1.2 / defaults["step_size"])
+        masses = backend.asarray(given.pop("inverse_mass_matrix", np.ones(ndim)), like)
+        factory = getattr(blackjax, self.algorithm)
+        return factory(log_density, inverse_mass_matrix=masses, **defaults | given)
+
+    def move(
+        self, chains: Chains, space: Space, reference: Reference, key: Key
+    ) -> tuple[Chains, dict[str, Any], Key]:
+        import jax
+
+        like = chains.position
+        size = like.shape[0]
+        kernel = self._kernel(lambda position: space.evaluate(position[None])[1][0], like)
+
+        def refreshed(chains: Chains) -> Chains:
+            points, log_density, calls = space.evaluate(chains.position)
+            return chains._replace(points=points, log_density=log_density).counted(calls, 0, 0.0)
+
+        def sweep(chains: Chains, states: Any, key: Key) -> tuple[Chains, Any, Key]:
+            key, used = jax.random.split(key)
+            states, info = jax.vmap(kernel.step)(jax.random.split(used, size), states)
+            calls = jax.numpy.broadcast_to(getattr(info, "num_integration_steps", 1), size).sum()
+            rate = backend.asarray(info.acceptance_rate.mean(), like)
+            chains = chains._replace(position=states.position)
+            chains = chains.counted(backend.integer(calls, like), 1, rate)
+            # BlackJAX keeps only the sum of the densities, and the mixing test needs one of them.
+            return (refreshed(chains) if self.num_steps is None else chains), states, key
+
+        states = jax.vmap(kernel.init)(like)
+        chains = chains.counted(backend.integer(size, like), 0, 0.0)
+        chains, _, key = self.repeat(sweep, chains, states, key, reference)
+        return (chains if self.num_steps is None else refreshed(chains)), {}, key
+
+
+@dataclass(frozen=True, eq=False)
+class MiniPCNMutation(SweepingMutation):
+    """MiniPCN's Crank-Nicolson proposals, "tpcn" or "pcn", fitted to the other half."""
+
+    step_fn: str = "tpcn"
+    rho: float = 0.5
+    target_acceptance_rate: float = 0.234
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        choose("step_fn", self.step_fn, dict.fromkeys(("tpcn", "pcn")))
+        require_between("rho", self.rho, 0, 1)
+        require_between("target_acceptance_rate", self.target_acceptance_rate, 0, 1)
+        import_extra("minipcn", "minipcn")
+
+    @property
+    def fits_particles(self) -> bool:
+        return True
+
+    def move(
+        self, chains: Chains, space: Space, reference: Reference, key: Key
+    ) -> tuple[Chains, dict[str, Any], Key]:
+        from minipcn.step import StepState, step_factory
+        from minipcn.utils import ChainState
+
+        like = chains.position
+        xp = backend.namespace(like)
+        step = step_factory(self.step_fn, like.shape[1], xp, random.source(like), rho=self.rho)
+        fitted = vars(step.init_state(reference.position))
+        fitted = {name: v if v is None else backend.asarray(v, like) for name, v in fitted.items()}
+
+        def sweep(chains: Chains, rho: Array, key: Key) -> tuple[Chains, Array, Key]:
+            tuning = StepState(**fitted | {"rho": rho})
+            key, proposed, log_hastings = step.propose(tuning, key, chains.position)
+            moved, _, key = space.metropolis(
+                chains, backend.asarray(proposed, like), backend.asarray(log_hastings, like), key
+            )
+            progress = ChainState(
+                it=xp.astype(chains.sweeps, like.dtype),
+                acceptance_rate=moved.acceptance - chains.acceptance,
+                target_acceptance_rate=self.target_acceptance_rate,
+                step=step.step_name,
+            )
+            tuning, _ = step.adapt(tuning, progress, samples=moved.position)
+            return moved, backend.asarray(tuning.rho, like), key
+
+        chains, _, key = self.repeat(sweep, chains, fitted["rho"], key, reference)
+        return chains, {}, key
+
+
+Advance = Callable[[Any, Any], Any]
+"""From NumPy positions and their log densities, to the positions one sweep later."""
+
+
+@dataclass(frozen=True, eq=False)
+class EnsembleAdapter(HostStep, SweepingMutation):
+    """Runs a NumPy ensemble sampler with the particles as its walkers.
+
+    `moves` is passed on to the library.
+    """
+
+    moves: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _refuse_block(self)
+
+    @abstractmethod
+    def sampler(
+        self, log_density: Callable[[Any], Any], shape: tuple[int, int], seed: int
+    ) -> Advance: ...
+
+    def move(
+        self, chains: Chains, space: Space, reference: Reference, key: Key
+    ) -> tuple[Chains, dict[str, Any], Key]:
+        like = chains.position
+        evaluated: list[tuple[Any, Points, Array, Array]] = []
+
+        def log_density(position: Any) -> Any:
+            points, values, calls = space.evaluate(backend.asarray(position, like))
+            evaluated.append((np.array(position), points, values, calls))
+            return _on_host(values)
+
+        seed, key = random.host_seed(key, like)
+        advance = self.sampler(log_density, like.shape, seed % 2**32)
+
+        def sweep(chains: Chains, position: Any, key: Key) -> tuple[Chains, Any, Key]:
+            evaluated.clear()
+            after = advance(position.copy(), _on_host(chains.log_density))
+            return _look_up(chains, position, after, evaluated), after, key
+
+        chains, _, key = self.repeat(sweep, chains, _on_host(like), key, reference)
+        return chains, {}, key
+
+
+def _look_up(chains: Chains, before: Any, after: Any, evaluated: list[Any]) -> Chains:
+    """The chains at `after`, with the density values that their proposals were given."""
+    like = chains.position
+    xp = backend.namespace(like)
+    positions, points, values, calls = zip(
+        (before, chains.points, chains.log_density, 0), *evaluated, strict=True
+    )
+    row_of = {row.tobytes(): index for index, row in enumerate(np.concatenate(positions))}
+    rows = backend.from_numpy(np.array([row_of[row.tobytes()] for row in after]), like)
+
+    def pick(*parts: Array) -> Array:
+        return xp.take(xp.concat(parts), rows, axis=0)
+
+    chains = chains._replace(
+        points=Points(*map(pick, *points)),
+        position=backend.asarray(after, like),
+        log_density=pick(*values),
+    )
+    return chains.counted(sum(calls), 1, float((after != before).any(axis=1).mean()))
+
+
+@dataclass(frozen=True, eq=False)
+class EmceeMutation(EnsembleAdapter):
+    """emcee's moves; by default differential evolution. Its snooker move is biased, and refused."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        snooker = import_extra("emcee", "emcee").moves.DESnookerMove
+        if any(isinstance(move, snooker) for move in np.ravel(np.array(self.moves, dtype=object))):
+            raise ArgumentError(
+                "emcee's DESnookerMove does not preserve its target: it shrinks the variance of a "
+                "5-d normal to 0.7. Use DEMove or StretchMove."
+            )
+
+    def sampler(
+        self, log_density: Callable[[Any], Any], shape: tuple[int, int], seed: int
+    ) -> Advance:
+        import emcee
+
+        # DEMove lists every pair of walkers, which takes memory in proportion to their square.
+        default = emcee.moves.DEMove() if shape[0] <= 4096 else emcee.moves.StretchMove()
+        sampler = emcee.EnsembleSampler(
+            *shape, log_density, moves=self.moves or default, vectorize=True
+        )
+        sampler.random_state = np.random.RandomState(seed).get_state()
+
+        def advance(position: Any, values: Any) -> Any:
+            state = emcee.State(position, log_prob=values)
+            return sampler.run_mcmc(state, 1, store=False, skip_initial_state_check=True).coords
+
+        return advance
+
+
+@dataclass(frozen=True, eq=False)
+class ErynMutation(EnsembleAdapter):
+    """Eryn's moves; by default the stretch move. Eryn 1.2.6 needs NumPy older than 2.4."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        import_extra("eryn.ensemble", "eryn")
+
+    def sampler(
+        self, log_density: Callable[[Any], Any], shape: tuple[int, int], seed: int
+    ) -> Advance:
+        from eryn.ensemble import EnsembleSampler
+        from eryn.prior import ProbDistContainer, uniform_dist
+        from eryn.state import State
+
+        # Eryn multiplies a rejected value by zero, so -inf would leave NaN and freeze the walker.
+        def finite(values: Any) -> Any:
+            return np.maximum(values, -1e300)
+
+        # The density has the prior in it already, so Eryn's own is flat.
+        flat = ProbDistContainer(
+            {column: uniform_dist(-1e150, 1e150) for column in range(shape[1])}
+        )
+        sampler = EnsembleSampler(
+            *shape, lambda x: finite(log_density(x)), flat, moves=self.moves, vectorize=True
+        )
+        stream = np.random.RandomState(seed)
+        sampler.random_state = stream.get_state()
+
+        def advance(position: Any, values: Any) -> Any:
+            state = State(position[None, :, None, :], log_like=finite(values)[None])
+            with _seeded_global_generator(stream.randint(2**31)):
+                after = next(sampler.sample(state, store=False, skip_initial_state_check=True))
+            return np.array(after.branches_coords["model_0"][0, :, 0, :])
+
+        return advance
+
+
+@contextmanager
+def _seeded_global_generator(seed: int) -> Iterator[None]:
+    # Eryn shuffles its walkers with NumPy's global generator.
+    saved = np.random.get_state()  # noqa: NPY002
+    np.random.seed(seed)  # noqa: NPY002
+    try:
+        yield
+    finally:
+        np.random.set_state(saved)  # noqa: NPY002
+
+
+def _on_host(array: Array) -> Any:
+    return np.array(backend.to_numpy(array), dtype=float)
+
+
+def _refuse_block(mutation: SweepingMutation) -> None:
+    if mutation.block is not None:
+        raise ArgumentError(
+            f"{type(mutation).__name__} moves all coordinates, so it takes no block."
+        )

@@ -1,0 +1,257 @@
+"""The default mutation, which tunes itself.
+
+Each half of the population is moved with a mixture q fitted to the other half. A chain carries the
+label of one component, and in every sweep makes one of three proposals:
+
+- a fresh draw from q, which crosses between modes and decorrelates at once when q fits;
+- a Crank-Nicolson step inside its own component, which turns the direction and nudges the radius,
+  for when q fits only roughly;
+- a differential-evolution step, which needs no fit at all.
+
+The first two are reversible for q, so their Hastings term is q(x)/q(y). Each proposal is used in
+proportion to the squared distance that it has lately gained per likelihood call.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sequince import backend, random
+from sequince.backend import Array, Key
+from sequince.context import StepContext
+from sequince.covariance import cholesky
+from sequince.errors import ArgumentError
+from sequince.state import ParticleState
+from sequince.steps.mutation import mixture as mixtures
+from sequince.steps.mutation.base import Reference
+from sequince.steps.mutation.chains import Chains, Decision, Space
+from sequince.steps.mutation.mixture import Mixture
+from sequince.steps.mutation.sweeps import SweepingMutation, travel
+
+_FRESH, _LOCAL, _DIFFERENCE = range(3)
+_LEAST_SHARE = 0.05
+_TARGET_ACCEPTANCE = 0.3
+_PROPOSAL_COST = 0.3
+"""What a proposal costs without its likelihood call, in likelihood calls."""
+_MOST_FITTED_POINTS = 4000
+_FIRST_FIT_STEPS, _LATER_FIT_STEPS = 6, 1
+
+
+@dataclass(frozen=True, eq=False)
+class AdaptiveMutation(SweepingMutation):
+    """The default mutation. It needs no settings, and runs under both drivers."""
+
+    @property
+    def fits_particles(self) -> bool:
+        return True
+
+    @property
+    def _metadata_key(self) -> str:
+        return "mutation" if self.block is None else f"mutation of {list(map(int, self.block))}"
+
+    def initialize_functional_state_and_context(
+        self, state: ParticleState, context: StepContext
+    ) -> tuple[ParticleState, StepContext]:
+        state, context = super().initialize_functional_state_and_context(state, context)
+        if self._metadata_key in context.metadata:
+            return state, context
+        particles = state.particles
+        position, _ = self._fit_bijection(particles, particles, state.weights).forward(particles)
+        tuning = _initial_tuning(position, state.num_particles // 2)
+        return state, context.with_metadata(**{self._metadata_key: tuning})
+
+    def move(
+        self, chains: Chains, space: Space, reference: Reference, key: Key
+    ) -> tuple[Chains, dict[str, Any], Key]:
+        xp = backend.namespace(chains.position)
+        tuning = space.context.metadata.get(self._metadata_key)
+        if tuning is None or tuning["units"].shape != chains.position.shape[1:]:
+            tuning = _initial_tuning(reference.position, reference.position.shape[0])
+        units = tuning["units"][:, None]
+        others = backend.contiguous(reference.position.T) / units
+        components, mixture, key = _fit(tuning, others, reference, key)
+        whitener = xp.linalg.inv(cholesky(mixtures.pooled_covariance(components))) / units.T
+        kernel = _Kernel(space, mixture, others, units, whitener)
+        draws, key = random.uniform(key, chains.log_density.shape, others)
+        labels = kernel.locate(backend.contiguous(chains.position.T) / units, draws)
+        chains, (_, proposals), key = self.repeat(
+            kernel.sweep, chains, (labels, tuning["proposals"]), key, reference, whitener
+        )
+        fits = list(tuning["fits"])
+        fits[reference.half] = components
+        tuning = tuning | {"fits": fits, "proposals": proposals, "age": tuning["age"] + 1}
+        return chains, {self._metadata_key: tuning}, key
+
+
+def _initial_tuning(position: Array, half_size: int) -> dict[str, Any]:
+    on_host = backend.to_numpy(position[: 2 * _MOST_FITTED_POINTS, :])
+    # The quartiles give a scale even to a Cauchy prior.
+    lower, upper = np.quantile(on_host, [0.25, 0.75], axis=0)
+    spread = np.where(upper > lower, upper - lower, np.ptp(on_host, axis=0))
+    if not spread.all():
+        raise ArgumentError(
+            f"Coordinate {int(np.argmin(spread))} is the same in all the particles, so proposals "
+            "have no scale. Draw the particles from the prior, and leave fixed values out of them."
+        )
+    units = backend.asarray(spread, position)
+    size = min(half_size, _MOST_FITTED_POINTS)
+    components = mixtures.initial_components(position.T / units[:, None], size)
+    return {
+        "units": units,
+        "fits": [components, components],
+        "age": backend.integer(0, position),
+        "proposals": {
+            "gain": backend.full(3, 1.0, position),
+            "cost": backend.full(3, 1.0, position),
+            "log_steps": backend.asarray([0.0, -0.7, -0.3], position),
+        },
+    }
+
+
+def _fit(
+    tuning: dict[str, Any], others: Array, reference: Reference, key: Key
+) -> tuple[mixtures.Components, Mixture, Key]:
+    xp = backend.namespace(others)
+    ndim, size = others.shape
+    stride = math.ceil(size / max(_MOST_FITTED_POINTS, 4 * ndim**2))
+    points, weights = others[:, ::stride], reference.weights[::stride] + 1e-30
+    weights = weights / xp.sum(weights)
+    is_new = xp.any(points[:, 1:] != points[:, :-1], axis=0)
+    distinct = xp.minimum(
+        xp.astype(backend.count(is_new) + 1, points.dtype), 1 / (weights @ weights)
+    )
+
+    def improve(held: tuple[Array, Any, Key]) -> tuple[Array, Any, Key]:
+        remaining, components, key = held
+        direction, key = random.normal(key, (ndim,), points)
+        components = mixtures.reassign_starved(components, direction)
+        return remaining - 1, mixtures.refine(components, points, weights, distinct), key
+
+    first, later = (backend.integer(n, points) for n in (_FIRST_FIT_STEPS, _LATER_FIT_STEPS))
+    start = xp.where(tuning["age"] < 2, first, later), tuning["fits"][reference.half], key
+    _, components, key = backend.while_loop(lambda held: held[0] > 0, improve, start, points)
+    return components, mixtures.with_radial_law(components, points, weights, distinct), key
+
+
+class _Labels(NamedTuple):
+    """Each chain's component, its whitened position there, and the mixture's log density."""
+
+    component: Array
+    whitened: Array
+    log_density: Array
+
+
+class _Kernel:
+    def __init__(
+        self, space: Space, mixture: Mixture, others: Array, units: Array, whitener: Array
+    ) -> None:
+        self._space, self._mixture, self._others = space, mixture, others
+        self._units, self._whitener = units, whitener
+        self._xp = xp = backend.namespace(others)
+        order = backend.arange(mixture.weights.shape[0], others)
+        self._running_sum = xp.astype(order[:-1, None] >= order, others.dtype)
+        self._index_dtype = order.dtype
+
+    def _draw_component(self, shares: Array, draws: Array) -> Array:
+        xp = self._xp
+        passed = xp.astype(self._running_sum @ shares < draws, draws.dtype)
+        return xp.astype(xp.sum(passed, axis=0), self._index_dtype)
+
+    def _select(self, stacked: Array, component: Array) -> Array:
+        """From shape (K, d, n), each chain's column in its own component."""
+        xp = self._xp
+        _, ndim, size = stacked.shape
+        within = xp.reshape(backend.arange(ndim * size, stacked), (ndim, size))
+        flat = xp.reshape(component * (ndim * size) + within, (-1,))
+        return xp.reshape(xp.take(xp.reshape(stacked, (-1,)), flat), (ndim, size))
+
+    def locate(
+        self, points: Array, draws: Array, known: Array = None, where: Array = None
+    ) -> _Labels:
+        """Label the points: `known` where `where` holds, and elsewhere a draw given the point."""
+        whitened = self._mixture.whiten(points)
+        shares, log_density = mixtures.responsibilities(self._mixture.log_terms(whitened))
+        component = self._draw_component(shares, draws)
+        if known is not None:
+            component = self._xp.where(where, known, component)
+        return _Labels(component, self._select(whitened, component), log_density)
+
+    def sweep(
+        self, chains: Chains, carried: tuple[_Labels, dict[str, Array]], key: Key
+    ) -> tuple[Chains, Any, Key]:
+        xp, (labels, proposals) = self._xp, carried
+        ndim, size = labels.whitened.shape
+        draws, key = random.uniform(key, (4, size), self._others)
+        noise, key = random.normal(key, (ndim, size), self._others)
+        for_kind, for_component, first, second = (draws[row, :] for row in range(4))
+        shares, steps = _shares(proposals), xp.exp(proposals["log_steps"])
+        is_fresh = for_kind < shares[_FRESH]
+        is_difference = for_kind > 1 - shares[_DIFFERENCE]
+
+        fresh_component = self._draw_component(self._mixture.weights[:, None], for_component)
+        component = xp.where(is_fresh, fresh_component, labels.component)
+        step = xp.where(is_fresh, steps[_FRESH], steps[_LOCAL])
+        whitened = self._crank_nicolson(labels.whitened, step, noise, first)
+        within = self._select(self._mixture.unwhiten(whitened), component)
+        across = chains.position.T / self._units + self._difference(
+            steps[_DIFFERENCE], noise[0, :], first, second
+        )
+        proposed = xp.where(is_difference, across, within)
+
+        found = self.locate(proposed, for_component, component, ~is_difference)
+        log_hastings = xp.where(is_difference, 0.0, labels.log_density - found.log_density)
+        before = chains.position
+        chains, decision, key = self._space.metropolis(
+            chains, (proposed * self._units).T, log_hastings, key
+        )
+        labels = _Labels(
+            *(xp.where(decision.accepted, *pair) for pair in zip(found, labels, strict=True))
+        )
+        kinds = xp.stack([is_fresh, ~(is_fresh | is_difference), is_difference])
+        gained = travel(chains.position - before, self._whitener)
+        return chains, (labels, _learn(proposals, kinds, decision, gained)), key
+
+    def _crank_nicolson(self, whitened: Array, step: Array, noise: Array, draws: Array) -> Array:
+        """A move that preserves the component's law. A step of one forgets the start."""
+        xp, ndim = self._xp, whitened.shape[0]
+        radius = xp.sqrt(xp.sum(whitened * whitened, axis=0) + 1e-30)
+        direction = whitened * (xp.sqrt((1 - step * step) * ndim) / radius) + step * noise
+        walked = self._mixture.radius_quantile(xp.log(radius), ndim) + step * (2 * draws - 1)
+        reflected = 1 - xp.abs(1 - xp.abs(walked))
+        length = xp.sqrt(xp.sum(direction * direction, axis=0) + 1e-30)
+        return direction * (self._mixture.radius(reflected, ndim) / length)
+
+    def _difference(self, step: Array, noise: Array, first: Array, second: Array) -> Array:
+        xp, (ndim, size) = self._xp, self._others.shape
+        ends = [
+            xp.take(self._others, xp.astype(draws * size, self._index_dtype) % size, axis=1)
+            for draws in (first, second)
+        ]
+        # One step in ten is the whole difference, which carries a particle from mode to mode.
+        scale = xp.where(noise > 1.28, 1.0, step * (2.38 / math.sqrt(2 * ndim)) * xp.exp(noise / 2))
+        return scale * (ends[0] - ends[1])
+
+
+def _shares(proposals: dict[str, Array]) -> Array:
+    xp = backend.namespace(proposals["gain"])
+    yields = (proposals["gain"] + 1e-12) / proposals["cost"]
+    preference = (yields / xp.max(yields)) ** 2
+    return _LEAST_SHARE + (1 - 3 * _LEAST_SHARE) * preference / xp.sum(preference)
+
+
+def _learn(
+    proposals: dict[str, Array], kinds: Array, decision: Decision, gained: Array
+) -> dict[str, Array]:
+    xp = backend.namespace(gained)
+    kinds = xp.astype(kinds, gained.dtype)
+    tried = xp.sum(kinds, axis=1)
+    evaluated, accepted = (kinds @ xp.astype(mask, gained.dtype) for mask in decision)
+    surplus = (accepted - _TARGET_ACCEPTANCE * tried) / (tried + 10)
+    log_steps = proposals["log_steps"] + surplus * backend.asarray([0.0, 2.0, 2.0], gained)
+    return {
+        "gain": 0.7 * proposals["gain"] + kinds @ gained,
+        "cost": 0.7 * proposals["cost"] + evaluated + _PROPOSAL_COST * tried + 1,
+        "log_steps": xp.clip(log_steps, -25.0, 0.0),
+    }

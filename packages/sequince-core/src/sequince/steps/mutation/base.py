@@ -1,0 +1,176 @@
+"""What all mutations share: moving one half of the population with a fit to the other."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sequince import backend, weights
+from sequince.arguments import require_count
+from sequince.backend import Array, Key
+from sequince.context import StepContext
+from sequince.errors import ArgumentError
+from sequince.results import SMCResult
+from sequince.state import ParticleState, Points
+from sequince.steps.base import SMCStep, StepResult, record
+from sequince.steps.mutation.chains import Chains, Space
+from sequince.targets import current_target
+from sequince.transforms import Bijection, Transform, as_transform
+
+
+class Reference(NamedTuple):
+    """The particles that a proposal may be fitted to, in the transformed coordinates."""
+
+    position: Array
+    weights: Array
+    log_likelihood: Array
+    half: int
+    """Which half is being moved, 0 or 1. It is 0 if the population is not split."""
+
+
+@dataclass(frozen=True, eq=False)
+class Mutation(SMCStep):
+    """A Markov kernel that leaves the context's target invariant. Subclasses implement `move`.
+
+    Proposals are made in the coordinates of `transform`. With `block`, only those columns move,
+    and the transform sees those columns alone.
+
+    A kernel fitted to the very particles that it moves biases the evidence upward, by whole nats
+    in 30 dimensions. So whatever depends on the particles is fitted to one half of them and moves
+    the other. The halves are the front and the back of the array: resampling keeps relatives side
+    by side, so a particle's copies and cousins are in its own half.
+    """
+
+    _: KW_ONLY
+    transform: Transform | str | None = None
+    block: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        _ = self._transform
+        if self.block is not None:
+            columns = [require_count("each entry of block", i, minimum=0) for i in self.block]
+            if not columns or len(set(columns)) != len(columns):
+                raise ArgumentError(f"block must list distinct coordinates; got {self.block!r}.")
+
+    @abstractmethod
+    def move(
+        self, chains: Chains, space: Space, reference: Reference, key: Key
+    ) -> tuple[Chains, dict[str, Any], Key]:
+        """Advance the chains. Also return any entries to replace in the context's metadata."""
+
+    @property
+    def fits_particles(self) -> bool:
+        """Whether the kernel depends on the population, which must then be split."""
+        return self._transform.depends_on_particles
+
+    @cached_property
+    def _transform(self) -> Transform:
+        return as_transform(self.transform)
+
+    def num_moved_coordinates(self, state: ParticleState) -> int:
+        return state.ndim if self.block is None else len(self.block)
+
+    def initialize_functional_metadata(
+        self, state: ParticleState, metadata: dict[str, Any]
+    ) -> dict[str, Any]:
+        self._check_population(state)
+        return metadata
+
+    def initialize_functional_state_and_context(
+        self, state: ParticleState, context: StepContext
+    ) -> tuple[ParticleState, StepContext]:
+        if not self.fits_particles or "shuffled" in context.metadata:
+            return state, context
+        # If the initial particles came sorted, the halves would be two different regions.
+        order = np.random.default_rng(0).permutation(state.num_particles)
+        shuffled = state.take(backend.from_numpy(order, state.particles))
+        return shuffled, context.with_metadata(shuffled=backend.flag(True, state.particles))
+
+    @staticmethod
+    def fewest_particles(ndim: int) -> int:
+        """The smallest population whose halves can be fitted after losing half their points."""
+        return 8 * (ndim + 1)
+
+    def _check_population(self, state: ParticleState) -> None:
+        ndim = self.num_moved_coordinates(state)
+        if self.fits_particles and state.num_particles < (fewest := self.fewest_particles(ndim)):
+            raise ArgumentError(
+                f"{state.num_particles} particles are too few to fit proposals in {ndim} "
+                f"dimensions. Use at least {fewest}."
+            )
+
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        self._check_population(state)
+        state, context = current_target(context, self).cached(state, context)
+        xp = backend.namespace(state.particles)
+        cuts = [slice(None)]
+        if self.fits_particles:
+            cuts = [slice(state.num_particles // 2), slice(state.num_particles // 2, None)]
+        parts = [Points(*(array[cut, ...] for array in state.points)) for cut in cuts]
+        moved = []
+        for half in range(len(cuts)):
+            other = half - 1
+            chains, context, key = self._move_part(
+                parts[half], parts[other], state.log_weights[cuts[other]], half, context, key
+            )
+            parts[half] = chains.points
+            moved.append(chains)
+        points = parts[0] if len(parts) == 1 else Points(*map(xp.concat, zip(*parts, strict=True)))
+        points = points._replace(particles=backend.contiguous(points.particles))
+        sweeps = backend.asarray(0.0, state.particles)
+        for chains in moved:
+            sweeps = sweeps + xp.astype(chains.sweeps, sweeps.dtype)
+        output = record(
+            state,
+            acceptance_rate=sum(chains.acceptance for chains in moved) / sweeps,
+            num_sweeps=sweeps / len(moved),
+            hit_sweep_limit=moved[0].unmixed | moved[-1].unmixed,
+        )
+        return state.with_points(points), context, key, output
+
+    def _move_part(
+        self,
+        moving: Points,
+        other: Points,
+        other_log_weights: Array,
+        half: int,
+        context: StepContext,
+        key: Key,
+    ) -> tuple[Chains, StepContext, Key]:
+        other_weights = weights.normalize(other_log_weights)
+        bijection = self._fit_bijection(moving.particles, other.particles, other_weights)
+        space = Space(current_target(context, self), context, bijection)
+        position, _ = bijection.forward(other.particles)
+        reference = Reference(position, other_weights, other.log_likelihood, half)
+        chains, entries, key = self.move(space.start(moving), space, reference, key)
+        return chains, context.count_calls(chains.calls).with_metadata(**entries), key
+
+    def _fit_bijection(self, moving: Array, other: Array, other_weights: Array) -> Bijection:
+        if self.block is None:
+            return self._transform.fit(other, other_weights)
+        xp = backend.namespace(moving)
+        ndim, block = moving.shape[1], [int(column) for column in self.block]
+        if max(block) >= ndim:
+            raise ArgumentError(f"block {block} does not fit particles with {ndim} coordinates.")
+        columns = backend.from_numpy(np.array(block), moving)
+        sources = [block.index(column) if column in block else 0 for column in range(ndim)]
+        spread = backend.from_numpy(np.array(sources), moving)
+        in_block = backend.flag([column in block for column in range(ndim)], moving)
+        inner = self._transform.fit(xp.take(other, columns, axis=1), other_weights)
+
+        def inverse(position: Array) -> tuple[Array, Array]:
+            values, log_volume = inner.inverse(position)
+            return xp.where(in_block, xp.take(values, spread, axis=1), moving), log_volume
+
+        return Bijection(lambda x: inner.forward(xp.take(x, columns, axis=1)), inverse)
+
+    def diagnose(self, result: SMCResult) -> Iterable[str]:
+        if hits := sum(result.history("hit_sweep_limit")):
+            yield (
+                f"The mutation reached max_steps before the particles had decorrelated, in {hits} "
+                f"of {result.num_iterations} iterations. The evidence may be less accurate than "
+                "its error bar says. Use more particles, or raise max_steps."
+            )

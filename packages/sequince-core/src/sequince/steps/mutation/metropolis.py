@@ -1,0 +1,134 @@
+"""Metropolis-Hastings with a Gaussian random walk, or with the user's own proposal."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sequince import backend, random
+from sequince.arguments import require_between, require_callable
+from sequince.backend import Array, Key
+from sequince.covariance import cholesky, weighted_moments
+from sequince.errors import ArgumentError, ConfigurationError
+from sequince.state import as_float_array
+from sequince.steps.base import HostStep
+from sequince.steps.mutation.base import Reference
+from sequince.steps.mutation.chains import Chains, Space
+from sequince.steps.mutation.sweeps import SweepingMutation
+from sequince.steps.proposal import GAUSSIAN_PROPOSAL, Proposal, propose
+
+
+@dataclass(frozen=True, eq=False)
+class MetropolisHastings(HostStep, SweepingMutation):
+    """Accepts or rejects what `proposal` draws. Its term is log q(x|y) - log q(y|x).
+
+    The proposal sees the transformed coordinates of the block. It may be any Python code, so the
+    functional driver refuses this step.
+    """
+
+    proposal: Proposal
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_callable("proposal", self.proposal)
+
+    def move(
+        self, chains: Chains, space: Space, reference: Reference, key: Key
+    ) -> tuple[Chains, dict[str, Any], Key]:
+        def sweep(chains: Chains, nothing: None, key: Key) -> tuple[Chains, None, Key]:
+            proposed, log_hastings, key = propose(
+                self.proposal, chains.position, space.context, key
+            )
+            chains, _, key = space.metropolis(chains, proposed, log_hastings, key)
+            return chains, None, key
+
+        chains, _, key = self.repeat(sweep, chains, None, key, reference)
+        return chains, {}, key
+
+
+@dataclass(frozen=True, eq=False)
+class RandomWalk(SweepingMutation):
+    """Gaussian steps with covariance `scale`² × `covariance`.
+
+    `covariance` is "particles" (that of the other half, with a default scale of 2.38/√d),
+    "adapted" (what `AdaptGaussianProposal` has tuned), or a fixed variance, vector of variances or
+    matrix.
+    """
+
+    covariance: Any = "particles"
+    scale: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.scale is not None:
+            require_between("scale", self.scale, 0)
+        if not isinstance(self.covariance, str):
+            self.__dict__["covariance"] = _checked_covariance(self.covariance)
+        elif self.covariance not in ("particles", "adapted"):
+            raise ArgumentError(
+                f'covariance must be "particles", "adapted" or numbers; got {self.covariance!r}.'
+            )
+        if self._uses("adapted") and not (self.transform is None and self.block is None):
+            raise ArgumentError('covariance="adapted" takes neither a transform nor a block.')
+
+    def _uses(self, source: str) -> bool:
+        return isinstance(self.covariance, str) and self.covariance == source
+
+    @property
+    def fits_particles(self) -> bool:
+        return self._uses("particles") or super().fits_particles
+
+    def move(
+        self, chains: Chains, space: Space, reference: Reference, key: Key
+    ) -> tuple[Chains, dict[str, Any], Key]:
+        factor = self._factor(space, reference)
+        is_matrix = factor.ndim == 2
+
+        def sweep(chains: Chains, nothing: None, key: Key) -> tuple[Chains, None, Key]:
+            noise, key = random.normal(key, chains.position.shape, factor)
+            steps = noise @ factor.T if is_matrix else noise * factor
+            chains, _, key = space.metropolis(chains, chains.position + steps, 0.0, key)
+            return chains, None, key
+
+        chains, _, key = self.repeat(sweep, chains, None, key, reference)
+        if not self._uses("adapted"):
+            return chains, {}, key
+        rate = chains.acceptance / backend.namespace(factor).astype(chains.sweeps, factor.dtype)
+        tuning = space.context.metadata[GAUSSIAN_PROPOSAL] | {"acceptance_rate": rate}
+        return chains, {GAUSSIAN_PROPOSAL: tuning}, key
+
+    def _factor(self, space: Space, reference: Reference) -> Array:
+        ndim = reference.position.shape[1]
+        if self._uses("particles"):
+            _, covariance = weighted_moments(reference.position, reference.weights)
+            return (self.scale or 2.38 / math.sqrt(ndim)) * cholesky(covariance)
+        if self._uses("adapted"):
+            if (tuning := space.context.metadata.get(GAUSSIAN_PROPOSAL)) is None:
+                raise ConfigurationError(
+                    'covariance="adapted" needs an AdaptGaussianProposal step.'
+                )
+            return (self.scale or 1.0) * tuning["scale"] * tuning["factor"]
+        if self.covariance.shape[:1] not in ((), (ndim,)):
+            raise ArgumentError(
+                f"covariance has shape {self.covariance.shape}, and {ndim} coordinates are moved."
+            )
+        root = np.linalg.cholesky if self.covariance.ndim == 2 else np.sqrt
+        return backend.asarray((self.scale or 1.0) * root(self.covariance), reference.position)
+
+
+def _checked_covariance(values: Any) -> Any:
+    covariance = np.array(backend.to_numpy(as_float_array(values, "covariance")), dtype=float)
+    square = covariance if covariance.ndim > 1 else np.diag(np.atleast_1d(covariance))
+    try:
+        if (
+            square.ndim == 2
+            and np.isfinite(np.linalg.cholesky(square)).all()
+            and np.allclose(square, square.T, atol=0)
+        ):
+            return covariance
+    except np.linalg.LinAlgError:
+        pass
+    raise ArgumentError(
+        f"covariance must be symmetric and positive definite; got {covariance.tolist()}."
+    )

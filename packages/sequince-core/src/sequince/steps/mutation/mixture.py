@@ -1,0 +1,211 @@
+"""A mixture of ellipsoids fitted to a population, for the default mutation to propose from.
+
+In the whitened coordinates of a component, at radius r, the density is proportional to
+
+    (1 + r^p)^-(1 + d/p),    so that    P(radius < r) = (1 + r^-p)^(-d/p).
+
+With p = 2 this is a Student-t, and as p grows it becomes a uniform ball, which is what nested
+sampling's targets resemble. The tails are always a power law, and a radius takes one uniform draw.
+
+Points are columns here, shape (d, n): NumPy is several times faster along a long last axis.
+"""
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from sequince import backend
+from sequince.backend import Array
+from sequince.covariance import cholesky
+
+Components: TypeAlias = dict[str, Any]
+"""`weights` (K,), `means` (K, d) and `covariances` (K, d, d): a fit, which the next starts from."""
+
+_MOST_COMPONENTS = 16
+_POINTS_PER_COMPONENT = 20
+_FIT_DEGREES_OF_FREEDOM = 10.0
+_STARVED = 0.15
+
+
+class Mixture(NamedTuple):
+    weights: Array
+    means: Array
+    factors: Array
+    whiteners: Array
+    log_peaks: Array
+    """The log of each component's weight over its volume."""
+    sharpness: Array
+
+    def whiten(self, points: Array) -> Array:
+        """(d, n) points in the coordinates of every component, shape (K, d, n)."""
+        return _transform(self.whiteners, points) - self.whiteners @ self.means[:, :, None]
+
+    def unwhiten(self, whitened: Array) -> Array:
+        """(d, n) whitened points mapped back through every component, shape (K, d, n)."""
+        return _transform(self.factors, whitened) + self.means[:, :, None]
+
+    def log_terms(self, whitened: Array) -> Array:
+        """Each component's term of the density, shape (K, n), up to a shared constant."""
+        ndim = whitened.shape[1]
+        falloff = _softplus(self.sharpness / 2 * _log_squared_radii(whitened))
+        return self.log_peaks[:, None] - (1 + ndim / self.sharpness) * falloff
+
+    def radius_quantile(self, log_radius: Array, ndim: int) -> Array:
+        xp = backend.namespace(log_radius)
+        return xp.exp(-ndim / self.sharpness * _softplus(-self.sharpness * log_radius))
+
+    def radius(self, quantile: Array, ndim: int) -> Array:
+        xp = backend.namespace(quantile)
+        eps = float(xp.finfo(quantile.dtype).eps)
+        exponent = -self.sharpness / ndim * xp.log(quantile * (1 - 2 * eps) + eps)
+        return xp.exp(-(exponent + xp.log(-xp.expm1(-exponent))) / self.sharpness)
+
+
+def responsibilities(log_terms: Array) -> tuple[Array, Array]:
+    """Each component's share of each point, shape (K, n), and the log of the mixture's density."""
+    xp = backend.namespace(log_terms)
+    peak = xp.max(log_terms, axis=0)
+    terms = xp.exp(log_terms - peak)
+    total = xp.sum(terms, axis=0)
+    return terms / total, peak + xp.log(total)
+
+
+def initial_components(points: Array, num_points: int) -> Components:
+    """Unit ellipsoids about some of the (d, n) points, as many as `num_points` can support."""
+    xp = backend.namespace(points)
+    ndim = points.shape[0]
+    size = int(np.clip(num_points // (_POINTS_PER_COMPONENT * ndim), 2, _MOST_COMPONENTS))
+    rows = np.linspace(0, points.shape[1] - 1, size).astype(int)
+    weights = backend.full(size, 1 / size, points)
+    return {
+        "weights": weights,
+        "means": backend.contiguous(xp.take(points.T, backend.from_numpy(rows, points), axis=0)),
+        "covariances": xp.ones_like(weights)[:, None, None] * backend.identity(ndim, points),
+    }
+
+
+def pooled_covariance(components: Components) -> Array:
+    xp = backend.namespace(components["weights"])
+    return xp.sum(components["weights"][:, None, None] * components["covariances"], axis=0)
+
+
+def refine(components: Components, points: Array, weights: Array, distinct: Array) -> Components:
+    """One step of expectation maximisation for a Student-t mixture, which outliers cannot wreck.
+
+    `weights` sum to one, and `distinct` is the number of different points.
+    """
+    xp = backend.namespace(points)
+    ndim = points.shape[0]
+    shares, damping, _ = _expectation(_with_unit_radius(components), points)
+    shares = shares * weights
+    # Each component keeps a trace of its last fit, which is all that an empty one has.
+    trace = 0.01 / distinct
+    pull = shares * damping
+    pulled = xp.sum(pull, axis=1) + trace
+    means = (pull @ points.T + trace * components["means"]) / pulled[:, None]
+    centred = points - means[:, :, None]
+    scatter = (centred * pull[:, None, :]) @ xp.matrix_transpose(centred)
+    # A covariance has d²/2 entries, and one with fewer points than that leans on the others'.
+    few = ndim / distinct
+    pooled = (xp.sum(scatter, axis=0) + few**2 * pooled_covariance(components)) / (
+        xp.sum(pulled) + few**2
+    )
+    borrowed = few * ndim / 2
+    covariances = (scatter + borrowed * pooled) / (pulled + borrowed)[:, None, None]
+    mass = xp.sum(shares, axis=1) + trace
+    return {"weights": mass / xp.sum(mass), "means": means, "covariances": covariances}
+
+
+def reassign_starved(components: Components, direction: Array) -> Components:
+    """If a component has next to no points, give it half of the bulkiest one.
+
+    The cut is across `direction`, a standard normal vector, drawn towards the longest axis.
+    """
+    weights, means, covariances = (components[name] for name in ("weights", "means", "covariances"))
+    xp = backend.namespace(weights)
+    size = weights.shape[0]
+    labels = backend.arange(size, weights)
+    log_volumes = xp.sum(xp.log(xp.linalg.diagonal(cholesky(covariances))), axis=1)
+    is_starved = (labels == xp.argmin(weights)) & (weights < _STARVED / size)
+    bulk = xp.where(is_starved, -math.inf, xp.log(weights) + log_volumes)
+    is_split = (labels == xp.argmax(bulk)) & xp.any(is_starved)
+    chosen = xp.astype(is_split, weights.dtype)
+    covariance = xp.sum(xp.where(is_split[:, None, None], covariances, 0.0), axis=0)
+    along = covariance @ direction
+    offset = 0.8 * along / xp.sqrt(xp.where(xp.any(is_split), direction @ along, 1.0))
+    signs = chosen - xp.astype(is_starved, weights.dtype)
+    changed = is_split | is_starved
+    halved = covariance - offset[:, None] * offset
+    return {
+        "weights": xp.where(changed, chosen @ weights / 2, weights),
+        "means": xp.where(changed[:, None], chosen @ means + signs[:, None] * offset, means),
+        "covariances": xp.where(changed[:, None, None], halved, covariances),
+    }
+
+
+def with_radial_law(
+    components: Components, points: Array, weights: Array, distinct: Array
+) -> Mixture:
+    """The mixture whose log radii have the mean and variance of the points'."""
+    xp = backend.namespace(points)
+    ndim = points.shape[0]
+    mixture = _with_unit_radius(components)
+    shares, _, squared = _expectation(mixture, points)
+    shares = xp.reshape(shares * weights, (-1,))
+    log_radii = 0.5 * xp.log(xp.reshape(squared, (-1,)) + 1e-3)
+    mean = shares @ log_radii
+    # Points that the fit has not seen lie further out, and are more scattered.
+    variance = shares @ (log_radii - mean) ** 2 + _EXTRA / distinct
+    # log r has variance 1/d² + (ψ'(1) + ψ'(1 + d/p))/p², and mean (ψ(d/p) - ψ(1))/p.
+    excess = xp.clip(variance - 1 / ndim**2, 0.1 / ndim**2, None)
+    sharpness = xp.sqrt(2.2 / excess)
+    sharpness = xp.clip(xp.sqrt((1.645 + 1 / (ndim / sharpness + 0.6)) / excess), 1.0, None)
+    shape = ndim / sharpness
+    unit_mean = (xp.log(shape + 0.5615) + 0.5772) / sharpness - 1 / ndim
+    scale = xp.exp(mean - unit_mean) * (1 + _INFLATE * ndim / distinct)
+    return mixture._replace(
+        factors=mixture.factors * scale, whiteners=mixture.whiteners / scale, sharpness=sharpness
+    )
+
+
+_EXTRA = 1.0
+_INFLATE = 1.0
+
+
+def _with_unit_radius(components: Components) -> Mixture:
+    xp = backend.namespace(components["weights"])
+    weights = components["weights"] / xp.sum(components["weights"])
+    factors = cholesky(components["covariances"])
+    log_peaks = xp.log(weights) - xp.sum(xp.log(xp.linalg.diagonal(factors)), axis=1)
+    return Mixture(weights, components["means"], factors, xp.linalg.inv(factors), log_peaks, None)
+
+
+def _expectation(mixture: Mixture, points: Array) -> tuple[Array, Array, Array]:
+    xp = backend.namespace(points)
+    squared = _squared_radii(mixture.whiten(points))
+    power = _FIT_DEGREES_OF_FREEDOM + points.shape[0]
+    damping = power / (_FIT_DEGREES_OF_FREEDOM + squared)
+    shares, _ = responsibilities(mixture.log_peaks[:, None] + power / 2 * xp.log(damping))
+    return shares, damping, squared
+
+
+def _transform(matrices: Array, points: Array) -> Array:
+    xp = backend.namespace(points)
+    size, ndim, _ = matrices.shape
+    return xp.reshape(xp.reshape(matrices, (size * ndim, ndim)) @ points, (size, ndim, -1))
+
+
+def _squared_radii(whitened: Array) -> Array:
+    return backend.namespace(whitened).sum(whitened * whitened, axis=-2)
+
+
+def _log_squared_radii(whitened: Array) -> Array:
+    return backend.namespace(whitened).log(_squared_radii(whitened) + 1e-30)
+
+
+def _softplus(values: Array) -> Array:
+    # NumPy's logaddexp is not vectorised, and takes five times as long.
+    xp = backend.namespace(values)
+    size = xp.abs(values)
+    return 0.5 * (values + size) + xp.log1p(xp.exp(-size))

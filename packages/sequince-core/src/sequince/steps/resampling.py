@@ -1,0 +1,75 @@
+"""Replacing weighted particles with equally weighted copies."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+
+from sequince import backend, genealogy
+from sequince.arguments import require_between, require_count, require_memory
+from sequince.backend import Array, Key
+from sequince.config import SMCConfig
+from sequince.context import StepContext
+from sequince.errors import ConfigurationError
+from sequince.resamplers import Resampler, as_resampler
+from sequince.state import ParticleState
+from sequince.steps.base import SMCStep, StepResult, normalize_weights, record
+from sequince.steps.control import apply_if
+
+
+@dataclass(frozen=True, eq=False)
+class Resample(SMCStep):
+    """Resamples always, or only when the ESS is below `ess_threshold` times the population.
+
+    `method` names one of `sequince.resamplers`, or is a function like them. `num_particles`
+    changes the size of the population, which only the eager driver allows.
+    """
+
+    method: str | Resampler = "systematic"
+    _: KW_ONLY
+    ess_threshold: float | None = None
+    num_particles: int | None = None
+
+    def __post_init__(self) -> None:
+        as_resampler(self.method)
+        if self.ess_threshold is not None:
+            require_between("ess_threshold", self.ess_threshold, 0, 1, closed=True)
+        if self.num_particles is not None:
+            require_count("num_particles", self.num_particles)
+
+    def validate_functional_configuration(self, config: SMCConfig, state: ParticleState) -> None:
+        if self.num_particles not in (None, state.num_particles):
+            raise ConfigurationError(
+                f"The functional driver cannot change the population from {state.num_particles} "
+                f"to {self.num_particles} particles. Use smc.run, or leave num_particles unset."
+            )
+
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        state, context = normalize_weights(state, context)
+        weights = backend.namespace(state.particles).exp(state.log_weights)
+        ess = 1 / (weights @ weights)
+        size = int(self.num_particles or state.num_particles)
+        is_due = backend.flag(True, ess)
+        if self.ess_threshold is None or size != state.num_particles:
+            state, context, key, _ = self._resample(state, context, key, weights, size)
+        else:
+            is_due = ess < self.ess_threshold * size
+            state, context, key, _ = apply_if(
+                is_due, partial(self._resample, weights=weights, size=size), state, context, key
+            )
+        return state, context, key, record(state, ess=ess, resampled=is_due)
+
+    def _resample(
+        self, state: ParticleState, context: StepContext, key: Key, weights: Array, size: int
+    ) -> StepResult:
+        resized = size != state.num_particles
+        if resized:
+            require_memory(8 * size * (state.ndim + 6), f"{size:,} particles", "Ask for fewer.")
+        state, variance = genealogy.settle(state, weights)
+        indices, key = as_resampler(self.method)(key, weights, size)
+        state = state.take(indices).replace(
+            log_weights=backend.full(size, -math.log(size), weights)
+        )
+        context = context.replace(
+            log_normalizer_variance=context.log_normalizer_variance + variance
+        )
+        return genealogy.renew(state, always=resized), context, key, None

@@ -1,0 +1,95 @@
+"""Waste-free SMC (Dau and Chopin, 2022).
+
+Of n particles, only n/P are resampled. Each starts a Markov chain of length P, and every state of
+every chain joins the next population, where ordinary SMC keeps the last state alone.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sequince import backend
+from sequince.arguments import require_count
+from sequince.backend import Array, Key
+from sequince.context import StepContext
+from sequince.errors import ArgumentError
+from sequince.resamplers import Resampler, as_resampler
+from sequince.state import ParticleState, Points
+from sequince.steps.base import Step, StepResult, normalize_weights, record
+from sequince.steps.control import Wrapper
+from sequince.targets import current_target
+
+
+@dataclass(frozen=True, eq=False)
+class WasteFree(Wrapper):
+    """Takes the place of resampling and mutation. `mutation` makes each link of the chains.
+
+    The population must be a multiple of `chain_length`, and keeps its size. The variance of the
+    evidence is estimated from the autocovariances of the weights along the chains.
+    """
+
+    mutation: Step
+    chain_length: int
+    resampling: str | Resampler = "systematic"
+
+    def wrapped(self) -> Sequence[Step]:
+        require_count("chain_length", self.chain_length, minimum=2)
+        as_resampler(self.resampling)
+        return [self.mutation]
+
+    def initialize_functional_metadata(
+        self, state: ParticleState, metadata: dict[str, Any]
+    ) -> dict[str, Any]:
+        if state.num_particles % self.chain_length:
+            raise ArgumentError(
+                f"The number of particles, {state.num_particles}, must be a multiple of "
+                f"chain_length, {self.chain_length}."
+            )
+        return super().initialize_functional_metadata(state, metadata)
+
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        state, context = normalize_weights(*current_target(context, self).cached(state, context))
+        xp = backend.namespace(state.particles)
+        size, length = state.num_particles, int(self.chain_length)
+        num_chains = size // length
+        weights = xp.exp(state.log_weights)
+        variance = size * asymptotic_variance(xp.reshape(weights - 1 / size, (num_chains, length)))
+        context = context.replace(
+            log_normalizer_variance=context.log_normalizer_variance + variance
+        )
+        indices, key = as_resampler(self.resampling)(key, weights, num_chains)
+        starts = state.take(indices).replace(log_weights=backend.full(num_chains, 0.0, weights))
+
+        def link(carry: tuple[ParticleState, StepContext, Key]) -> tuple[Any, Points]:
+            moved, context, key, _ = self.inner[0](*carry)
+            return (moved, context, key), moved.points
+
+        (_, context, key), links = backend.scan(link, (starts, context, key), length - 1, weights)
+
+        def by_chain(first: Array, rest: Array) -> Array:
+            stacked = xp.moveaxis(xp.concat([first[None, ...], rest]), 0, 1)
+            return xp.reshape(stacked, (size, *first.shape[1:]))
+
+        state = state.with_points(Points(*map(by_chain, starts.points, links))).replace(
+            log_weights=backend.full(size, -math.log(size), weights),
+            families=backend.arange(size, weights) // length,
+            family_errors=xp.zeros_like(weights),
+        )
+        return state, context, key, record(state, ess=1 / (weights @ weights))
+
+
+def asymptotic_variance(chains: Array) -> Array:
+    """The variance of a long sum over its length, from centred chains of shape (M, P).
+
+    This is Geyer's initial positive sequence: autocovariances are added in pairs, until a pair is
+    no longer positive.
+    """
+    xp = backend.namespace(chains)
+    length = chains.shape[1]
+    spectrum = xp.mean(xp.abs(xp.fft.rfft(chains, n=2 * length, axis=1)) ** 2, axis=0)
+    complex_dtype = xp.result_type(spectrum.dtype, xp.complex64)
+    autocovariances = xp.fft.irfft(xp.astype(spectrum, complex_dtype), n=2 * length) / length
+    pairs = autocovariances[0:length:2] + autocovariances[1 : length + 1 : 2]
+    is_initial = xp.cumulative_sum(xp.astype(pairs <= 0, pairs.dtype)) == 0
+    return xp.clip(2 * xp.sum(xp.where(is_initial, pairs, 0.0)) - autocovariances[0], 0.0, None)

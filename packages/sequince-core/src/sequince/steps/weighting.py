@@ -1,0 +1,174 @@
+"""Steps that reweight the particles towards the next target."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from sequince import backend, weights
+from sequince.arguments import choose, require_between, require_callable, require_count
+from sequince.backend import Array, Key
+from sequince.context import StepContext
+from sequince.densities import as_log_values
+from sequince.errors import ArgumentError
+from sequince.state import ParticleState, as_float_array
+from sequince.steps.base import SMCStep, StepResult, UseTarget, record
+from sequince.targets import SequentialPosterior, TemperedPosterior, power
+
+
+@dataclass(frozen=True, eq=False)
+class IncrementalWeighting(SMCStep):
+    """Adds `log_increment(particles, context)`, shape (n,), to the log weights.
+
+    The function finds this iteration's datum in `context.observation`.
+    """
+
+    log_increment: Callable[[Array, StepContext], Array]
+
+    def __post_init__(self) -> None:
+        require_callable("log_increment", self.log_increment)
+
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        returned = self.log_increment(backend.private_copy(state.particles), context)
+        state = state.reweighted(as_log_values(returned, state.particles, "log_increment"))
+        return state, context, key, None
+
+
+@dataclass(frozen=True, eq=False)
+class Tempering(UseTarget):
+    """Raises the temperature β of a `TemperedPosterior`. Subclasses say to what."""
+
+    target: TemperedPosterior
+
+    def __post_init__(self) -> None:
+        _require_target(self, TemperedPosterior)
+
+    @abstractmethod
+    def next_temperature(
+        self, state: ParticleState, context: StepContext, log_ratios: Array
+    ) -> tuple[Array, Array]:
+        """The new temperature, and whether it is the last."""
+
+    def initialize_functional_metadata(
+        self, state: ParticleState, metadata: dict[str, Any]
+    ) -> dict[str, Any]:
+        temperature = backend.asarray(metadata.get("temperature", 0.0), state.particles)
+        return metadata | {"temperature": temperature}
+
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        state, context = self.target.cached(state, context)
+        _, log_ratios = self.target.path(state.points)
+        temperature, is_last = self.next_temperature(state, context, log_ratios)
+        state = state.reweighted(power(log_ratios, temperature - context.metadata["temperature"]))
+        context = context.with_metadata(temperature=temperature).request_stop(is_last)
+        return state, context, key, record(state, temperature=temperature)
+
+    def status(self, context: StepContext) -> dict[str, float]:
+        return {"temperature": float(context.metadata["temperature"])}
+
+
+@dataclass(frozen=True, eq=False)
+class FixedTempering(Tempering):
+    """Visits increasing `temperatures` in (0, 1]. A leading zero is skipped."""
+
+    temperatures: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        values = np.array(
+            backend.to_numpy(as_float_array(self.temperatures, "temperatures")), float
+        )
+        is_ordered = values.ndim == 1 and values.size > 0 and np.all(np.diff(values) > 0)
+        if not (is_ordered and values[0] >= 0 and 0 < values[-1] <= 1):
+            raise ArgumentError(
+                f"temperatures must be a list that increases within [0, 1]; got {values.tolist()}."
+            )
+        self.__dict__["temperatures"] = values[values > 0]
+
+    def next_temperature(
+        self, state: ParticleState, context: StepContext, log_ratios: Array
+    ) -> tuple[Array, Array]:
+        xp = backend.namespace(log_ratios)
+        ladder = backend.asarray(self.temperatures, log_ratios)
+        temperature = xp.min(xp.where(ladder > context.metadata["temperature"], ladder, ladder[-1]))
+        return temperature, temperature == ladder[-1]
+
+
+@dataclass(frozen=True, eq=False)
+class AdaptiveTempering(Tempering):
+    """Takes the largest step that keeps `ess_ratio` of the ESS, until the temperature is one.
+
+    With `criterion="cess"` it keeps that much conditional ESS instead, which spaces the targets
+    evenly even when resampling is occasional. After a resampling the two are the same.
+    """
+
+    _: KW_ONLY
+    ess_ratio: float = 0.7
+    criterion: Literal["ess", "cess"] = "ess"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_between("ess_ratio", self.ess_ratio, 0, 1)
+        choose("criterion", self.criterion, dict.fromkeys(("ess", "cess")))
+
+    def next_temperature(
+        self, state: ParticleState, context: StepContext, log_ratios: Array
+    ) -> tuple[Array, Array]:
+        xp = backend.namespace(log_ratios)
+        before = context.metadata["temperature"]
+        increment = weights.temperature_increment(
+            state.log_weights,
+            log_ratios,
+            1 - before,
+            self.ess_ratio,
+            conditional=self.criterion == "cess",
+        )
+        # A step too small to change the temperature would repeat for ever.
+        increment = xp.maximum(increment, before * (2 * float(xp.finfo(before.dtype).eps)))
+        is_last = increment >= 1 - before
+        return xp.where(is_last, 1.0, before + increment), is_last
+
+
+@dataclass(frozen=True, eq=False)
+class DataTempering(UseTarget):
+    """Brings in `batch_size` more observations of a `SequentialPosterior`, until all are in."""
+
+    target: SequentialPosterior
+    batch_size: int = 1
+
+    def __post_init__(self) -> None:
+        _require_target(self, SequentialPosterior)
+        require_count("batch_size", self.batch_size)
+
+    def initialize_functional_metadata(
+        self, state: ParticleState, metadata: dict[str, Any]
+    ) -> dict[str, Any]:
+        seen = backend.integer(metadata.get("num_observed", 0), state.particles)
+        return metadata | {"num_observed": seen}
+
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        state, context = self.target.cached(state, context)
+        xp = backend.namespace(state.particles)
+        start, total = context.metadata["num_observed"], len(self.target.observations)
+        stop = xp.clip(start + int(self.batch_size), 0, total)
+        increments, calls = self.target.likelihood_of_rows(
+            state.particles, state.log_prior > -math.inf, stop, int(self.batch_size), start
+        )
+        state = state.reweighted(increments).replace(
+            log_likelihood=state.log_likelihood + increments
+        )
+        context = context.with_metadata(num_observed=stop).count_calls(calls)
+        return state, context.request_stop(stop == total), key, record(state, num_observed=stop)
+
+    def status(self, context: StepContext) -> dict[str, float]:
+        return {"num_observed": int(context.metadata["num_observed"])}
+
+
+def _require_target(step: UseTarget, kind: type) -> None:
+    if not isinstance(step.target, kind):
+        raise ArgumentError(
+            f"{type(step).__name__} takes a {kind.__name__}; got {type(step.target).__name__}."
+        )

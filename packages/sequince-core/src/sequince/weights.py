@@ -1,0 +1,105 @@
+"""Arithmetic on log weights, along the last axis."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from sequince import backend
+from sequince.backend import Array
+
+_LOG_ESS_TOLERANCE = 1e-4
+_MAX_SEARCH_STEPS = 60
+
+
+def _shifted(log_weights: Array) -> tuple[Array, Array]:
+    """Log weights less the largest (zeros, if all are -inf), and the largest."""
+    xp = backend.namespace(log_weights)
+    peak = xp.max(log_weights, axis=-1, keepdims=True)
+    is_empty = peak == -math.inf
+    return xp.where(is_empty, 0.0, log_weights) - xp.where(is_empty, 0.0, peak), peak
+
+
+def relative_weights(log_weights: Array) -> Array:
+    """Weights scaled so that the largest is one."""
+    return backend.namespace(log_weights).exp(_shifted(log_weights)[0])
+
+
+def log_normalize(log_weights: Array) -> tuple[Array, Array]:
+    """Log weights that sum to one, and the log of their former sum.
+
+    Weights that are all zero come back equal, with a log sum of -inf.
+    """
+    xp = backend.namespace(log_weights)
+    shifted, peak = _shifted(log_weights)
+    # Subtracting the two parts in turn keeps the digits that an offset such as -1e9 would cost.
+    log_sum = xp.log(xp.sum(xp.exp(shifted), axis=-1, keepdims=True))
+    return shifted - log_sum, (peak + log_sum)[..., 0]
+
+
+def logsumexp(log_weights: Array) -> Array:
+    return log_normalize(log_weights)[1]
+
+
+def normalize(log_weights: Array) -> Array:
+    """Weights that sum to one."""
+    weights = relative_weights(log_weights)
+    return weights / backend.namespace(weights).sum(weights, axis=-1, keepdims=True)
+
+
+def ess(log_weights: Array) -> Array:
+    """The effective sample size (Σw)² / Σw²."""
+    xp = backend.namespace(log_weights)
+    weights = relative_weights(log_weights)
+    return xp.sum(weights, axis=-1) ** 2 / xp.sum(weights * weights, axis=-1)
+
+
+class _Search(NamedTuple):
+    low: Array
+    high: Array
+    guess: Array
+    miss: Array
+    count: Array
+
+
+@np.errstate(all="ignore")
+def temperature_increment(
+    log_weights: Array, log_ratios: Array, limit: Array, ess_ratio: float, *, conditional: bool
+) -> Array:
+    """The δ ≤ `limit` at which weights times exp(δ log_ratios) keep `ess_ratio` of their ESS.
+
+    With `conditional`, the criterion is the conditional ESS of Zhou, Johansen and Aston (2016).
+    Particles whose ratio is zero are lost at any δ, so they are left out of the comparison.
+    """
+    xp = backend.namespace(log_ratios)
+    counted = (log_ratios > -math.inf) & (log_weights > -math.inf)
+    weights = normalize(xp.where(counted, log_weights, -math.inf))
+    gaps = xp.where(counted, _shifted(xp.where(counted, log_ratios, -math.inf))[0], 0.0)
+    second = weights if conditional else weights * weights / xp.sum(weights * weights)
+    wanted = math.log(-math.log(ess_ratio))
+
+    def improve(search: _Search) -> _Search:
+        # Newton's method on log(-log ESS ratio) against log δ, which is nearly a line of slope 2.
+        exponents = xp.exp(search.guess) * gaps
+        factors = xp.exp(exponents)
+        linear, square = weights * factors, second * factors * factors
+        linear_sum, square_sum = xp.sum(linear), xp.sum(square)
+        loss = xp.log(square_sum) - 2 * xp.log(linear_sum)
+        slope = 2 * (square @ exponents / square_sum - linear @ exponents / linear_sum) / loss
+        miss = xp.where(loss > 0, xp.log(loss) - wanted, -math.inf)
+        low = xp.where(miss <= 0, search.guess, search.low)
+        high = xp.where(miss <= 0, search.high, search.guess)
+        newton = search.guess - miss / slope
+        guess = xp.where((low < newton) & (newton < high), newton, (low + high) / 2)
+        is_done = (xp.abs(miss) < _LOG_ESS_TOLERANCE) | (low == high)
+        guess = xp.where(is_done, search.guess, guess)
+        return _Search(low, high, guess, xp.where(is_done, 0.0, miss), search.count + 1)
+
+    # The search is in log δ, because a likelihood of -1e300 needs a δ near 1e-300.
+    log_limit = xp.log(limit)
+    lowest = backend.asarray(math.log(xp.finfo(gaps.dtype).smallest_normal), gaps)
+    start = _Search(lowest, log_limit, log_limit, xp.ones_like(lowest), backend.integer(0, gaps))
+    found = backend.while_loop(
+        lambda search: (search.miss != 0) & (search.count < _MAX_SEARCH_STEPS), improve, start, gaps
+    )
+    return xp.where(found.guess == log_limit, limit, xp.exp(found.guess))

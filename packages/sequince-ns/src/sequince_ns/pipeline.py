@@ -1,0 +1,66 @@
+"""The standard nested-sampling pipeline."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from sequince.checkpoints import CheckpointWriter
+from sequince.config import Callback
+from sequince.densities import LogDensity
+from sequince.resamplers import Resampler
+from sequince.runner import SequentialMonteCarlo
+from sequince.steps.base import Step
+from sequince.steps.log import logging_steps
+from sequince.steps.mutation import make_mutation
+from sequince.steps.resampling import Resample
+from sequince.transforms import Transform
+from sequince_ns.schedules import ThresholdSchedule, as_schedule
+from sequince_ns.steps import LikelihoodConstrainedPrior, ShellSelection, SurvivorWeighting
+
+
+def make_nested_sampling_smc(
+    log_prior: LogDensity,
+    log_likelihood: LogDensity,
+    *,
+    threshold_schedule: Sequence[float] | ThresholdSchedule | Literal["worst"] | None = None,
+    threshold_quantile: float | None = None,
+    evidence_tolerance: float | None = 0.01,
+    log_likelihood_upper_bound: float | None = None,
+    min_log_prior_volume: float | None = None,
+    store_shell_particles: bool = True,
+    resampling: str | Resampler = "systematic",
+    always_resample: bool = True,
+    mutation: str | Step | None = "adaptive",
+    mutation_kwargs: Mapping[str, Any] | None = None,
+    particle_transform: Transform | str | None = "auto",
+    logging_frequency: int = 0,
+    callbacks: Sequence[Callback] = (),
+    checkpoint_writers: Sequence[CheckpointWriter] = (),
+) -> tuple[SequentialMonteCarlo, LikelihoodConstrainedPrior, dict[str, Any]]:
+    """Build select, weight, resample and mutate. Returns `(smc, target, metadata)`.
+
+    Both densities take an (n, d) batch, and the run starts from draws of the prior. By default
+    each level discards the fraction `threshold_quantile` (a half) of the particles. Without
+    `always_resample`, resampling waits until the ESS is under half the population.
+
+    `ShellSelection` describes the stopping options, and `make_mutation` the mutation's.
+    """
+    target = LikelihoodConstrainedPrior(log_prior, log_likelihood)
+    steps = [
+        ShellSelection(
+            target,
+            as_schedule(threshold_schedule, threshold_quantile),
+            evidence_tolerance=evidence_tolerance,
+            log_likelihood_upper_bound=log_likelihood_upper_bound,
+            min_log_prior_volume=min_log_prior_volume,
+            store_shell_particles=store_shell_particles,
+        ),
+        SurvivorWeighting(),
+        Resample(resampling, ess_threshold=None if always_resample else 0.5),
+        *make_mutation(mutation, mutation_kwargs, particle_transform, log_prior),
+    ]
+    smc = SequentialMonteCarlo(
+        [*steps, *logging_steps(logging_frequency, steps)],
+        callbacks=callbacks,
+        checkpoint_writers=checkpoint_writers,
+    )
+    return smc, target, {}

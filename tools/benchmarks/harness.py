@@ -1,0 +1,47 @@
+"""What every benchmark suite shares: environments for peers, and tables of ratios."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).parent
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+def run_worker(script: str, request: Any, requirements: Sequence[str] = ()) -> Any:
+    """Run a script of this folder in a new process, with JSON in its argument and last line.
+
+    With `requirements` it gets an environment of its own. The references need one, because they
+    share our import names.
+    """
+    python = [sys.executable]
+    if requirements:
+        packages = [f"--with={requirement}" for requirement in requirements]
+        uv = os.environ.get("UV", "uv")
+        python = [uv, "run", "--quiet", "--no-project", "--isolated", *packages, "python"]
+    finished = subprocess.run(
+        [*python, str(HERE / script), json.dumps(request)],
+        env=os.environ | ONE_THREAD,
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    )
+    return json.loads(finished.stdout.splitlines()[-1])
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    """Print a Markdown table, with numbers to three significant digits."""
+    cells = [header, *([f"{c:.3g}" if isinstance(c, float) else str(c) for c in r] for r in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = [[c.ljust(width) for c, width in zip(row, widths, strict=True)] for row in cells]
+    lines.insert(1, ["-" * width for width in widths])
+    print(f"\n{title}\n", *("| " + " | ".join(line) + " |" for line in lines), sep="\n", flush=True)
+
+
+def verdict(figure: float, target: float) -> str:
+    """A figure, and whether it reaches its target."""
+    return f"{figure:.3g} ({'meets' if figure >= target else 'MISSES'} {target:g})"
