@@ -93,6 +93,20 @@ def rosenbrock(ndim: int, xp: Any = np) -> Problem:
     return Problem(ndim, -5, 5, log_likelihood, {2: -5.8041, 10: -43.1084}[ndim], xp)
 
 
+def funnel(ndim: int, xp: Any = np) -> Problem:
+    """Neal's funnel, with x[0] ~ N(0, 1) the log of the others' standard deviation."""
+
+    def log_likelihood(x: Any) -> Any:
+        log_scale, squares = x[..., 0], (x[..., 1:] ** 2).sum(axis=-1)
+        exponent = log_scale**2 + squares * xp.exp(-2 * log_scale)
+        return -0.5 * exponent - (ndim - 1) * log_scale - ndim * LOG_ROOT_TWO_PI
+
+    grid = np.linspace(-8, 8, 4001)
+    inside = np.array([math.erf(20 / math.sqrt(2) / math.exp(v)) for v in grid]) ** (ndim - 1)
+    mass = np.trapezoid(np.exp(-0.5 * grid**2 - LOG_ROOT_TWO_PI) * inside, grid)
+    return Problem(ndim, -20, 20, log_likelihood, math.log(mass) - ndim * math.log(40), xp)
+
+
 PROBLEMS: dict[str, Callable[..., Problem]] = {
     "gaussian-10": partial(gaussian, 10),
     "gaussian-30": partial(gaussian, 30),
@@ -104,5 +118,6 @@ PROBLEMS: dict[str, Callable[..., Problem]] = {
 }
 HARDER_PROBLEMS: dict[str, Callable[..., Problem]] = {
     "shells-30": partial(shells, 30),
+    "funnel-10": partial(funnel, 10),
     "rosenbrock-10": partial(rosenbrock, 10),
 }

@@ -12,7 +12,7 @@ from sequince import backend
 from sequince.backend import Array
 from sequince.state import ParticleState
 
-_FEWEST_FAMILIES = 0.05
+_FEWEST_FAMILIES = 0.025
 """The effective number of families, as a fraction of the particles, at which they restart."""
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from sequince import random
 from sequince.arguments import require_count, require_memory
 from sequince.backend import Array
 from sequince.checkpoints import CheckpointWriter
+from sequince.context import StepContext
 from sequince.errors import ArgumentError, CheckpointError, DensityError
 from sequince.pools import BatchEvaluator, Pool
 from sequince.priors import Prior, log_standard_normal
@@ -27,8 +29,10 @@ from sequince.transforms import (
     Transform,
 )
 from sequince_ns.results import NestedSamplingSMCResult
+from sequince_ns.schedules import QuantileThresholdSchedule
 from sequince_ns.steps import LikelihoodConstrainedPrior, ShellSelection, SurvivorWeighting
 
+_INITIAL_DRAWS_PER_PARTICLE = 16
 _MOST_INITIAL_DRAWS = 1_000_000
 _MOST_FRUITLESS_DRAWS = 200_000
 _AS_GOOD_AS_ZERO = -1e30
@@ -78,7 +82,9 @@ def sample(
     writers = [] if checkpoint is None else [CheckpointWriter(checkpoint)]
     smc = SequentialMonteCarlo(
         [
-            ShellSelection(target, log_likelihood_upper_bound=log_likelihood_upper_bound),
+            ShellSelection(
+                target, _KeepAtMost(size), log_likelihood_upper_bound=log_likelihood_upper_bound
+            ),
             SurvivorWeighting(),
             Resample(num_particles=size),
             AdaptiveMutation(transform=_periodic_transform(periodic, prior)),
@@ -105,12 +111,25 @@ def _require_same(identity: dict[str, int], saved: dict[str, Any], path: Any) ->
             )
 
 
-def _initial_state(target: Target, size: int, ndim: int, seed: int) -> ParticleState:
-    """Draws from the prior: `size` of them, or more if the likelihood is flat almost everywhere.
+@dataclass(frozen=True)
+class _KeepAtMost:
+    """Keeps half the particles, or `size` of the larger initial sample."""
 
-    The first level can then keep only the few draws off the plateau, and their number sets both
-    the error of the evidence and the chance of finding each mode.
+    size: int
+
+    def __call__(self, log_likelihoods: Array, state: ParticleState, context: StepContext) -> Array:
+        schedule = QuantileThresholdSchedule(max(0.5, 1 - self.size / state.num_particles))
+        return schedule(log_likelihoods, state, context)
+
+
+def _initial_state(target: Target, size: int, ndim: int, seed: int) -> ParticleState:
+    """Draws from the prior, many more than the `size` that later levels have.
+
+    Sixteen times as many replace the first four levels, for about as many likelihood calls, with
+    half the variance and no mutation. If the likelihood is flat almost everywhere, drawing goes on
+    until enough points are off the plateau.
     """
+    fewest = min(_INITIAL_DRAWS_PER_PARTICLE * size, _MOST_INITIAL_DRAWS)
     generator = np.random.default_rng(seed)
     batches: list[Array] = []
     values: list[Array] = []
@@ -126,7 +145,7 @@ def _initial_state(target: Target, size: int, ndim: int, seed: int) -> ParticleS
             is_enough = num_found >= size / 8 or num_drawn >= _MOST_INITIAL_DRAWS
         else:
             is_enough = floor > _AS_GOOD_AS_ZERO or num_drawn >= _MOST_FRUITLESS_DRAWS
-        if is_enough:
+        if is_enough and num_drawn >= fewest:
             break
     if num_found == 0 and floor <= _AS_GOOD_AS_ZERO:
         raise DensityError(

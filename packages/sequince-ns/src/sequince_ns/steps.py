@@ -20,6 +20,7 @@ from sequince.context import StepContext
 from sequince.errors import ArgumentError, ConfigurationError, SequinceError
 from sequince.state import ParticleState, Points
 from sequince.steps.base import SMCStep, StepResult, UseTarget, normalize_weights, record
+from sequince.steps.mutation.base import REMAINING_IMPORTANCE
 from sequince.steps.resampling import Resample
 from sequince.targets import Target
 from sequince_ns.schedules import (
@@ -110,7 +111,8 @@ class ShellSelection(UseTarget):
             "best_log_likelihood": backend.asarray(-math.inf, like),
             "stop_reason": backend.integer(StopReason.RUNNING.value, like),
         }
-        return metadata | {METADATA_KEY: fresh | metadata.get(METADATA_KEY, {})}
+        defaults = {REMAINING_IMPORTANCE: backend.asarray(1.0, like)}
+        return defaults | metadata | {METADATA_KEY: fresh | metadata.get(METADATA_KEY, {})}
 
     def initialize_functional_state_and_context(
         self, state: ParticleState, context: StepContext
@@ -123,60 +125,74 @@ class ShellSelection(UseTarget):
         threshold, is_exhausted = self._next_threshold(state, context)
         xp = backend.namespace(threshold)
         before = context.metadata[METADATA_KEY]
-        log_volume = context.log_normalizer
         is_live = state.log_weights > -math.inf
         best = xp.max(xp.where(is_live, state.log_likelihood, -math.inf))
-        has_converged = self._has_converged(best, log_volume, before["log_evidence"])
+        bound = best if self.log_likelihood_upper_bound is None else self.log_likelihood_upper_bound
+        log_tolerance = math.log(self.evidence_tolerance) if self.evidence_tolerance else -math.inf
+        has_converged = bound + context.log_normalizer < before["log_evidence"] + log_tolerance
         survives = is_live & (state.log_likelihood > threshold) & ~has_converged
-        is_terminal = ~xp.any(survives)
-        log_survival = weights.logsumexp(xp.where(survives, state.log_weights, -math.inf))
-        is_deep = backend.flag(False, threshold)
-
-        live_weights = xp.exp(state.log_weights)
-        upper = xp.where(is_terminal, math.inf, threshold)
-        shell = self._shell(state, context, is_live & ~survives, before["threshold"], upper)
-        output = record(
-            state,
-            shell=shell,
-            log_prior_volume=log_volume,
-            log_survival=log_survival,
-            num_survivors=backend.count(survives),
-            live_ess=1 / (live_weights @ live_weights),
-            log_volume_variance=_log_volume_variance(state, context, survives | is_terminal),
-        )
-        log_evidence = xp.logaddexp(before["log_evidence"], shell["log_evidence_increment"])
-        if self.min_log_prior_volume is not None:
-            is_deep = ~is_terminal & (log_volume + log_survival <= self.min_log_prior_volume)
-            infinity = backend.asarray(math.inf, threshold)
-            tail = self._shell(state, context, survives & is_deep, threshold, infinity)
-            output["tail"] = tail | {"valid": is_deep}
-            log_evidence = xp.logaddexp(log_evidence, tail["log_evidence_increment"])
+        output, log_increment, is_deep = self._integrate(state, context, threshold, survives)
+        is_terminal = output["num_survivors"] == 0
 
         reason = before["stop_reason"]
-        for holds, candidate in (
+        for holds, overriding in (
             (is_deep, StopReason.MIN_LOG_PRIOR_VOLUME),
             (is_terminal, StopReason.NO_SURVIVORS),
             (has_converged, StopReason.EVIDENCE_TOLERANCE),
             (is_exhausted, StopReason.SCHEDULE_EXHAUSTED),
         ):
-            reason = xp.where(holds, candidate.value, reason)
+            reason = xp.where(holds, overriding.value, reason)
+        log_volume = context.log_normalizer + xp.where(is_terminal, 0.0, output["log_survival"])
+        log_evidence = xp.logaddexp(before["log_evidence"], log_increment)
         after = {
             "level": before["level"] + 1,
             "threshold": threshold,
             "previous_threshold": before["threshold"],
-            "log_prior_volume": log_volume + xp.where(is_terminal, 0.0, log_survival),
+            "log_prior_volume": log_volume,
             "log_evidence": log_evidence,
             "best_log_likelihood": best,
             "stop_reason": reason,
         }
+        remaining = weights.normalize(xp.stack([bound + log_volume, log_evidence]))[0]
+        entries = {METADATA_KEY: before | after, REMAINING_IMPORTANCE: remaining}
         stops = is_terminal | is_deep
-        context = context.with_metadata(**{METADATA_KEY: before | after})
-        return (
-            _snapshot(state, context, stops),
-            context.request_stop_immediately(stops),
-            key,
-            output,
+        context = context.with_metadata(**entries).request_stop_immediately(stops)
+        return _snapshot(state, context, stops), context, key, output
+
+    def _integrate(
+        self, state: ParticleState, context: StepContext, threshold: Array, survives: Array
+    ) -> tuple[dict[str, Any], Array, Array]:
+        """The level's output, the log evidence that it adds, and whether it took the tail too."""
+        xp = backend.namespace(threshold)
+        is_terminal = ~xp.any(survives)
+        infinity = backend.asarray(math.inf, threshold)
+        lower = context.metadata[METADATA_KEY]["threshold"]
+        in_shell = (state.log_weights > -math.inf) & ~survives
+        shell = self._shell(
+            state, context, in_shell, lower, xp.where(is_terminal, infinity, threshold)
         )
+        log_kept, log_survival = weights.log_normalize(
+            xp.where(survives, state.log_weights, -math.inf)
+        )
+        _, unsettled = genealogy.settle(state, xp.exp(log_kept))
+        output = record(
+            state,
+            shell=shell,
+            log_prior_volume=context.log_normalizer,
+            log_survival=log_survival,
+            num_survivors=backend.count(survives),
+            live_ess=1 / xp.sum(xp.exp(2 * state.log_weights)),
+            log_volume_variance=context.log_normalizer_variance + unsettled,
+        )
+        log_increment = shell["log_evidence_increment"]
+        if self.min_log_prior_volume is None:
+            return output, log_increment, backend.flag(False, threshold)
+        is_deep = ~is_terminal & (
+            context.log_normalizer + log_survival <= self.min_log_prior_volume
+        )
+        tail = self._shell(state, context, survives & is_deep, threshold, infinity)
+        log_increment = xp.logaddexp(log_increment, tail["log_evidence_increment"])
+        return output | {"tail": tail | {"valid": is_deep}}, log_increment, is_deep
 
     def _next_threshold(self, state: ParticleState, context: StepContext) -> tuple[Array, Array]:
         like = state.log_likelihood
@@ -194,12 +210,6 @@ class ShellSelection(UseTarget):
             before = context.metadata[METADATA_KEY]
             _check_threshold(threshold, before["threshold"], int(before["level"]))
         return threshold, is_exhausted
-
-    def _has_converged(self, best: Array, log_volume: Array, log_evidence: Array) -> Array:
-        if self.evidence_tolerance is None:
-            return backend.flag(False, best)
-        bound = best if self.log_likelihood_upper_bound is None else self.log_likelihood_upper_bound
-        return bound + log_volume < log_evidence + math.log(self.evidence_tolerance)
 
     def _shell(
         self, state: ParticleState, context: StepContext, mask: Array, lower: Array, upper: Array
@@ -261,15 +271,6 @@ class SurvivorWeighting(SMCStep):
         survives = state.log_likelihood > context.metadata[METADATA_KEY]["threshold"]
         state = state.replace(log_weights=xp.where(survives, state.log_weights, -math.inf))
         return _snapshot(state, context), context, key, None
-
-
-def _log_volume_variance(state: ParticleState, context: StepContext, kept: Array) -> Array:
-    """The variance of the log prior volume, once this level's survivors are counted in."""
-    xp = backend.namespace(kept)
-    _, unsettled = genealogy.settle(
-        state, weights.normalize(xp.where(kept, state.log_weights, -math.inf))
-    )
-    return context.log_normalizer_variance + unsettled
 
 
 def _snapshot(state: ParticleState, context: StepContext, when: Array = None) -> ParticleState:

@@ -28,15 +28,17 @@ from sequince.steps.mutation import mixture as mixtures
 from sequince.steps.mutation.base import Reference
 from sequince.steps.mutation.chains import Chains, Decision, Space
 from sequince.steps.mutation.mixture import Mixture
-from sequince.steps.mutation.sweeps import SweepingMutation, travel
+from sequince.steps.mutation.sweeps import Mixing, SweepingMutation
 
 _FRESH, _LOCAL, _DIFFERENCE = range(3)
 _LEAST_SHARE = 0.05
+_LOOK_AHEAD = 0.35
 _TARGET_ACCEPTANCE = 0.3
 _PROPOSAL_COST = 0.3
 """What a proposal costs without its likelihood call, in likelihood calls."""
 _MOST_FITTED_POINTS = 4000
-_FIRST_FIT_STEPS, _LATER_FIT_STEPS = 6, 1
+_FIRST_FIT_STEPS = 5
+_MOST_EXTRA_FIT_STEPS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,25 +61,28 @@ class AdaptiveMutation(SweepingMutation):
             return state, context
         particles = state.particles
         position, _ = self._fit_bijection(particles, particles, state.weights).forward(particles)
-        tuning = _initial_tuning(position, state.num_particles // 2)
-        return state, context.with_metadata(**{self._metadata_key: tuning})
+        return state, context.with_metadata(**{self._metadata_key: _initial_tuning(position)})
 
     def move(
         self, chains: Chains, space: Space, reference: Reference, key: Key
     ) -> tuple[Chains, dict[str, Any], Key]:
         xp = backend.namespace(chains.position)
-        tuning = space.context.metadata.get(self._metadata_key)
-        if tuning is None or tuning["units"].shape != chains.position.shape[1:]:
-            tuning = _initial_tuning(reference.position, reference.position.shape[0])
+        tuning: Any = space.context.metadata.get(self._metadata_key)
+        size, ndim = chains.position.shape
+        shape = (_num_components(size, ndim), ndim)
+        if reference.half == 0 and (tuning is None or tuning["fits"][0]["means"].shape != shape):
+            # An earlier step has changed the number of particles or of coordinates.
+            tuning = _initial_tuning(xp.concat([chains.position, reference.position]))
         units = tuning["units"][:, None]
         others = backend.contiguous(reference.position.T) / units
         components, mixture, key = _fit(tuning, others, reference, key)
         whitener = xp.linalg.inv(cholesky(mixtures.pooled_covariance(components))) / units.T
-        kernel = _Kernel(space, mixture, others, units, whitener)
+        mixing = Mixing(chains, reference, whitener)
+        kernel = _Kernel(space, mixture, others, units, mixing)
         draws, key = random.uniform(key, chains.log_density.shape, others)
         labels = kernel.locate(backend.contiguous(chains.position.T) / units, draws)
         chains, (_, proposals), key = self.repeat(
-            kernel.sweep, chains, (labels, tuning["proposals"]), key, reference, whitener
+            kernel.sweep, chains, (labels, tuning["proposals"]), key, reference, mixing
         )
         fits = list(tuning["fits"])
         fits[reference.half] = components
@@ -85,8 +90,14 @@ class AdaptiveMutation(SweepingMutation):
         return chains, {self._metadata_key: tuning}, key
 
 
-def _initial_tuning(position: Array, half_size: int) -> dict[str, Any]:
-    on_host = backend.to_numpy(position[: 2 * _MOST_FITTED_POINTS, :])
+def _num_components(half_size: int, ndim: int) -> int:
+    return mixtures.num_components(min(half_size, _MOST_FITTED_POINTS), ndim)
+
+
+def _initial_tuning(position: Array) -> dict[str, Any]:
+    size, ndim = position.shape
+    sample = position[:: math.ceil(size / _MOST_FITTED_POINTS), :]
+    on_host = backend.to_numpy(sample)
     # The quartiles give a scale even to a Cauchy prior.
     lower, upper = np.quantile(on_host, [0.25, 0.75], axis=0)
     spread = np.where(upper > lower, upper - lower, np.ptp(on_host, axis=0))
@@ -96,8 +107,7 @@ def _initial_tuning(position: Array, half_size: int) -> dict[str, Any]:
             "have no scale. Draw the particles from the prior, and leave fixed values out of them."
         )
     units = backend.asarray(spread, position)
-    size = min(half_size, _MOST_FITTED_POINTS)
-    components = mixtures.initial_components(position.T / units[:, None], size)
+    components = mixtures.initial_components((sample / units).T, _num_components(size // 2, ndim))
     return {
         "units": units,
         "fits": [components, components],
@@ -114,25 +124,41 @@ def _fit(
     tuning: dict[str, Any], others: Array, reference: Reference, key: Key
 ) -> tuple[mixtures.Components, Mixture, Key]:
     xp = backend.namespace(others)
+    points, weights, distinct = _training_set(others, reference)
+    fewest = xp.where(tuning["age"] < 2, _FIRST_FIT_STEPS, xp.ones_like(tuning["age"]))
+
+    def improve(held: tuple[Array, Array, Any, Key]) -> tuple[Array, Array, Any, Key]:
+        done, _, components, key = held
+        direction, key = random.normal(key, others.shape[:1], points)
+        components, reassigned = mixtures.reassign_spare(components, direction)
+        return done + 1, reassigned, mixtures.refine(components, points, weights, distinct), key
+
+    _, _, components, key = backend.while_loop(
+        lambda held: (held[0] < fewest) | (held[1] & (held[0] < fewest + _MOST_EXTRA_FIT_STEPS)),
+        improve,
+        (xp.zeros_like(fewest), backend.flag(False, points), tuning["fits"][reference.half], key),
+        points,
+    )
+    return components, mixtures.with_radial_law(components, points, weights, distinct), key
+
+
+def _training_set(others: Array, reference: Reference) -> tuple[Array, Array, Array]:
+    """The points to fit, their weights, and the number of independent points that they are worth."""
+    xp = backend.namespace(others)
     ndim, size = others.shape
     stride = math.ceil(size / max(_MOST_FITTED_POINTS, 4 * ndim**2))
     points, weights = others[:, ::stride], reference.weights[::stride] + 1e-30
-    weights = weights / xp.sum(weights)
-    is_new = xp.any(points[:, 1:] != points[:, :-1], axis=0)
-    distinct = xp.minimum(
-        xp.astype(backend.count(is_new) + 1, points.dtype), 1 / (weights @ weights)
-    )
-
-    def improve(held: tuple[Array, Any, Key]) -> tuple[Array, Any, Key]:
-        remaining, components, key = held
-        direction, key = random.normal(key, (ndim,), points)
-        components = mixtures.reassign_starved(components, direction)
-        return remaining - 1, mixtures.refine(components, points, weights, distinct), key
-
-    first, later = (backend.integer(n, points) for n in (_FIRST_FIT_STEPS, _LATER_FIT_STEPS))
-    start = xp.where(tuning["age"] < 2, first, later), tuning["fits"][reference.half], key
-    _, components, key = backend.while_loop(lambda held: held[0] > 0, improve, start, points)
-    return components, mixtures.with_radial_law(components, points, weights, distinct), key
+    num_different = backend.count(xp.any(points[:, 1:] != points[:, :-1], axis=0)) + 1
+    # Later targets grow out of the best particles. A fit that neglects them leaves them stuck,
+    # which cost a quarter of a nat on a funnel, so each halving of rank gets the same extra weight.
+    order = xp.argsort(-reference.log_likelihood[::stride], stable=False)
+    extra = 1 / (np.arange(order.shape[0]) + 0.01 * order.shape[0] + 1)
+    # Uneven weights add noise, which a covariance with few points to each entry cannot afford.
+    ahead = _LOOK_AHEAD * min(order.shape[0] / (10 * ndim**2), 1)
+    weights = xp.take(weights, order) * ((1 - ahead) / xp.sum(weights))
+    weights = weights + backend.asarray(ahead * extra / extra.sum(), weights)
+    distinct = xp.minimum(xp.astype(num_different, weights.dtype), 1 / (weights @ weights))
+    return xp.take(points, order, axis=1), weights, distinct
 
 
 class _Labels(NamedTuple):
@@ -145,10 +171,10 @@ class _Labels(NamedTuple):
 
 class _Kernel:
     def __init__(
-        self, space: Space, mixture: Mixture, others: Array, units: Array, whitener: Array
+        self, space: Space, mixture: Mixture, others: Array, units: Array, mixing: Mixing
     ) -> None:
         self._space, self._mixture, self._others = space, mixture, others
-        self._units, self._whitener = units, whitener
+        self._units, self._mixing = units, mixing
         self._xp = xp = backend.namespace(others)
         order = backend.arange(mixture.weights.shape[0], others)
         self._running_sum = xp.astype(order[:-1, None] >= order, others.dtype)
@@ -202,7 +228,7 @@ class _Kernel:
 
         found = self.locate(proposed, for_component, component, ~is_difference)
         log_hastings = xp.where(is_difference, 0.0, labels.log_density - found.log_density)
-        before = chains.position
+        before = chains
         chains, decision, key = self._space.metropolis(
             chains, (proposed * self._units).T, log_hastings, key
         )
@@ -210,7 +236,7 @@ class _Kernel:
             *(xp.where(decision.accepted, *pair) for pair in zip(found, labels, strict=True))
         )
         kinds = xp.stack([is_fresh, ~(is_fresh | is_difference), is_difference])
-        gained = travel(chains.position - before, self._whitener)
+        gained = self._mixing.gain(before, chains)
         return chains, (labels, _learn(proposals, kinds, decision, gained)), key
 
     def _crank_nicolson(self, whitened: Array, step: Array, noise: Array, draws: Array) -> Array:

@@ -21,6 +21,10 @@ from sequince.targets import current_target
 from sequince.transforms import Bijection, Transform, as_transform
 
 
+REMAINING_IMPORTANCE = "remaining_importance"
+"""A metadata entry for steps to set: at most this fraction of the answer is still to be found."""
+
+
 class Reference(NamedTuple):
     """The particles that a proposal may be fitted to, in the transformed coordinates."""
 
@@ -29,6 +33,8 @@ class Reference(NamedTuple):
     log_likelihood: Array
     half: int
     """Which half is being moved, 0 or 1. It is 0 if the population is not split."""
+    importance: Array | float
+    """`metadata[REMAINING_IMPORTANCE]`, or one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,7 +150,8 @@ class Mutation(SMCStep):
         bijection = self._fit_bijection(moving.particles, other.particles, other_weights)
         space = Space(current_target(context, self), context, bijection)
         position, _ = bijection.forward(other.particles)
-        reference = Reference(position, other_weights, other.log_likelihood, half)
+        importance = context.metadata.get(REMAINING_IMPORTANCE, 1.0)
+        reference = Reference(position, other_weights, other.log_likelihood, half, importance)
         chains, entries, key = self.move(space.start(moving), space, reference, key)
         return chains, context.count_calls(chains.calls).with_metadata(**entries), key
 

@@ -22,10 +22,12 @@ from sequince.covariance import cholesky
 Components: TypeAlias = dict[str, Any]
 """`weights` (K,), `means` (K, d) and `covariances` (K, d, d): a fit, which the next starts from."""
 
-_MOST_COMPONENTS = 16
+_MOST_COMPONENTS = 24
 _POINTS_PER_COMPONENT = 20
 _FIT_DEGREES_OF_FREEDOM = 10.0
 _STARVED = 0.15
+_SHARED = 0.8
+_GAP = 1.0
 
 
 class Mixture(NamedTuple):
@@ -71,15 +73,19 @@ def responsibilities(log_terms: Array) -> tuple[Array, Array]:
     return terms / total, peak + xp.log(total)
 
 
-def initial_components(points: Array, num_points: int) -> Components:
-    """Unit ellipsoids about some of the (d, n) points, as many as `num_points` can support."""
+def num_components(num_points: int, ndim: int) -> int:
+    return min(max(num_points // (_POINTS_PER_COMPONENT * ndim), 2), _MOST_COMPONENTS)
+
+
+def initial_components(points: Array, size: int) -> Components:
+    """Unit ellipsoids about `size` of the (d, n) points."""
     xp = backend.namespace(points)
     ndim = points.shape[0]
-    size = int(np.clip(num_points // (_POINTS_PER_COMPONENT * ndim), 2, _MOST_COMPONENTS))
     rows = np.linspace(0, points.shape[1] - 1, size).astype(int)
     weights = backend.full(size, 1 / size, points)
     return {
         "weights": weights,
+        "isolation": xp.ones_like(weights),
         "means": backend.contiguous(xp.take(points.T, backend.from_numpy(rows, points), axis=0)),
         "covariances": xp.ones_like(weights)[:, None, None] * backend.identity(ndim, points),
     }
@@ -98,10 +104,9 @@ def refine(components: Components, points: Array, weights: Array, distinct: Arra
     xp = backend.namespace(points)
     ndim = points.shape[0]
     shares, damping, _ = _expectation(_with_unit_radius(components), points)
-    shares = shares * weights
     # Each component keeps a trace of its last fit, which is all that an empty one has.
     trace = 0.01 / distinct
-    pull = shares * damping
+    pull = shares * damping * weights
     pulled = xp.sum(pull, axis=1) + trace
     means = (pull @ points.T + trace * components["means"]) / pulled[:, None]
     centred = points - means[:, :, None]
@@ -111,23 +116,37 @@ def refine(components: Components, points: Array, weights: Array, distinct: Arra
     pooled = (xp.sum(scatter, axis=0) + few**2 * pooled_covariance(components)) / (
         xp.sum(pulled) + few**2
     )
+    whitener = xp.linalg.inv(cholesky(pooled))
+    sizes = (xp.sum((whitener @ scatter) * whitener, axis=(1, 2)) / ndim + trace) / pulled
     borrowed = few * ndim / 2
-    covariances = (scatter + borrowed * pooled) / (pulled + borrowed)[:, None, None]
-    mass = xp.sum(shares, axis=1) + trace
-    return {"weights": mass / xp.sum(mass), "means": means, "covariances": covariances}
+    covariances = scatter + borrowed * sizes[:, None, None] * pooled
+    mass = xp.sum(shares * weights, axis=1) + trace
+    return {
+        "weights": mass / xp.sum(mass),
+        "means": means,
+        "covariances": covariances / (pulled + borrowed)[:, None, None],
+        "isolation": (shares * shares) @ weights / mass,
+    }
 
 
-def reassign_starved(components: Components, direction: Array) -> Components:
-    """If a component has next to no points, give it half of the bulkiest one.
+def reassign_spare(components: Components, direction: Array) -> tuple[Components, Array]:
+    """Give half of the bulkiest component to a spare one, if there is one, and say if there was.
 
-    The cut is across `direction`, a standard normal vector, drawn towards the longest axis.
+    A component is spare if it has next to no points, or if it shares its points with a neighbour
+    while another component is far sparser. The cut is across `direction`, a standard normal
+    vector, drawn towards the longest axis.
     """
     weights, means, covariances = (components[name] for name in ("weights", "means", "covariances"))
     xp = backend.namespace(weights)
     size = weights.shape[0]
     labels = backend.arange(size, weights)
     log_volumes = xp.sum(xp.log(xp.linalg.diagonal(cholesky(covariances))), axis=1)
+    sparseness = log_volumes - xp.log(weights)
+    densest = xp.where(components["isolation"] < _SHARED, sparseness, math.inf)
+    gap = xp.max(sparseness) - xp.min(densest)
+    is_redundant = (labels == xp.argmin(densest)) & (gap > _GAP * means.shape[1])
     is_starved = (labels == xp.argmin(weights)) & (weights < _STARVED / size)
+    is_starved = is_starved | (is_redundant & ~xp.any(is_starved))
     bulk = xp.where(is_starved, -math.inf, xp.log(weights) + log_volumes)
     is_split = (labels == xp.argmax(bulk)) & xp.any(is_starved)
     chosen = xp.astype(is_split, weights.dtype)
@@ -137,11 +156,11 @@ def reassign_starved(components: Components, direction: Array) -> Components:
     signs = chosen - xp.astype(is_starved, weights.dtype)
     changed = is_split | is_starved
     halved = covariance - offset[:, None] * offset
-    return {
+    return components | {
         "weights": xp.where(changed, chosen @ weights / 2, weights),
         "means": xp.where(changed[:, None], chosen @ means + signs[:, None] * offset, means),
         "covariances": xp.where(changed[:, None, None], halved, covariances),
-    }
+    }, xp.any(is_starved)
 
 
 def with_radial_law(

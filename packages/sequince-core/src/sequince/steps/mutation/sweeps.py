@@ -1,5 +1,6 @@
 """How many sweeps a mutation makes."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -25,9 +26,10 @@ class SweepingMutation(Mutation):
     """A mutation that repeats one sweep `num_steps` times, or by default until it has mixed.
 
     The chains have mixed when the rank of the likelihood has a correlation below 0.25 with its
-    start, and they have gone half the squared distance between independent draws. Separate modes
-    can put that distance out of reach, so it is waived after 4(d + 1) sweeps. Reaching `max_steps`
-    (by default 100 + 20d) with the ranks still correlated puts a warning on the result.
+    start, and they have gone half the squared distance between independent draws, both overall and
+    in every coordinate. Separate modes can put that distance out of reach, so it is waived after
+    4(d + 1) sweeps, or sooner once little of the answer remains. Reaching `max_steps` (by default
+    100 + 20d) with the ranks still correlated puts a warning on the result.
     """
 
     num_steps: int | None = field(default=None, kw_only=True)
@@ -46,9 +48,9 @@ class SweepingMutation(Mutation):
         carried: Any,
         key: Key,
         reference: Reference,
-        whitener: Array = None,
+        mixing: "Mixing | None" = None,
     ) -> tuple[Chains, Any, Key]:
-        """Run the sweeps. Distance is measured after multiplying by `whitener`, of shape (d, d)."""
+        """Run the sweeps. By default, distance is measured against the reference's covariance."""
         like = chains.position
         if self.num_steps is not None:
             return backend.while_loop(
@@ -58,11 +60,13 @@ class SweepingMutation(Mutation):
                 like,
             )
         limit = self.max_steps or 100 + 20 * like.shape[1]
-        is_unmixed = _mixing_test(chains, reference, whitener, limit)
+        most = min(_PATIENCE * (like.shape[1] + 1), limit)
+        patience = backend.integer(backend.asarray(most * reference.importance, like), like)
+        is_unmixed = (mixing or Mixing(chains, reference)).is_unmixed
 
         def checked_sweep(held: tuple[Chains, Any, Key]) -> tuple[Chains, Any, Key]:
             chains, carried, key = sweep(*held)
-            return chains._replace(unmixed=is_unmixed(chains)), carried, key
+            return chains._replace(unmixed=is_unmixed(chains, patience)), carried, key
 
         return backend.while_loop(
             lambda held: held[0].unmixed & (held[0].sweeps < limit),
@@ -72,42 +76,55 @@ class SweepingMutation(Mutation):
         )
 
 
-def travel(displacements: Array, whitener: Array) -> Array:
-    """Squared lengths of (n, d) displacements, on a scale where independent draws average one.
+class Mixing:
+    """Measures how far chains have come, in likelihood rank and in space.
 
-    They are capped, so that a few long jumps cannot stand in for the chains that stayed put.
+    Both measures are squared changes, on a scale where independent draws average one.
     """
-    xp = backend.namespace(displacements)
-    ndim = displacements.shape[1]
-    whitened = whitener @ displacements.T
-    squares = backend.full(ndim, 0.5 / ndim, whitened) @ (whitened * whitened)
-    return xp.minimum(squares, backend.asarray(1 + 2 / ndim, squares))
 
-
-def _mixing_test(
-    start: Chains, reference: Reference, whitener: Array, limit: int
-) -> Callable[[Chains], Array]:
-    xp = backend.namespace(start.position)
-    size, ndim = start.position.shape
-    if whitener is None:
+    def __init__(self, start: Chains, reference: Reference, whitener: Array = None) -> None:
+        self._xp = xp = backend.namespace(start.position)
         _, covariance = weighted_moments(reference.position, reference.weights)
-        whitener = xp.linalg.inv(cholesky(covariance))
-    # Counting the pivots below a value gives a coarse rank without a sort.
-    pivots = reference.log_likelihood[:: max(reference.weights.shape[0] // _RANK_PIVOTS, 1)]
-    each_pivot, each_chain = xp.ones_like(pivots), backend.full(size, 1 / size, pivots)
+        factor = cholesky(covariance)
+        whitener = xp.linalg.inv(factor) if whitener is None else whitener
+        self._whitener = whitener / math.sqrt(2 * whitener.shape[0])
+        self._coordinate_spread = 2 * xp.sum(factor * factor, axis=1, keepdims=True)
+        # Counting the pivots below a value gives a coarse rank without a sort.
+        stride = max(reference.weights.shape[0] // _RANK_PIVOTS, 1)
+        self._pivots = reference.log_likelihood[::stride][:, None]
+        self._start, self._start_ranks = start, self._ranks(start)
+        self._rank_spread = 2 * xp.var(self._start_ranks)
 
-    def ranks(chains: Chains) -> Array:
-        return each_pivot @ xp.astype(chains.points.log_likelihood > pivots[:, None], pivots.dtype)
+    def _ranks(self, chains: Chains) -> Array:
+        is_above = chains.points.log_likelihood > self._pivots
+        return self._xp.sum(self._xp.astype(is_above, self._pivots.dtype), axis=0)
 
-    first_ranks = ranks(start)
-    # The slack is for a flat likelihood, whose ranks can never change.
-    needed_change = 2 * (1 - _RANK_CORRELATION) * xp.var(first_ranks) - 1e-6
-    patience = min(_PATIENCE * (ndim + 1), limit)
+    def _changes(self, before: Chains, after: Chains) -> tuple[Array, Array]:
+        """For each chain, the whitened distance, shape (n,), and each coordinate's, (d, n)."""
+        xp, ndim = self._xp, self._whitener.shape[0]
+        steps = (after.position - before.position).T
+        whitened = self._whitener @ steps
+        # The caps keep a few long jumps from standing in for the chains that stayed put.
+        return (
+            xp.minimum(xp.sum(whitened * whitened, axis=0), backend.asarray(1 + 2 / ndim, steps)),
+            xp.minimum(steps * steps / self._coordinate_spread, backend.asarray(4.0, steps)),
+        )
 
-    def is_unmixed(chains: Chains) -> Array:
-        change = ranks(chains) - first_ranks
-        has_travelled = each_chain @ travel(chains.position - start.position, whitener) > _TRAVEL
-        has_settled = has_travelled | (chains.sweeps >= patience)
-        return ~(has_settled & (change @ change / size > needed_change))
+    def gain(self, before: Chains, after: Chains) -> Array:
+        """What one sweep did for each chain."""
+        change = self._ranks(after) - self._ranks(before)
+        whitened, by_coordinate = self._changes(before, after)
+        return (
+            whitened
+            + self._xp.mean(by_coordinate, axis=0)
+            + change * change / (self._rank_spread + 1)
+        )
 
-    return is_unmixed
+    def is_unmixed(self, chains: Chains, patience: Array) -> Array:
+        xp, size = self._xp, chains.position.shape[0]
+        change = self._ranks(chains) - self._start_ranks
+        # A flat likelihood has ranks that never change, and a spread of zero.
+        ranks_remain = change @ change < (1 - _RANK_CORRELATION) * size * self._rank_spread
+        whitened, by_coordinate = self._changes(self._start, chains)
+        least = xp.minimum(xp.sum(whitened), xp.min(xp.sum(by_coordinate, axis=1)))
+        return ranks_remain | ((least < _TRAVEL * size) & (chains.sweeps < patience))
