@@ -1,0 +1,76 @@
+"""Turning what people have into arrays, with time along the first axis."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sequince.errors import ArgumentError
+from sequince.state import as_float_array
+
+Array: TypeAlias = Any
+"""A JAX or NumPy array."""
+ArrayLike: TypeAlias = Any
+"""An array, a number, nested lists or a pandas object."""
+R = TypeVar("R")
+
+
+def as_array(name: str, value: ArrayLike) -> Array:
+    """A real array. Floats are float32 or float64, and every kind of gap is NaN."""
+    if isinstance(value, list | tuple) and any(
+        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)
+    ):
+        value = jnp.asarray(value)
+    if value is None:
+        raise ArgumentError(f"{name} must be an array of numbers; got None.")
+    try:
+        if hasattr(value, "isna"):
+            has_gaps = np.any(value.isna())
+            value = value.to_numpy(float, na_value=np.nan) if has_gaps else value.to_numpy()
+        if not isinstance(value, np.ndarray | jax.Array):
+            value = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{name} must be a rectangular array of numbers: {error}") from error
+    is_usable = value.dtype.kind in "biu" or value.dtype in (np.float32, np.float64)
+    if is_usable and (type(value) is np.ndarray or isinstance(value, jax.Array)):
+        return value
+    return as_float_array(value, name)
+
+
+def as_series(name: str, value: ArrayLike, length: int | None = None) -> Array:
+    """An array with one row for each time. A 1-d series gets rows of length one."""
+    series = as_array(name, value)
+    if series.ndim == 0 or 0 in series.shape or length not in (None, series.shape[0]):
+        rows = length or "T"
+        raise ArgumentError(
+            f"{name} must have shape ({rows},) or ({rows}, ...), with a row for each time and at "
+            f"least one; got shape {series.shape}."
+        )
+    return series[:, None] if series.ndim == 1 else series
+
+
+def as_inputs(inputs: ArrayLike, length: int) -> Array:
+    return None if inputs is None else as_series("inputs", inputs, length)
+
+
+def with_series(run: Callable[..., R], *series: Array) -> R:
+    """Call `run` on the series as JAX arrays.
+
+    Whole numbers become floats, since squaring a count of 50,000 overflows an int32 in silence. A
+    model that uses them as indices cannot be traced that way, and gets integers.
+    """
+    counts = [part for part in series if part is not None and part.dtype.kind != "f"]
+
+    def convert(part: Array, *, to_float: bool) -> Array:
+        if part is None:
+            return None
+        return jnp.asarray(part, float if to_float and part.dtype.kind != "f" else None)
+
+    try:
+        return run(*(convert(part, to_float=True) for part in series))
+    except (TypeError, IndexError):
+        if not counts:
+            raise
+    return run(*(convert(part, to_float=False) for part in series))

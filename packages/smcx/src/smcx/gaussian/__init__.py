@@ -1,0 +1,1 @@
+"""Kalman filters and the smoother, on one factored Gaussian update."""

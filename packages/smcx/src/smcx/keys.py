@@ -1,0 +1,94 @@
+"""The random keys that callbacks receive.
+
+On a CPU, Philox draws several times faster than JAX's default, Threefry. Both are keyed by two
+32-bit words, so the loops pass words around and each sampler wraps them in the kind that it takes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sequince import random
+from sequince.arguments import require_callable
+from sequince.errors import ArgumentError
+from smcx.returns import as_arrays, cloud_of
+from smcx.staging import Callback, PyTree, stage
+
+WORDS = jax.ShapeDtypeStruct((2,), jnp.uint32)
+_FAST = "philox4x32"
+
+
+def as_key(key: Any) -> jax.Array:
+    """The caller's key, or one made from an integer seed."""
+    if not isinstance(key, jax.Array):
+        return random.start_stream(key, jnp.zeros(()), "key")
+    if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        if key.shape == ():
+            return key
+    elif key.dtype == jnp.uint32 and key.ndim == 1:
+        return jax.random.wrap_key_data(key)
+    raise ArgumentError(
+        f"key must be one JAX key, such as jax.random.key(0); got {key.dtype} of shape "
+        f"{key.shape}. Use jax.vmap to run with several."
+    )
+
+
+def root(key: jax.Array) -> jax.Array:
+    """The words that a whole run derives from."""
+    return jax.random.bits(key, (2,), jnp.uint32)
+
+
+def wrap(words: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(words, impl=_FAST)
+
+
+def derive(words: jax.Array, index: Any) -> jax.Array:
+    """Independent words for one time step or one purpose."""
+    return jax.random.key_data(jax.random.fold_in(wrap(words), index))
+
+
+def for_particles(words: jax.Array, count: int) -> jax.Array:
+    """Words for each particle.
+
+    A counter-based generator gives independent streams for any distinct keys, so consecutive ones
+    serve, and save the hash that `jax.random.split` would spend on each particle.
+    """
+    offsets = jax.lax.broadcasted_iota(jnp.uint32, (count, 2), 0)
+    return words[None] + offsets * jax.lax.broadcasted_iota(jnp.uint32, (count, 2), 1)
+
+
+def stage_sampler(
+    name: str,
+    sampler: Callable[..., Any],
+    *examples: PyTree,
+    bound: tuple[int, int] | None = None,
+    key_last: bool = False,
+    check: Callable[[str, Any], PyTree] = as_arrays,
+) -> Callback:
+    """Stage a function of a key and `examples`. The result takes words first, in the key's place.
+
+    `bound` is a position among the examples and a Python integer to insert there, such as a count.
+    """
+    require_callable(name, sampler)
+
+    def stage_with(implementation: str) -> Callback:
+        def keyed(words: jax.Array, *given: PyTree) -> PyTree:
+            key, rest = jax.random.wrap_key_data(words, impl=implementation), list(given)
+            if bound is not None:
+                rest.insert(*bound)
+            return sampler(*rest, key) if key_last else sampler(key, *rest)
+
+        return stage(name, keyed, WORDS, *examples, check=check)
+
+    try:
+        return stage_with(_FAST)
+    except NotImplementedError:
+        # jax.random.poisson takes no other kind.
+        return stage_with("threefry2x32")
+
+
+def stage_cloud(name: str, sampler: Callable[..., Any], count: int, *examples: PyTree) -> Callback:
+    """Stage `sampler(key, count, *examples)`, which draws all the particles at once."""
+    return stage_sampler(name, sampler, *examples, bound=(0, count), check=cloud_of(count))

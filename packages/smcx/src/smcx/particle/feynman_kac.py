@@ -1,0 +1,143 @@
+"""Select, move and weigh: the one kernel of the built-in particle filters.
+
+With carried weights W and a look-ahead m (or 1), ancestors are drawn in proportion to W m when the
+criterion asks for it, and a particle then starts from Σ(W m) / (N m[ancestor]); otherwise it keeps
+W. A move multiplies that by transition / proposal, and the emission by its likelihood. The sum of
+the results is the step's factor in an unbiased estimate of the marginal likelihood.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sequince import weights
+from sequince.arguments import require_between
+from sequince.errors import ArgumentError
+from smcx import keys
+from smcx.data import Array
+from smcx.particle.loop import Observation, ParticleFilterRecord, Progress
+from smcx.resampling import ResamplingFn, stage_resampler
+from smcx.returns import as_arrays
+from smcx.staging import Callback, PyTree, describe, stage
+
+Criterion: TypeAlias = Callable[[jax.Array, jax.Array, jax.Array], Any]
+"""From normalised log weights, their ESS and the time index, to whether to resample."""
+
+
+class Model(Protocol):
+    """A PyTree of callbacks, seen as operations on the whole cloud."""
+
+    def initial(self, words: Array, now: Observation) -> PyTree: ...
+
+    def look_ahead(self, now: Observation, previous: ParticleFilterRecord) -> Array:
+        """log m for each previous particle, or None."""
+
+    def move(
+        self, words: Array, now: Observation, parents: PyTree, previous: ParticleFilterRecord
+    ) -> tuple[PyTree, Array]:
+        """The new particles, and log(transition / proposal) for each, or None."""
+
+    def log_likelihood(self, now: Observation, particles: PyTree) -> Array: ...
+
+
+class FeynmanKac(NamedTuple):
+    model: Model
+    resample: Callback
+    criterion: Callback | Array
+    """A function, or the fraction of the particles below which the ESS triggers resampling."""
+
+    def start(self, words: Array, now: Observation) -> tuple[None, ParticleFilterRecord]:
+        particles = self.model.initial(words, now)
+        scores = _unless_missing(now, self.model.log_likelihood(now, particles))
+        count = len(scores)
+        log_weights, total = weights.log_normalize(scores)
+        increment = _unless_missing(now, total - math.log(count))
+        if not isinstance(self.criterion, Callback):
+            increment = jnp.where((self.criterion >= 0) & (self.criterion <= 1), increment, jnp.nan)
+        ancestors = jnp.arange(count, dtype=jnp.int32)
+        return None, ParticleFilterRecord(particles, log_weights, ancestors, increment)
+
+    def advance(
+        self, words: Array, now: Observation, before: Progress
+    ) -> tuple[None, ParticleFilterRecord]:
+        ancestors, parents, scores = self._select(keys.derive(words, 0), now, before)
+        particles, log_ratios = self.model.move(keys.derive(words, 1), now, parents, before.record)
+        gains = _unless_missing(now, self.model.log_likelihood(now, particles))
+        if log_ratios is not None:
+            gains += log_ratios.astype(gains.dtype)
+        log_weights, increment = weights.log_normalize(scores + gains)
+        if log_ratios is None:
+            increment = _unless_missing(now, increment)
+        return None, ParticleFilterRecord(particles, log_weights, ancestors, increment)
+
+    def _select(self, words: Array, now: Observation, before: Progress) -> tuple[Array, ...]:
+        """The ancestors, their states, and the log weights that their offspring start from."""
+        particles, carried = before.record[:2]
+        count, first_stage, ess = len(carried), carried, before.ess
+        look_ahead = self.model.look_ahead(now, before.record)
+        if look_ahead is not None:
+            look_ahead = _unless_missing(now, look_ahead.astype(carried.dtype))
+            first_stage, total = weights.log_normalize(carried + look_ahead)
+            ess = weights.ess(first_stage)
+        if isinstance(self.criterion, Callback):
+            is_due = self.criterion(first_stage, ess, now.time)
+        else:
+            is_due = ess < self.criterion * count
+        if look_ahead is not None:
+            # A look-ahead that rules out every particle is ignored, and one that is NaN is shown.
+            is_due &= total > -jnp.inf
+            carried = jnp.where(total < jnp.inf, carried, jnp.nan)
+
+        def resampled() -> tuple[Array, ...]:
+            ancestors = self.resample(words, jnp.exp(first_stage))
+            scores = jnp.full_like(carried, -math.log(count))
+            if look_ahead is not None:
+                scores += total - _take(look_ahead, ancestors)
+            return ancestors, jax.tree.map(lambda leaf: _take(leaf, ancestors), particles), scores
+
+        return lax.cond(
+            is_due, resampled, lambda: (jnp.arange(count, dtype=jnp.int32), particles, carried)
+        )
+
+
+def _take(rows: Array, indices: Array) -> Array:
+    return rows.at[indices].get(mode="clip", wrap_negative_indices=False)
+
+
+def _unless_missing(now: Observation, log_values: Array) -> Array:
+    return jnp.where(now.is_missing, 0, log_values)
+
+
+def build(
+    model: Model,
+    cloud: PyTree,
+    dtype: Any,
+    resampling_fn: ResamplingFn | str,
+    threshold: float | Criterion,
+) -> tuple[FeynmanKac, ParticleFilterRecord]:
+    """The kernel for a `cloud` of these shapes and weights of `dtype`, and its records' shapes."""
+    count = jax.tree.leaves(cloud)[0].shape[0]
+    log_weights, scalar = jax.ShapeDtypeStruct((count,), dtype), jax.ShapeDtypeStruct((), dtype)
+    criterion: Any
+    if callable(threshold):
+        time = jax.ShapeDtypeStruct((), jnp.int32)
+        criterion = stage("resampling_threshold", threshold, log_weights, scalar, time, check=_flag)
+    elif isinstance(threshold, jax.core.Tracer):
+        criterion = threshold.astype(dtype)
+    else:
+        name = "resampling_threshold, a fraction of num_particles,"
+        criterion = dtype.type(require_between(name, threshold, 0, 1, closed=True))
+    kernel = FeynmanKac(model, stage_resampler(resampling_fn, count, dtype), criterion)
+    ancestors = jax.ShapeDtypeStruct((count,), jnp.int32)
+    return kernel, ParticleFilterRecord(cloud, log_weights, ancestors, scalar)
+
+
+def _flag(name: str, returned: Any) -> jax.Array:
+    flag = as_arrays(name, returned)
+    if not isinstance(flag, jax.Array) or flag.shape != () or flag.dtype != bool:
+        raise ArgumentError(f"{name} must return a Boolean of shape (); got {describe(flag)}.")
+    return flag

@@ -1,0 +1,134 @@
+"""The models of the built-in filters: per-particle callbacks, mapped over the cloud."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sequince.covariance import cholesky, weighted_moments
+from smcx import keys
+from smcx.data import Array
+from smcx.particle.loop import Observation, ParticleFilterRecord
+from smcx.staging import Callback, PyTree
+
+
+def _sample(sampler: Callback, words: Array, clouds: tuple[PyTree, ...], *shared: Array) -> PyTree:
+    each = keys.for_particles(words, len(jax.tree.leaves(clouds)[0]))
+    return jax.vmap(lambda words, *states: sampler(words, *states, *shared))(each, *clouds)
+
+
+def _score(density: Callback, emission: Array, clouds: tuple[PyTree, ...], input_t: Array) -> Array:
+    return jax.vmap(lambda *states: density(emission, *states, input_t))(*clouds)
+
+
+class Bootstrap(NamedTuple):
+    """Moves by the transition. With `log_auxiliary`, it is the auxiliary filter."""
+
+    initial_sampler: Callback
+    log_observation: Callback
+    transition_sampler: Callback
+    log_auxiliary: Callback | None
+
+    def initial(self, words: Array, now: Observation) -> PyTree:
+        return self.initial_sampler(words, now.input)
+
+    def look_ahead(self, now: Observation, previous: ParticleFilterRecord) -> Array:
+        if self.log_auxiliary is None:
+            return None
+        return _score(self.log_auxiliary, now.stand_in, (previous.particles,), now.input)
+
+    def move(
+        self, words: Array, now: Observation, parents: PyTree, previous: ParticleFilterRecord
+    ) -> tuple[PyTree, Array]:
+        return _sample(self.transition_sampler, words, (parents,), now.input), None
+
+    def log_likelihood(self, now: Observation, particles: PyTree) -> Array:
+        return _score(self.log_observation, now.stand_in, (particles,), now.input)
+
+
+class Guided(NamedTuple):
+    """Moves by a proposal that sees the emission."""
+
+    initial_sampler: Callback
+    log_observation: Callback
+    proposal_sampler: Callback
+    log_proposal: Callback
+    log_transition: Callback
+
+    def initial(self, words: Array, now: Observation) -> PyTree:
+        return self.initial_sampler(words, now.input)
+
+    def look_ahead(self, now: Observation, previous: ParticleFilterRecord) -> Array:
+        return None
+
+    def move(
+        self, words: Array, now: Observation, parents: PyTree, previous: ParticleFilterRecord
+    ) -> tuple[PyTree, Array]:
+        def takes_gaps() -> Array:
+            parent = jax.tree.map(lambda leaf: leaf[0], parents)
+            trial = self.proposal_sampler(keys.derive(words, 0), parent, now.emission, now.input)
+            return jnp.isfinite(self.log_proposal(now.emission, trial, parent, now.input))
+
+        # There is no transition to sample at a gap. A proposal that cannot take NaN is aimed at a
+        # nearby emission instead, which the weights correct for like any other proposal.
+        is_usable = lax.cond(now.is_missing, takes_gaps, lambda: True)
+        aim = jnp.where(is_usable, now.emission, now.stand_in)
+        particles = _sample(self.proposal_sampler, words, (parents,), aim, now.input)
+        forward = _score(self.log_transition, None, (particles, parents), now.input)
+        proposed = _score(self.log_proposal, aim, (particles, parents), now.input)
+        return particles, forward - proposed.astype(forward.dtype)
+
+    def log_likelihood(self, now: Observation, particles: PyTree) -> Array:
+        return _score(self.log_observation, now.stand_in, (particles,), now.input)
+
+
+class StateAndParams(NamedTuple):
+    """A particle of the Liu-West filter."""
+
+    state: PyTree
+    params: Array
+
+
+class LiuWest(NamedTuple):
+    """Shrinks each particle's parameters towards their mean, and adds back the variance lost."""
+
+    param_sampler: Callback
+    initial_sampler: Callback
+    log_observation: Callback
+    transition_sampler: Callback
+    log_auxiliary: Callback
+    shrinkage: Array
+
+    def initial(self, words: Array, now: Observation) -> PyTree:
+        params = self.param_sampler(keys.derive(words, 0))
+        return StateAndParams(
+            self.initial_sampler(keys.derive(words, 1), params, now.input), params
+        )
+
+    def _kernel(self, params: Array, previous: ParticleFilterRecord) -> tuple[Array, Array]:
+        """The centres of the kernels at `params`, and the covariance of the previous cloud."""
+        weights = jnp.exp(previous.log_weights).astype(params.dtype)
+        with jax.numpy_rank_promotion("allow"):
+            # Weights sum to one only to rounding, which a large mean would turn into a drift.
+            origin = previous.particles.params[0]
+            mean, covariance = weighted_moments(previous.particles.params - origin, weights)
+            return params + (1 - self.shrinkage) * (mean - (params - origin)), covariance
+
+    def look_ahead(self, now: Observation, previous: ParticleFilterRecord) -> Array:
+        state, params = previous.particles
+        centres, _ = self._kernel(params, previous)
+        return _score(self.log_auxiliary, now.stand_in, (state, centres), now.input)
+
+    def move(
+        self, words: Array, now: Observation, parents: PyTree, previous: ParticleFilterRecord
+    ) -> tuple[PyTree, Array]:
+        centres, covariance = self._kernel(parents.params, previous)
+        noise = jax.random.normal(keys.wrap(keys.derive(words, 0)), centres.shape, centres.dtype)
+        params = centres + jnp.sqrt(1 - self.shrinkage**2) * (noise @ cholesky(covariance).T)
+        clouds = parents.state, params
+        state = _sample(self.transition_sampler, keys.derive(words, 1), clouds, now.input)
+        return StateAndParams(state, params), None
+
+    def log_likelihood(self, now: Observation, particles: PyTree) -> Array:
+        return _score(self.log_observation, now.stand_in, particles, now.input)

@@ -1,0 +1,105 @@
+"""The core's weight arithmetic and resamplers, for JAX keys and any kind of array.
+
+A resampler takes `(key, weights, num_samples)` and returns sorted int32 indices. Index i appears
+`num_samples * weights[i] / sum(weights)` times on average, and never if its weight is zero.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sequince import resamplers, weights
+from sequince.arguments import choose, require_count, require_memory
+from sequince.errors import ArgumentError
+from smcx.data import Array, ArrayLike, as_array
+from smcx.keys import as_key, stage_sampler
+from smcx.returns import as_arrays
+from smcx.staging import Callback, describe
+
+ResamplingFn: TypeAlias = Callable[[jax.Array, jax.Array, int], jax.Array]
+
+
+def log_normalize(log_weights: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """Log weights that sum to one along the last axis, and the log of their former sum."""
+    return weights.log_normalize(_as_weights("log_weights", log_weights))
+
+
+def normalize(log_weights: ArrayLike) -> jax.Array:
+    """Weights that sum to one along the last axis."""
+    return weights.normalize(_as_weights("log_weights", log_weights))
+
+
+def ess(log_weights: ArrayLike) -> jax.Array:
+    """The effective sample size (Σw)² / Σw², along the last axis."""
+    return weights.ess(_as_weights("log_weights", log_weights))
+
+
+def systematic(key: jax.Array, weights: ArrayLike, num_samples: int) -> jax.Array:
+    """Resample at evenly spaced points with one random offset."""
+    return _resample("systematic", key, weights, num_samples)
+
+
+def stratified(key: jax.Array, weights: ArrayLike, num_samples: int) -> jax.Array:
+    """Resample at one independent point in each of `num_samples` equal strata."""
+    return _resample("stratified", key, weights, num_samples)
+
+
+def multinomial(key: jax.Array, weights: ArrayLike, num_samples: int) -> jax.Array:
+    """Resample independently."""
+    return _resample("multinomial", key, weights, num_samples)
+
+
+def residual(key: jax.Array, weights: ArrayLike, num_samples: int) -> jax.Array:
+    """Keep the whole part of each expected count, and resample the remainder independently."""
+    return _resample("residual", key, weights, num_samples)
+
+
+def stage_resampler(resampling_fn: ResamplingFn | str, count: int, dtype: Any) -> Callback:
+    """A function from key words and `count` weights to as many ancestors."""
+    if isinstance(resampling_fn, str):
+        known = {each.__name__: each for each in (systematic, stratified, multinomial, residual)}
+        resampling_fn = choose("resampling_fn", resampling_fn, known)
+
+    def check(name: str, returned: Any) -> jax.Array:
+        indices = as_arrays(name, returned)
+        if getattr(indices, "shape", None) != (count,) or indices.dtype.kind not in "iu":
+            raise ArgumentError(
+                f"{name} must return integers of shape ({count},); got {describe(indices)}."
+            )
+        return indices.astype(jnp.int32)
+
+    example = jax.ShapeDtypeStruct((count,), dtype)
+    return stage_sampler("resampling_fn", resampling_fn, example, bound=(1, count), check=check)
+
+
+def _as_weights(name: str, values: ArrayLike) -> Array:
+    array = as_array(name, values)
+    if array.ndim == 0 or array.shape[-1] == 0:
+        raise ArgumentError(f"{name} must have shape (num_particles,); got shape {array.shape}.")
+    return jnp.asarray(array, None if array.dtype.kind == "f" else float)
+
+
+def _resample(scheme: str, key: jax.Array, given: ArrayLike, num_samples: int) -> jax.Array:
+    count, values = require_count("num_samples", num_samples), as_array("weights", given)
+    require_memory(16 * count, f"Drawing {count:,} indices", "Ask for fewer.")
+    if values.ndim != 1:
+        raise ArgumentError(f"weights must have shape (num_particles,); got shape {values.shape}.")
+    if not isinstance(values, jax.core.Tracer):
+        values = np.asarray(values)
+        if not (np.all(values >= 0) and 0 < values.max(initial=0) < np.inf):
+            raise ArgumentError(
+                f"weights must be finite, not negative and not all zero; got {values}. "
+                "Pass log weights through smcx.normalize first."
+            )
+        # Tiny float64 weights would all be zero once JAX has narrowed them.
+        values = values / values.max()
+    return _draw(as_key(key), _as_weights("weights", values), scheme=scheme, count=count)
+
+
+@partial(jax.jit, static_argnames=("scheme", "count"))
+def _draw(key: jax.Array, values: jax.Array, *, scheme: str, count: int) -> jax.Array:
+    return resamplers.RESAMPLERS[scheme](key, values, count)[0]

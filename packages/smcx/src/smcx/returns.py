@@ -1,0 +1,80 @@
+"""Checks on what callbacks return. Each takes the callback's name and its traced result."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sequince.errors import ArgumentError
+from smcx.staging import PyTree, describe, spec
+
+
+def as_arrays(name: str, returned: Any) -> PyTree:
+    """What a callback returned, with each leaf an array of a definite dtype."""
+
+    def convert(leaf: Any) -> jax.Array:
+        array = jnp.asarray(leaf)
+        return jnp.asarray(array, array.dtype) if jax.typeof(array).weak_type else array
+
+    try:
+        return jax.tree.map(convert, returned)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{name} must return arrays; got {returned!r:.200}.") from error
+
+
+def matching(expected: PyTree, what: str) -> Callable[[str, Any], PyTree]:
+    """A check that a callback keeps the structure, shapes and dtypes of `expected`."""
+
+    def check(name: str, returned: Any) -> PyTree:
+        returned = as_arrays(name, returned)
+        if jax.tree.flatten(jax.tree.map(spec, returned)) != jax.tree.flatten(expected):
+            raise ArgumentError(
+                f"{name} must keep the structure, shapes and dtypes of {what}: expected "
+                f"{describe(expected)}; got {describe(returned)}."
+            )
+        return returned
+
+    return check
+
+
+def log_density(name: str, returned: Any) -> jax.Array:
+    """A check that a callback returns one real number."""
+    value = as_arrays(name, returned)
+    if not isinstance(value, jax.Array) or value.size != 1 or value.dtype.kind in "bc":
+        raise ArgumentError(
+            f"{name} must return one log density for one particle, shape (); got "
+            f"{describe(value)}. Sum the terms of independent coordinates."
+        )
+    return value.reshape(()).astype(value.dtype if value.dtype.kind == "f" else float)
+
+
+def cloud_of(count: int) -> Callable[[str, Any], PyTree]:
+    """A check that a callback returns `count` particles."""
+
+    def check(name: str, returned: Any) -> PyTree:
+        cloud = as_arrays(name, returned)
+        leaves = jax.tree.leaves(cloud)
+        if not leaves or any(leaf.shape[:1] != (count,) for leaf in leaves):
+            raise ArgumentError(
+                f"{name} must return arrays of shape ({count}, ...), with a row for each "
+                f"particle; got {describe(cloud)}."
+            )
+        return cloud
+
+    return check
+
+
+def vectors_of(count: int) -> Callable[[str, Any], PyTree]:
+    """A check that a callback returns `count` real vectors, or numbers for vectors of one."""
+
+    def check(name: str, returned: Any) -> jax.Array:
+        cloud = cloud_of(count)(name, returned)
+        if not isinstance(cloud, jax.Array) or cloud.ndim > 2 or cloud.dtype.kind != "f":
+            raise ArgumentError(
+                f"{name} must return floats of shape ({count}, d); got {describe(cloud)}. "
+                "jax.flatten_util.ravel_pytree turns a PyTree into a vector."
+            )
+        return cloud.reshape(count, -1)
+
+    return check

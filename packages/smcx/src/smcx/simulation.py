@@ -1,0 +1,63 @@
+"""Drawing a series from a state-space model."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sequince.arguments import require_count, require_memory
+from smcx import keys
+from smcx.data import Array, ArrayLike, as_inputs, with_series
+from smcx.returns import matching
+from smcx.staging import Callback, PyTree, compiled, num_bytes, row_spec
+
+
+def simulate(
+    key: jax.Array,
+    initial_sampler: Callable[..., PyTree],
+    transition_sampler: Callable[..., PyTree],
+    emission_sampler: Callable[..., PyTree],
+    num_timesteps: int,
+    *,
+    inputs: ArrayLike = None,
+) -> tuple[PyTree, PyTree]:
+    """Draw `(states, emissions)`, each with a row for each time.
+
+    The first two callbacks and `inputs` are those of `bootstrap_filter`, so one model serves both.
+    `emission_sampler(key, state)` draws one emission.
+    """
+    length = require_count("num_timesteps", num_timesteps)
+
+    def run(inputs: Array) -> tuple[PyTree, PyTree]:
+        input_t = row_spec(inputs)
+        initial = keys.stage_cloud("initial_sampler", initial_sampler, 1, input_t)
+        state = row_spec(initial.output)
+        check = matching(state, "one initial particle")
+        move = keys.stage_sampler(
+            "transition_sampler", transition_sampler, state, input_t, check=check
+        )
+        emit = keys.stage_sampler("emission_sampler", emission_sampler, state, input_t)
+        size = length * num_bytes((state, emit.output))
+        require_memory(size, f"Simulating {length:,} steps", "Ask for fewer.")
+        return _simulate(keys.as_key(key), initial, move, emit, inputs, length=length)
+
+    return with_series(run, as_inputs(inputs, length))
+
+
+@compiled("length")
+def _simulate(
+    key: Array, initial: Callback, move: Callback, emit: Callback, inputs: Array, *, length: int
+) -> tuple[PyTree, PyTree]:
+    start, moves, emissions = (keys.derive(keys.root(key), purpose) for purpose in range(3))
+
+    def step(state: PyTree, entry: tuple[Array, Array]) -> tuple[PyTree, tuple[PyTree, PyTree]]:
+        time, input_t = entry
+        state = lax.cond(
+            time == 0, lambda: state, lambda: move(keys.derive(moves, time), state, input_t)
+        )
+        return state, (state, emit(keys.derive(emissions, time), state, input_t))
+
+    cloud = initial(start, None if inputs is None else inputs[0])
+    first = jax.tree.map(lambda leaf: leaf[0], cloud)
+    return lax.scan(step, first, (jnp.arange(length, dtype=jnp.int32), inputs))[1]

@@ -1,0 +1,176 @@
+"""Callbacks as data, so that equal callbacks share one executable.
+
+Caching by a function's identity goes stale when a global changes, and misses whenever a factory
+builds a new closure. So each call traces the callbacks, which takes a millisecond. A `Callback` is
+a PyTree whose leaves are the arrays that the function closed over, and whose structure is what it
+did with them. `jax.jit` then reuses an executable exactly when the computation is the same.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from sequince.arguments import require_callable
+from sequince.errors import ArgumentError
+
+PyTree: TypeAlias = Any
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# These are new objects in every trace, and matter only to derivatives.
+_DERIVATIVE_RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
+
+with jax.ensure_compile_time_eval():
+    _UNTRANSFORMED = core.get_opaque_trace_state()
+
+
+def is_plain_call() -> bool:
+    """Whether the caller is outside `jit`, `grad` and `vmap`, so that values can be read."""
+    return core.get_opaque_trace_state() == _UNTRANSFORMED
+
+
+@dataclass(frozen=True)
+class _Program:
+    jaxpr: Any = field(compare=False)
+    output: PyTree = field(compare=False)
+    fingerprint: Hashable
+    has_derivative_rules: bool
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Callback:
+    """A traced function. Call it with arguments like those that it was staged with."""
+
+    constants: list[Any]
+    program: _Program = field(metadata={"static": True})
+
+    @property
+    def output(self) -> PyTree:
+        """The shape and dtype of each array that it returns."""
+        return self.program.output
+
+    def __call__(self, *arguments: PyTree) -> PyTree:
+        flat = jax.tree.leaves(arguments)
+        results = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *flat)
+        return jax.tree.unflatten(jax.tree.structure(self.output), results)
+
+
+def stage(
+    name: str,
+    function: Callable[..., Any],
+    *examples: PyTree,
+    check: Callable[[str, Any], PyTree] = lambda name, returned: returned,
+) -> Callback:
+    """Trace `function` on arguments like `examples`, passing its result through `check`.
+
+    A last argument of None stands for the input of a model that has none, and is not passed on.
+    """
+    require_callable(name, function)
+
+    def traced(*arguments: PyTree) -> PyTree:
+        return check(name, function(*(arguments[:-1] if arguments[-1] is None else arguments)))
+
+    try:
+        closed, output = jax.make_jaxpr(traced, return_shape=True)(*examples)
+    except Exception as error:
+        if not isinstance(error, ArgumentError):
+            given = ", ".join(describe(example) for example in examples if example is not None)
+            error.add_note(f"Raised while smcx traced {name}({given}).")
+        raise
+    operations, has_rules = _summarize(closed.jaxpr)
+    structure = jax.tree.structure(output)
+    output = jax.tree.map(spec, output)
+    return Callback(
+        list(closed.consts), _Program(closed.jaxpr, output, (operations, structure), has_rules)
+    )
+
+
+def compiled(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """`jax.jit` for a function of `Callback`s, with these keyword arguments static."""
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        shared = jax.jit(function, static_argnames=static)
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            if is_plain_call() or not _has_derivative_rules((args, kwargs)):
+                return shared(*args, **kwargs)
+            # Two callbacks may agree in value and differ in their custom derivatives.
+            return jax.jit(lambda: function(*args, **kwargs))()
+
+        return call
+
+    return decorate
+
+
+def spec(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def row_spec(tree: PyTree) -> PyTree:
+    """The shapes and dtypes of one entry along the leading axis."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), tree)
+
+
+def num_bytes(shapes: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+
+
+def describe(tree: PyTree) -> str:
+    """A PyTree's structure, with each array's dtype and shape."""
+    labels = jax.tree.map(lambda leaf: f"{leaf.dtype} of shape {leaf.shape}", tree)
+    return str(labels).replace("'", "")
+
+
+def _has_derivative_rules(tree: PyTree) -> bool:
+    parts = jax.tree.leaves(tree, is_leaf=lambda part: isinstance(part, Callback))
+    return any(isinstance(part, Callback) and part.program.has_derivative_rules for part in parts)
+
+
+_summaries: weakref.WeakKeyDictionary[Any, tuple[Hashable, bool]] = weakref.WeakKeyDictionary()
+
+
+def _summarize(jaxpr: Any) -> tuple[Hashable, bool]:
+    """All that decides a jaxpr's values, and whether it has custom derivatives besides."""
+    if jaxpr in _summaries:
+        return _summaries[jaxpr]
+    numbers: dict[Any, int] = {}
+    has_rules = False
+
+    def variable(var: Any) -> Hashable:
+        if isinstance(var, core.Literal):
+            return var.aval, np.asarray(var.val).tobytes()
+        return var.aval, numbers.setdefault(var, len(numbers))
+
+    def setting(value: Any) -> Hashable:
+        nonlocal has_rules
+        if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+            operations, inner_rules = _summarize(getattr(value, "jaxpr", value))
+            has_rules |= inner_rules
+            return operations, setting(getattr(value, "consts", ()))
+        if isinstance(value, tuple | list):
+            return tuple(map(setting, value))
+        if isinstance(value, jax.core.Tracer):
+            return object()
+        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            return value.dtype, setting(jax.random.key_data(value))
+        if isinstance(value, np.ndarray | jax.Array):
+            return value.dtype, value.shape, np.asarray(value).tobytes()
+        return value if isinstance(value, Hashable) else object()
+
+    parts: list[Hashable] = [tuple(map(variable, (*jaxpr.constvars, *jaxpr.invars)))]
+    for equation in jaxpr.eqns:
+        has_rules |= not _DERIVATIVE_RULES.isdisjoint(equation.params)
+        settings = [pair for pair in equation.params.items() if pair[0] not in _DERIVATIVE_RULES]
+        variables = tuple(map(variable, (*equation.invars, *equation.outvars)))
+        parts.append((equation.primitive, setting(settings), variables))
+    summary = _summaries[jaxpr] = (*parts, tuple(map(variable, jaxpr.outvars))), has_rules
+    return summary

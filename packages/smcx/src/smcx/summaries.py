@@ -1,0 +1,99 @@
+"""Weighted means, variances and quantiles of particles.
+
+Each takes a filter's posterior (giving a row for each stored time), one record, or the result of
+`temper`, and returns a PyTree like one particle. `values` replaces the particles by any PyTree with
+the same leading axes, such as a function of them or `filtered_params`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sequince import weights
+from sequince.errors import ArgumentError
+from smcx.data import Array, ArrayLike, as_array
+from smcx.staging import PyTree
+
+
+def weighted_mean(result: Any, values: PyTree = None) -> PyTree:
+    """The weighted mean of each coordinate."""
+    return _summarize(_mean, result, values)
+
+
+def weighted_variance(result: Any, values: PyTree = None) -> PyTree:
+    """The variance of each coordinate under the weights, with no correction for sample size."""
+    return _summarize(_variance, result, values)
+
+
+def weighted_quantile(result: Any, q: ArrayLike, values: PyTree = None) -> PyTree:
+    """For each coordinate, the smallest value with at least `q` of the weight at or below it.
+
+    Several levels add an axis, after time and before the particle's own axes.
+    """
+    levels = as_array("q", q)
+    is_concrete = not isinstance(levels, jax.core.Tracer)
+    if levels.ndim > 1 or (is_concrete and not np.all(np.abs(np.asarray(levels) - 0.5) <= 0.5)):
+        raise ArgumentError(f"q must be a number in [0, 1], or a list of them; got {q!r}.")
+    return _summarize(_quantile, result, values, levels)
+
+
+def _summarize(
+    statistic: Callable[..., Array], result: Any, values: PyTree, *rest: Array
+) -> PyTree:
+    prefix = "filtered_" if hasattr(result, "filtered_log_weights") else ""
+    if not hasattr(result, f"{prefix}log_weights"):
+        raise ArgumentError(
+            "result must be a particle posterior or a ParticleFilterRecord; "
+            f"got {type(result).__name__}."
+        )
+    log_weights = jnp.asarray(getattr(result, f"{prefix}log_weights"))
+
+    def of_leaf(leaf: ArrayLike) -> Array:
+        leaf = jnp.asarray(leaf)
+        if leaf.shape[: log_weights.ndim] != log_weights.shape:
+            raise ArgumentError(
+                f"values must have shapes that start with {log_weights.shape}, like the weights; "
+                f"got shape {leaf.shape}."
+            )
+        return _over_clouds(statistic, log_weights, leaf, *rest)
+
+    return jax.tree.map(
+        of_leaf, getattr(result, f"{prefix}particles") if values is None else values
+    )
+
+
+@partial(jax.jit, static_argnums=0)
+def _over_clouds(
+    statistic: Callable[..., Array], log_weights: Array, leaf: Array, *rest: Array
+) -> Array:
+    if log_weights.ndim > 1:
+        return jax.vmap(lambda *cloud: _over_clouds(statistic, *cloud, *rest))(log_weights, leaf)
+    dtype = leaf.dtype if leaf.dtype.kind == "f" else log_weights.dtype
+    shares = weights.normalize(log_weights).astype(dtype)
+    columns = leaf.reshape(len(leaf), -1).astype(dtype)
+    found = jax.vmap(lambda column: statistic(shares, column, *rest), 1, -1)(columns)
+    return found.reshape(found.shape[:-1] + leaf.shape[1:])
+
+
+def _mean(shares: Array, column: Array) -> Array:
+    # A particle may have lost its weight by becoming infinite.
+    return jnp.sum(shares * jnp.where(shares == 0, 0, column))
+
+
+def _variance(shares: Array, column: Array) -> Array:
+    return _mean(shares, (column - _mean(shares, column)) ** 2)
+
+
+def _quantile(shares: Array, column: Array, levels: Array) -> Array:
+    levels = levels.astype(shares.dtype)
+    column, shares = jax.lax.sort((jnp.where(shares == 0, jnp.inf, column), shares), num_keys=1)
+    running = jnp.cumsum(shares)
+    last = jnp.count_nonzero(shares) - 1
+    found = jnp.searchsorted(running, levels * running[-1]).astype(last.dtype)
+    positions = jnp.where(levels == 1, last, jnp.minimum(found, last))
+    is_valid = (levels >= 0) & (levels <= 1) & jnp.isfinite(running[-1])
+    return jnp.where(is_valid, column[positions], jnp.nan)

@@ -1,0 +1,84 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+import pytest
+
+import smcx
+
+KEY = jr.key(0)
+
+
+def loglik(density, move=lambda key, state: state):
+    result = smcx.bootstrap_filter(KEY, lambda key, n: jnp.ones(n), move, density, [0.0, 0.0], 4)
+    return result.marginal_loglik
+
+
+def test_new_closures_over_new_arrays_do_not_compile(compilations):
+    def run(table):
+        return loglik(lambda y, x: jnp.logaddexp(table[0] * x, -jnp.inf) + table[1])
+
+    assert run(np.array([1.0, 2])) == pytest.approx(6)
+    assert compilations
+    compilations.clear()
+    assert run(np.array([3.0, 4])) == pytest.approx(14)
+    assert not compilations
+
+
+def test_gaussian_filters_do_not_compile_again(compilations):
+    def run(noise):
+        linear = smcx.kalman_filter(0, 1, 1, noise, 1, 1, [1, 2])
+        unscented = smcx.unscented_kalman_filter(0, 1, lambda x: x, noise, lambda x: x, 1, [1, 2])
+        assert unscented.marginal_loglik == pytest.approx(linear.marginal_loglik)
+
+    run(1.0)
+    compilations.clear()
+    run(2.0)
+    assert not compilations
+
+
+def test_no_result_is_stale():
+    settings = {"scale": 1.0, "power": 2, "table": np.zeros(2), "inner": np.zeros(2)}
+
+    def density(emission, state):
+        inner = jax.jit(lambda x: x * jnp.sum(settings["inner"]))
+        branch = jax.lax.cond(state > 0, lambda: settings["scale"], lambda: 0.0)
+        return branch * (state + 1) ** settings["power"] + jnp.sum(settings["table"]) + inner(state)
+
+    assert loglik(density) == pytest.approx(8)
+    settings["scale"] = 2.0
+    assert loglik(density) == pytest.approx(16)
+    settings["power"] = 3
+    assert loglik(density) == pytest.approx(32)
+    settings["table"][0] = 1
+    assert loglik(density) == pytest.approx(34)
+    settings["inner"] = np.ones(2)
+    assert loglik(density) == pytest.approx(38)
+
+
+def test_no_custom_derivative_is_stale():
+    def slope(claimed):
+        same = jax.custom_jvp(lambda x: x)
+        same.defjvp(lambda primals, tangents: (primals[0], claimed * tangents[0]))
+        return jax.grad(lambda a: loglik(lambda y, x: same(a * x)))(1.0)
+
+    assert [slope(1.0), slope(3.0)] == pytest.approx([2, 6])
+
+
+def test_an_equinox_module_is_a_callback():
+    class Growth(eqx.Module):
+        rate: jax.Array
+
+        def __call__(self, key, state):
+            return self.rate * state
+
+    assert loglik(lambda y, x: x, Growth(jnp.asarray(3.0))) == pytest.approx(4)
+
+
+def test_an_error_in_a_callback_says_which():
+    with pytest.raises(TypeError) as caught:
+        loglik(lambda state: 0.0)
+    assert any(
+        "log_observation_fn(float32 of shape (1,)" in note for note in caught.value.__notes__
+    )

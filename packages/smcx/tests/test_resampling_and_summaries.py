@@ -1,0 +1,79 @@
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+import pytest
+import scipy.stats
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import smcx
+from sequince import ArgumentError
+
+schemes = pytest.mark.parametrize(
+    "resample", [smcx.systematic, smcx.stratified, smcx.multinomial, smcx.residual]
+)
+
+
+@schemes
+def test_mean_counts(resample):
+    draws = jax.vmap(lambda key: resample(key, [0.1, 0.2, 0.3, 0.4], 4))(
+        jr.split(jr.key(0), 20_000)
+    )
+    counts = (np.array(draws)[..., None] == np.arange(4)).sum(axis=1)
+    assert (abs(counts.mean(axis=0) - [0.4, 0.8, 1.2, 1.6]) < 4 * scipy.stats.sem(counts)).all()
+
+
+@schemes
+def test_float32_never_picks_a_zero_weight(resample):
+    rng = np.random.default_rng(0)
+    weights = np.float32(rng.random(10**6) * (rng.random(10**6) < 0.5))
+    weights[:9] = weights[-9:] = 0
+    indices = np.array(resample(jr.key(1), weights, 10**6))
+    assert indices.min() >= 0
+    assert weights[indices].all()
+    halves = np.mean(indices < 500_000), weights[:500_000].sum() / weights.sum()
+    assert halves[0] == pytest.approx(halves[1], abs=4 * 0.5 / 1000)
+
+
+@pytest.mark.parametrize("weights", [[-1, -2], [0, 0], [1, np.nan], [[1, 2]], []])
+def test_bad_weights_are_refused(weights):
+    with pytest.raises(ArgumentError, match="weights must"):
+        smcx.systematic(jr.key(0), weights, 2)
+
+
+def test_weight_arithmetic():
+    log_weights = np.log([1, 3]) - 50
+    assert_allclose(smcx.normalize(log_weights), [0.25, 0.75], rtol=1e-5)
+    assert smcx.log_normalize(log_weights)[1] == pytest.approx(np.log(4) - 50)
+    assert smcx.ess([0, 0, -np.inf]) == 2
+    assert smcx.systematic(0, [0, 1e-300], 2).tolist() == [1, 1]
+
+
+@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@given(st.integers(0, 10**6))
+def test_summaries_match_numpy(seed):
+    rng = np.random.default_rng(seed)
+    weights, values = rng.random(20), np.float32(rng.normal(size=(20, 2, 3)))
+    weights[:3], levels = 0, [0, 0.3, 0.9, 1]
+    cloud = {"x": np.concatenate([np.full((3, 2, 3), np.nan), values[3:]]), "n": np.arange(20)}
+    record = smcx.ParticleFilterRecord(cloud, jnp.log(weights), None, None)
+    mean = np.average(values, 0, weights)
+    assert_allclose(smcx.weighted_mean(record)["x"], mean, atol=1e-5)
+    assert_allclose(smcx.weighted_mean(record)["n"], np.average(cloud["n"], 0, weights), rtol=1e-5)
+    assert_allclose(
+        smcx.weighted_variance(record)["x"], np.average((values - mean) ** 2, 0, weights), atol=1e-5
+    )
+    quantiles = np.quantile(values[3:], levels, 0, weights=weights[3:], method="inverted_cdf")
+    assert_array_equal(smcx.weighted_quantile(record, levels)["x"], quantiles)
+
+
+def test_bad_summaries_are_refused():
+    record = smcx.ParticleFilterRecord(np.zeros(3), np.zeros(3), None, None)
+    with pytest.raises(ArgumentError, match="q must"):
+        smcx.weighted_quantile(record, 95)
+    with pytest.raises(ArgumentError, match=r"values.*\(3,\).*\(2,\)"):
+        smcx.weighted_mean(record, np.zeros(2))
+    with pytest.raises(ArgumentError, match="result must"):
+        smcx.weighted_mean(np.zeros(3))
