@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent
+REFERENCE_SEQUINCE = ("sequince==0.1.0b1", "minipcn==0.3.0a1", "blackjax", "jax<0.11")
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 

@@ -115,6 +115,13 @@ def to_numpy(array: Array) -> Any:
     return np.asarray(array)
 
 
+def largest(array: Array) -> float:
+    """The maximum, on the host. It is NaN if any entry is."""
+    # Launching a JAX operation takes longer than reading the array.
+    array = to_numpy(array) if library(array) == "jax" else array
+    return float(namespace(array).max(array))
+
+
 def from_numpy(array: Any, like: Array) -> Array:
     """A host array moved beside `like`, keeping its own dtype."""
     return namespace(like).asarray(array, device=device(like))
@@ -138,6 +145,40 @@ def special(name: str, array: Array) -> Array:
     if (module := modules.get(library(array))) is not None:
         return getattr(import_module(module), name)(array)
     return asarray(getattr(import_module("scipy.special"), name)(to_numpy(array)), array)
+
+
+def where_rows(mask: Array, new: Array, old: Array) -> Array:
+    """The rows of `new` where `mask` holds, and of `old` elsewhere."""
+    if new.ndim == 1:
+        return namespace(new).where(mask, new, old)
+    if library(new) == "numpy" and new.flags.c_contiguous and old.flags.c_contiguous:
+        # NumPy would start its inner loop anew for each short row, which takes twice as long.
+        chosen = old.copy()
+        rows = np.flatnonzero(mask)
+        whole_row = np.dtype((np.void, new[0].nbytes))
+        chosen.view(whole_row)[rows, 0] = new.view(whole_row)[rows, 0]
+        return chosen
+    return namespace(new).where(mask[:, None], new, old)
+
+
+def sum_rows(array: Array) -> Array:
+    """The sum over the last axis but one. A product is faster than a reduction, in NumPy and XLA."""
+    return full(array.shape[-2], 1.0, array) @ array
+
+
+def choose_columns(stacked: Array, labels: Array) -> Array:
+    """From shape (K, d, n), column j of `stacked[labels[j]]` for each j."""
+    xp = namespace(stacked)
+    size, ndim, num_columns = stacked.shape
+    if is_traced(stacked):
+        # XLA vectorises selections on a CPU, and does not vectorise a gather.
+        chosen = stacked[0]
+        for label in range(1, size):
+            chosen = xp.where(labels == label, stacked[label], chosen)
+        return chosen
+    within = xp.reshape(arange(ndim * num_columns, stacked), (ndim, num_columns))
+    flat = xp.reshape(labels * (ndim * num_columns) + within, (-1,))
+    return xp.reshape(xp.take(xp.reshape(stacked, (-1,)), flat), (ndim, num_columns))
 
 
 def sum_by_label(labels: Array, values: Array, num_labels: int) -> Array:

@@ -38,6 +38,7 @@ class CheckpointWriter:
 
     def claim(self, run_id: str, num_iterations: int) -> int:
         """Check that the folder is free for this run, and return how many iterations it holds."""
+        self._saved = None
         if not self._folder.exists():
             self._folder = CheckpointFolder(self.path, _FOLDER_KIND)
             return 0
@@ -52,6 +53,14 @@ class CheckpointWriter:
     def update(self, result: SMCResult) -> None:
         if self._every_iteration or time.monotonic() >= self._next_write:
             self.write(result)
+
+    def finish(self, result: SMCResult) -> None:
+        """The last write of a run. It is completed even if Ctrl-C lands inside it."""
+        try:
+            self.write(result)
+        except KeyboardInterrupt:
+            self.write(result)
+            raise
 
     def write(self, result: SMCResult) -> None:
         started = time.monotonic()

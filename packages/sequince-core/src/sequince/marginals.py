@@ -116,6 +116,7 @@ def group_marginals(labelled: Sequence[tuple[Any, Any]]) -> list[tuple[list[int]
     return groups
 
 
+@np.errstate(invalid="ignore")
 def _classify(label: Any, distribution: Any) -> tuple[type[_LocationScale] | None, Any]:
     import scipy.stats
 
@@ -130,15 +131,20 @@ def _classify(label: Any, distribution: Any) -> tuple[type[_LocationScale] | Non
             f"such as scipy.stats.uniform(loc=0, scale=10); got {distribution!r}."
         )
     family = type(getattr(distribution, "dist", distribution))
-    if family in (type(scipy.stats.uniform), scipy.stats.Uniform) and upper - lower < math.inf:
-        return _Uniform, (lower, upper - lower)
+    if family in (type(scipy.stats.uniform), scipy.stats.Uniform):
+        return _Uniform, _proper(label, lower, upper - lower)
     if family is type(scipy.stats.norm):
-        return _Normal, (distribution.mean(), distribution.std())
+        return _Normal, _proper(label, distribution.mean(), distribution.std())
     if isinstance(distribution, scipy.stats.Normal):
-        return _Normal, (distribution.mean(), distribution.standard_deviation())
-    if not np.isfinite(distribution.median()):
-        raise ArgumentError(f"prior[{label!r}] is improper, so the evidence would be undefined.")
+        return _Normal, _proper(label, distribution.mean(), distribution.standard_deviation())
+    _proper(label, distribution.median())
     return None, distribution
+
+
+def _proper(label: Any, *parameters: float) -> tuple[float, ...]:
+    if not np.isfinite(parameters).all():
+        raise ArgumentError(f"prior[{label!r}] is improper, so the evidence would be undefined.")
+    return parameters
 
 
 def _probit(probabilities: Array) -> Array:

@@ -3,6 +3,7 @@
 A key is a JAX key, or the generator of another library. Each function returns the key to use next.
 """
 
+import math
 from functools import cache
 from typing import Any
 
@@ -14,17 +15,34 @@ from sequince.arguments import require_count
 from sequince.backend import Array, Key
 from sequince.errors import ArgumentError
 
+_FEWEST_FOR_BOX_MULLER = 1500
+
 
 def uniform(key: Key, shape: tuple[int, ...], like: Array) -> tuple[Array, Key]:
     """Draws from [0, 1), with the dtype and device of `like`."""
-    values, key = source(like).random(key, size=shape, dtype=_dtype(like))
-    return backend.asarray(values, like), key
+    return _draw(source(like).random, key, like, size=shape)
 
 
 def normal(key: Key, shape: tuple[int, ...], like: Array) -> tuple[Array, Key]:
     """Standard normal draws, with the dtype and device of `like`."""
-    values, key = source(like).normal(key, loc=0.0, scale=1.0, size=shape, dtype=_dtype(like))
-    return backend.asarray(values, like), key
+    return _draw(source(like).normal, key, like, size=shape, loc=0.0, scale=1.0)
+
+
+def proposal_noise(key: Key, shape: tuple[int, ...], like: Array) -> tuple[Array, Key]:
+    """Like `normal`, with single-precision digits, in under half the time on a CPU.
+
+    That is ample for a proposal whose Hastings term relies only on the noise's symmetry.
+    """
+    xp, size = backend.namespace(like), math.prod(shape)
+    single = backend.asarray(0.0, like, xp.float32)
+    if backend.library(like) != "numpy" or size < _FEWEST_FOR_BOX_MULLER:
+        values, key = normal(key, shape, single)
+        return xp.astype(values, like.dtype), key
+    # NumPy's own sampler is scalar code, while the functions of Box and Muller are vectorised.
+    (radii, angles), key = uniform(key, (2, (size + 1) // 2), single)
+    radii, angles = np.sqrt(-2 * np.log(1 - radii)), angles * (2 * math.pi)
+    values = np.concatenate([radii * np.cos(angles), radii * np.sin(angles)], dtype=like.dtype)
+    return values[:size].reshape(shape), key
 
 
 def log_uniform(key: Key, shape: tuple[int, ...], like: Array) -> tuple[Array, Key]:
@@ -85,8 +103,7 @@ def export_stream(stream: int | Key) -> Any:
         return stream
     import jax
 
-    is_typed = jax.numpy.issubdtype(stream.dtype, jax.dtypes.prng_key)
-    implementation = str(jax.random.key_impl(stream)) if is_typed else None
+    implementation = str(jax.random.key_impl(stream)) if _is_typed(stream) else None
     return {"words": np.asarray(jax.random.key_data(stream)), "implementation": implementation}
 
 
@@ -100,6 +117,35 @@ def import_stream(data: Any) -> int | Key:
     if data["implementation"] is None:
         return words
     return jax.random.wrap_key_data(words, impl=data["implementation"])
+
+
+def _draw(method: Any, key: Key, like: Array, **arguments: Any) -> tuple[Array, Key]:
+    if backend.library(like) != "jax":
+        values, key = method(key, dtype=_dtype(like), **arguments)
+        return backend.asarray(values, like), key
+    quick, key = split_quick(key)
+    return method(quick, dtype=like.dtype, **arguments)[0], key
+
+
+def split_quick(key: Key) -> tuple[Key, Key]:
+    """From a JAX key, one for drawing many numbers, and the next key of the caller's own kind."""
+    import jax
+
+    words = jax.random.key_data(key)
+    if words.shape != (2,):
+        return tuple(jax.random.split(key))
+    # On a CPU, Philox is three times as fast as JAX's default, and its key has the same two words.
+    quick, following = jax.random.split(jax.random.wrap_key_data(words, impl="philox4x32"))
+    words = jax.random.key_data(following)
+    if not _is_typed(key):
+        return quick, words
+    return quick, jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
+
+
+def _is_typed(key: Key) -> bool:
+    import jax
+
+    return jax.numpy.issubdtype(key.dtype, jax.dtypes.prng_key)
 
 
 def _dtype(like: Array) -> Any:

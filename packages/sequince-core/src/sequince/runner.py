@@ -231,8 +231,9 @@ class SequentialMonteCarlo:
             return _announce(result)
         for writer in writers:
             writer.claim(result.run_id, result.num_iterations)
-            writer.write(result)
         try:
+            for writer in writers:
+                writer.write(result)
             with progress_bar(progress, unit="iterations", initial=result.num_iterations) as bar:
                 for observation in itertools.islice(_remaining(observations, result), limit):
                     result = self.last_result = self._advance(result, iteration, observation)
@@ -249,7 +250,7 @@ class SequentialMonteCarlo:
             doubts = tuple(dict.fromkeys(self._steps.diagnose(result)))
             result = self.last_result = replace(result, warnings=doubts)
             for writer in writers:
-                writer.write(result)
+                writer.finish(result)
         return _announce(result)
 
     def _advance(self, result: SMCResult, iteration: Iteration, observation: Any) -> SMCResult:
@@ -258,7 +259,7 @@ class SequentialMonteCarlo:
         context = result.context.replace(observation=observation)
         state, context, key, outputs = iteration(result.state, context, key)
         self._steps.validate_functional_state_and_context(state, context)
-        if not math.isfinite(float(context.log_normalizer) + _largest(state.log_weights)):
+        if not math.isfinite(float(context.log_normalizer) + backend.largest(state.log_weights)):
             raise CollapseError(
                 f"The weights are all zero, or not finite, after iteration {index}. "
                 "Use more particles, or smaller steps between the targets."
@@ -276,10 +277,6 @@ class SequentialMonteCarlo:
 
 def _iteration_limit(num_steps: int | None) -> int | None:
     return None if num_steps is None else require_count("num_steps", num_steps, minimum=0)
-
-
-def _largest(values: Array) -> float:
-    return float(backend.namespace(values).max(values))
 
 
 def _announce(result: SMCResult) -> SMCResult:

@@ -84,6 +84,9 @@ class Target(ABC):
         if state.cache_owner is SAVED_CACHE:
             self._recheck(state, context)
             return state.replace(cache_owner=self), context
+        if state.cache_owner is self:
+            # The caller has made these calls already, and the result rests on them.
+            context = context.count_calls(state.num_particles)
         state, context = self.cached(state, context)
         if not backend.is_traced(state.log_likelihood):
             self._check_start(state, context)

@@ -139,7 +139,7 @@ class NestedSamplingSMCResult:
             "stop_reason": self.stop_reason,
             "num_levels": len(self._shells),
             "num_likelihood_calls": self.num_likelihood_calls,
-            "warnings": list(self.warnings),
+            "warnings": " ".join(self.warnings) or None,
         }
 
     def save(self, path: PathLike) -> None:

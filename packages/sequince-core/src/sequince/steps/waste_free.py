@@ -87,9 +87,9 @@ def asymptotic_variance(chains: Array) -> Array:
     """
     xp = backend.namespace(chains)
     length = chains.shape[1]
-    spectrum = xp.mean(xp.abs(xp.fft.rfft(chains, n=2 * length, axis=1)) ** 2, axis=0)
-    complex_dtype = xp.result_type(spectrum.dtype, xp.complex64)
-    autocovariances = xp.fft.irfft(xp.astype(spectrum, complex_dtype), n=2 * length) / length
+    transformed = xp.fft.rfft(chains, n=2 * length, axis=1)
+    spectrum = xp.mean(transformed * xp.conj(transformed), axis=0)
+    autocovariances = xp.fft.irfft(spectrum, n=2 * length) / length
     pairs = autocovariances[0:length:2] + autocovariances[1 : length + 1 : 2]
     is_initial = xp.cumulative_sum(xp.astype(pairs <= 0, pairs.dtype)) == 0
     return xp.clip(2 * xp.sum(xp.where(is_initial, pairs, 0.0)) - autocovariances[0], 0.0, None)

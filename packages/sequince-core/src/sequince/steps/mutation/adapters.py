@@ -13,6 +13,7 @@ from sequince import backend, random
 from sequince.arguments import choose, require_between
 from sequince.backend import Array, Key
 from sequince.context import StepContext
+from sequince.covariance import cholesky, student_t_moments
 from sequince.errors import ArgumentError, ConfigurationError
 from sequince.extras import import_extra
 from sequince.state import ParticleState, Points
@@ -91,7 +92,7 @@ class BlackJAXMutation(SweepingMutation):
             return chains._replace(points=points, log_density=log_density).counted(calls, 0, 0.0)
 
         def sweep(chains: Chains, states: Any, key: Key) -> tuple[Chains, Any, Key]:
-            key, used = jax.random.split(key)
+            used, key = random.split_quick(key)
             states, info = jax.vmap(kernel.step)(jax.random.split(used, size), states)
             calls = jax.numpy.broadcast_to(getattr(info, "num_integration_steps", 1), size).sum()
             rate = backend.asarray(info.acceptance_rate.mean(), like)
@@ -134,11 +135,14 @@ class MiniPCNMutation(SweepingMutation):
         like = chains.position
         xp = backend.namespace(like)
         step = step_factory(self.step_fn, like.shape[1], xp, random.source(like), rho=self.rho)
-        fitted = vars(step.init_state(reference.position))
-        fitted = {name: v if v is None else backend.asarray(v, like) for name, v in fitted.items()}
+        # MiniPCN's own fit is iterative, and takes several times as long as the sweeps.
+        mean, scatter, dof = student_t_moments(reference.position, reference.weights)
+        factor = cholesky(scatter)
+        whitener = xp.linalg.inv(factor)
+        fitted = {"mu": mean, "cov": scatter, "chol_cov": factor, "inv_cov": whitener.T @ whitener}
 
         def sweep(chains: Chains, rho: Array, key: Key) -> tuple[Chains, Array, Key]:
-            tuning = StepState(**fitted | {"rho": rho})
+            tuning = StepState(**fitted, nu=dof, rho=rho)
             key, proposed, log_hastings = step.propose(tuning, key, chains.position)
             moved, _, key = space.metropolis(
                 chains, backend.asarray(proposed, like), backend.asarray(log_hastings, like), key
@@ -152,7 +156,7 @@ class MiniPCNMutation(SweepingMutation):
             tuning, _ = step.adapt(tuning, progress, samples=moved.position)
             return moved, backend.asarray(tuning.rho, like), key
 
-        chains, _, key = self.repeat(sweep, chains, fitted["rho"], key, reference)
+        chains, _, key = self.repeat(sweep, chains, backend.asarray(self.rho, like), key, reference)
         return chains, {}, key
 
 

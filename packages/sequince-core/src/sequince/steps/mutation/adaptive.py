@@ -69,8 +69,8 @@ class AdaptiveMutation(SweepingMutation):
         xp = backend.namespace(chains.position)
         tuning: Any = space.context.metadata.get(self._metadata_key)
         size, ndim = chains.position.shape
-        shape = (_num_components(size, ndim), ndim)
-        if reference.half == 0 and (tuning is None or tuning["fits"][0]["means"].shape != shape):
+        shape = (_num_components(min(size, reference.position.shape[0]), ndim), ndim)
+        if tuning is None or tuning["fits"][0]["means"].shape != shape:
             # An earlier step has changed the number of particles or of coordinates.
             tuning = _initial_tuning(xp.concat([chains.position, reference.position]))
         units = tuning["units"][:, None]
@@ -84,8 +84,8 @@ class AdaptiveMutation(SweepingMutation):
         chains, (_, proposals), key = self.repeat(
             kernel.sweep, chains, (labels, tuning["proposals"]), key, reference, mixing
         )
-        fits = list(tuning["fits"])
-        fits[reference.half] = components
+        # The halves take turns, and each starts from its own last fit.
+        fits = [tuning["fits"][1], components]
         tuning = tuning | {"fits": fits, "proposals": proposals, "age": tuning["age"] + 1}
         return chains, {self._metadata_key: tuning}, key
 
@@ -136,7 +136,7 @@ def _fit(
     _, _, components, key = backend.while_loop(
         lambda held: (held[0] < fewest) | (held[1] & (held[0] < fewest + _MOST_EXTRA_FIT_STEPS)),
         improve,
-        (xp.zeros_like(fewest), backend.flag(False, points), tuning["fits"][reference.half], key),
+        (xp.zeros_like(fewest), backend.flag(False, points), tuning["fits"][0], key),
         points,
     )
     return components, mixtures.with_radial_law(components, points, weights, distinct), key
@@ -179,19 +179,13 @@ class _Kernel:
         order = backend.arange(mixture.weights.shape[0], others)
         self._running_sum = xp.astype(order[:-1, None] >= order, others.dtype)
         self._index_dtype = order.dtype
+        self._companions = backend.contiguous(others.T)
+        self._last_row = backend.asarray(others.shape[1] - 1, order)
 
     def _draw_component(self, shares: Array, draws: Array) -> Array:
         xp = self._xp
         passed = xp.astype(self._running_sum @ shares < draws, draws.dtype)
-        return xp.astype(xp.sum(passed, axis=0), self._index_dtype)
-
-    def _select(self, stacked: Array, component: Array) -> Array:
-        """From shape (K, d, n), each chain's column in its own component."""
-        xp = self._xp
-        _, ndim, size = stacked.shape
-        within = xp.reshape(backend.arange(ndim * size, stacked), (ndim, size))
-        flat = xp.reshape(component * (ndim * size) + within, (-1,))
-        return xp.reshape(xp.take(xp.reshape(stacked, (-1,)), flat), (ndim, size))
+        return xp.astype(backend.sum_rows(passed), self._index_dtype)
 
     def locate(
         self, points: Array, draws: Array, known: Array = None, where: Array = None
@@ -202,7 +196,7 @@ class _Kernel:
         component = self._draw_component(shares, draws)
         if known is not None:
             component = self._xp.where(where, known, component)
-        return _Labels(component, self._select(whitened, component), log_density)
+        return _Labels(component, backend.choose_columns(whitened, component), log_density)
 
     def sweep(
         self, chains: Chains, carried: tuple[_Labels, dict[str, Array]], key: Key
@@ -210,7 +204,7 @@ class _Kernel:
         xp, (labels, proposals) = self._xp, carried
         ndim, size = labels.whitened.shape
         draws, key = random.uniform(key, (4, size), self._others)
-        noise, key = random.normal(key, (ndim, size), self._others)
+        noise, key = random.proposal_noise(key, (ndim, size), draws)
         for_kind, for_component, first, second = (draws[row, :] for row in range(4))
         shares, steps = _shares(proposals), xp.exp(proposals["log_steps"])
         is_fresh = for_kind < shares[_FRESH]
@@ -220,7 +214,7 @@ class _Kernel:
         component = xp.where(is_fresh, fresh_component, labels.component)
         step = xp.where(is_fresh, steps[_FRESH], steps[_LOCAL])
         whitened = self._crank_nicolson(labels.whitened, step, noise, first)
-        within = self._select(self._mixture.unwhiten(whitened), component)
+        within = backend.choose_columns(self._mixture.unwhiten(whitened), component)
         across = chains.position.T / self._units + self._difference(
             steps[_DIFFERENCE], noise[0, :], first, second
         )
@@ -242,22 +236,21 @@ class _Kernel:
     def _crank_nicolson(self, whitened: Array, step: Array, noise: Array, draws: Array) -> Array:
         """A move that preserves the component's law. A step of one forgets the start."""
         xp, ndim = self._xp, whitened.shape[0]
-        radius = xp.sqrt(xp.sum(whitened * whitened, axis=0) + 1e-30)
-        direction = whitened * (xp.sqrt((1 - step * step) * ndim) / radius) + step * noise
+        radius = xp.sqrt(backend.sum_rows(whitened * whitened) + 1e-30)
+        kept = xp.sqrt((1 - step * step) * ndim) / radius
+        direction = kept * whitened + step * noise
         walked = self._mixture.radius_quantile(xp.log(radius), ndim) + step * (2 * draws - 1)
         reflected = 1 - xp.abs(1 - xp.abs(walked))
-        length = xp.sqrt(xp.sum(direction * direction, axis=0) + 1e-30)
+        length = xp.sqrt(backend.sum_rows(direction * direction) + 1e-30)
         return direction * (self._mixture.radius(reflected, ndim) / length)
 
     def _difference(self, step: Array, noise: Array, first: Array, second: Array) -> Array:
-        xp, (ndim, size) = self._xp, self._others.shape
-        ends = [
-            xp.take(self._others, xp.astype(draws * size, self._index_dtype) % size, axis=1)
-            for draws in (first, second)
-        ]
+        xp, (size, ndim) = self._xp, self._companions.shape
+        rows = xp.astype(xp.concat([first, second]) * size, self._index_dtype)
+        ends = xp.take(self._companions, xp.minimum(rows, self._last_row), axis=0).T
         # One step in ten is the whole difference, which carries a particle from mode to mode.
         scale = xp.where(noise > 1.28, 1.0, step * (2.38 / math.sqrt(2 * ndim)) * xp.exp(noise / 2))
-        return scale * (ends[0] - ends[1])
+        return scale * (ends[:, : first.shape[0]] - ends[:, first.shape[0] :])
 
 
 def _shares(proposals: dict[str, Array]) -> Array:

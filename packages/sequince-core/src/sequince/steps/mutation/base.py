@@ -20,7 +20,6 @@ from sequince.steps.mutation.chains import Chains, Space
 from sequince.targets import current_target
 from sequince.transforms import Bijection, Transform, as_transform
 
-
 REMAINING_IMPORTANCE = "remaining_importance"
 """A metadata entry for steps to set: at most this fraction of the answer is still to be found."""
 
@@ -31,10 +30,19 @@ class Reference(NamedTuple):
     position: Array
     weights: Array
     log_likelihood: Array
-    half: int
-    """Which half is being moved, 0 or 1. It is 0 if the population is not split."""
     importance: Array | float
     """`metadata[REMAINING_IMPORTANCE]`, or one."""
+
+
+class _Part(NamedTuple):
+    points: Points
+    log_weights: Array
+
+
+class _Tally(NamedTuple):
+    sweeps: Array
+    acceptance: Array
+    unmixed: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,49 +119,63 @@ class Mutation(SMCStep):
     def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
         self._check_population(state)
         state, context = current_target(context, self).cached(state, context)
-        xp = backend.namespace(state.particles)
-        cuts = [slice(None)]
+        like = state.particles
+        none = backend.asarray(0.0, like)
+        tally = _Tally(backend.integer(0, like), none, backend.flag(False, like))
+        whole = _Part(state.points, state.log_weights)
         if self.fits_particles:
-            cuts = [slice(state.num_particles // 2), slice(state.num_particles // 2, None)]
-        parts = [Points(*(array[cut, ...] for array in state.points)) for cut in cuts]
-        moved = []
-        for half in range(len(cuts)):
-            other = half - 1
-            chains, context, key = self._move_part(
-                parts[half], parts[other], state.log_weights[cuts[other]], half, context, key
-            )
-            parts[half] = chains.points
-            moved.append(chains)
-        points = parts[0] if len(parts) == 1 else Points(*map(xp.concat, zip(*parts, strict=True)))
-        points = points._replace(particles=backend.contiguous(points.particles))
-        sweeps = backend.asarray(0.0, state.particles)
-        for chains in moved:
-            sweeps = sweeps + xp.astype(chains.sweeps, sweeps.dtype)
+            points, context, key, tally = self._move_halves(whole, context, key, tally)
+        else:
+            (points, _), context, key, tally = self._move_part(whole, whole, context, key, tally)
+        sweeps = backend.namespace(like).astype(tally.sweeps, like.dtype)
         output = record(
             state,
-            acceptance_rate=sum(chains.acceptance for chains in moved) / sweeps,
-            num_sweeps=sweeps / len(moved),
-            hit_sweep_limit=moved[0].unmixed | moved[-1].unmixed,
+            acceptance_rate=tally.acceptance / sweeps,
+            num_sweeps=sweeps / (2 if self.fits_particles else 1),
+            hit_sweep_limit=tally.unmixed,
         )
+        points = points._replace(particles=backend.contiguous(points.particles))
         return state.with_points(points), context, key, output
 
+    def _move_halves(
+        self, whole: _Part, context: StepContext, key: Key, tally: _Tally
+    ) -> tuple[Points, StepContext, Key, _Tally]:
+        size = whole.log_weights.shape[0]
+        front = backend.map_arrays(lambda array: array[: size // 2, ...], whole)
+        back = backend.map_arrays(lambda array: array[size // 2 :, ...], whole)
+
+        def move_and_swap(held: tuple[Any, ...]) -> tuple[Any, ...]:
+            done, moving, other, *rest = held
+            return done + 1, other, *self._move_part(moving, other, *rest)
+
+        # Halves of one size can share a staged loop, which halves the time to compile.
+        _, front, back, context, key, tally = backend.while_loop(
+            lambda held: held[0] < 2,
+            move_and_swap,
+            (0, front, back, context, key, tally),
+            None if size % 2 else whole.log_weights,
+        )
+        concat = backend.namespace(whole.log_weights).concat
+        points = Points(*map(concat, zip(front.points, back.points, strict=True)))
+        return points, context, key, tally
+
     def _move_part(
-        self,
-        moving: Points,
-        other: Points,
-        other_log_weights: Array,
-        half: int,
-        context: StepContext,
-        key: Key,
-    ) -> tuple[Chains, StepContext, Key]:
-        other_weights = weights.normalize(other_log_weights)
-        bijection = self._fit_bijection(moving.particles, other.particles, other_weights)
+        self, moving: _Part, other: _Part, context: StepContext, key: Key, tally: _Tally
+    ) -> tuple[_Part, StepContext, Key, _Tally]:
+        shares = weights.normalize(other.log_weights)
+        bijection = self._fit_bijection(moving.points.particles, other.points.particles, shares)
         space = Space(current_target(context, self), context, bijection)
-        position, _ = bijection.forward(other.particles)
+        position, _ = bijection.forward(other.points.particles)
         importance = context.metadata.get(REMAINING_IMPORTANCE, 1.0)
-        reference = Reference(position, other_weights, other.log_likelihood, half, importance)
-        chains, entries, key = self.move(space.start(moving), space, reference, key)
-        return chains, context.count_calls(chains.calls).with_metadata(**entries), key
+        reference = Reference(position, shares, other.points.log_likelihood, importance)
+        chains, entries, key = self.move(space.start(moving.points), space, reference, key)
+        tally = _Tally(
+            tally.sweeps + chains.sweeps,
+            tally.acceptance + chains.acceptance,
+            tally.unmixed | chains.unmixed,
+        )
+        context = context.count_calls(chains.calls).with_metadata(**entries)
+        return moving._replace(points=chains.points), context, key, tally
 
     def _fit_bijection(self, moving: Array, other: Array, other_weights: Array) -> Bijection:
         if self.block is None:

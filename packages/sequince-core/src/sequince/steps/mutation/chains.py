@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -88,9 +89,7 @@ class Space:
             # Compiled code cannot raise, so a bad value is kept for the host's check to find.
             accepted = (accepted | _is_invalid(points)) & ~_is_invalid(chains.points)
 
-        def choose(new: Array, old: Array) -> Array:
-            return xp.where(accepted[:, None] if new.ndim == 2 else accepted, new, old)
-
+        choose = partial(backend.where_rows, accepted)
         points = Points(*map(choose, points, chains.points))
         chains = chains._replace(
             points=points,

@@ -83,11 +83,11 @@ class RandomWalk(SweepingMutation):
         self, chains: Chains, space: Space, reference: Reference, key: Key
     ) -> tuple[Chains, dict[str, Any], Key]:
         factor = self._factor(space, reference)
-        is_matrix = factor.ndim == 2
 
         def sweep(chains: Chains, nothing: None, key: Key) -> tuple[Chains, None, Key]:
-            noise, key = random.normal(key, chains.position.shape, factor)
-            steps = noise @ factor.T if is_matrix else noise * factor
+            # XLA vectorises the draws only if their last axis is long.
+            noise, key = random.proposal_noise(key, chains.position.shape[::-1], factor)
+            steps = noise.T @ factor.T
             chains, _, key = space.metropolis(chains, chains.position + steps, 0.0, key)
             return chains, None, key
 
@@ -113,8 +113,8 @@ class RandomWalk(SweepingMutation):
             raise ArgumentError(
                 f"covariance has shape {self.covariance.shape}, and {ndim} coordinates are moved."
             )
-        root = np.linalg.cholesky if self.covariance.ndim == 2 else np.sqrt
-        return backend.asarray((self.scale or 1.0) * root(self.covariance), reference.position)
+        matrix = self.covariance if self.covariance.ndim == 2 else self.covariance * np.eye(ndim)
+        return backend.asarray((self.scale or 1.0) * np.linalg.cholesky(matrix), reference.position)
 
 
 def _checked_covariance(values: Any) -> Any:

@@ -20,14 +20,15 @@ from sequince.backend import Array
 from sequince.covariance import cholesky
 
 Components: TypeAlias = dict[str, Any]
-"""`weights` (K,), `means` (K, d) and `covariances` (K, d, d): a fit, which the next starts from."""
+"""A fit, which the next starts from: `weights` and `isolation` (K,), `means` and `covariances`."""
 
 _MOST_COMPONENTS = 24
 _POINTS_PER_COMPONENT = 20
 _FIT_DEGREES_OF_FREEDOM = 10.0
 _STARVED = 0.15
+"""A component with less than this part of an equal share is spare."""
 _SHARED = 0.8
-_GAP = 1.0
+"""A component whose points give it less than this responsibility overlaps another."""
 
 
 class Mixture(NamedTuple):
@@ -69,7 +70,7 @@ def responsibilities(log_terms: Array) -> tuple[Array, Array]:
     xp = backend.namespace(log_terms)
     peak = xp.max(log_terms, axis=0)
     terms = xp.exp(log_terms - peak)
-    total = xp.sum(terms, axis=0)
+    total = backend.sum_rows(terms)
     return terms / total, peak + xp.log(total)
 
 
@@ -144,7 +145,7 @@ def reassign_spare(components: Components, direction: Array) -> tuple[Components
     sparseness = log_volumes - xp.log(weights)
     densest = xp.where(components["isolation"] < _SHARED, sparseness, math.inf)
     gap = xp.max(sparseness) - xp.min(densest)
-    is_redundant = (labels == xp.argmin(densest)) & (gap > _GAP * means.shape[1])
+    is_redundant = (labels == xp.argmin(densest)) & (gap > means.shape[1])
     is_starved = (labels == xp.argmin(weights)) & (weights < _STARVED / size)
     is_starved = is_starved | (is_redundant & ~xp.any(is_starved))
     bulk = xp.where(is_starved, -math.inf, xp.log(weights) + log_volumes)
@@ -175,21 +176,18 @@ def with_radial_law(
     log_radii = 0.5 * xp.log(xp.reshape(squared, (-1,)) + 1e-3)
     mean = shares @ log_radii
     # Points that the fit has not seen lie further out, and are more scattered.
-    variance = shares @ (log_radii - mean) ** 2 + _EXTRA / distinct
+    variance = shares @ (log_radii - mean) ** 2 + 1 / distinct
+    # The lines below invert these two approximately, which costs efficiency but never accuracy:
     # log r has variance 1/d² + (ψ'(1) + ψ'(1 + d/p))/p², and mean (ψ(d/p) - ψ(1))/p.
     excess = xp.clip(variance - 1 / ndim**2, 0.1 / ndim**2, None)
     sharpness = xp.sqrt(2.2 / excess)
     sharpness = xp.clip(xp.sqrt((1.645 + 1 / (ndim / sharpness + 0.6)) / excess), 1.0, None)
     shape = ndim / sharpness
     unit_mean = (xp.log(shape + 0.5615) + 0.5772) / sharpness - 1 / ndim
-    scale = xp.exp(mean - unit_mean) * (1 + _INFLATE * ndim / distinct)
+    scale = xp.exp(mean - unit_mean) * (1 + ndim / distinct)
     return mixture._replace(
         factors=mixture.factors * scale, whiteners=mixture.whiteners / scale, sharpness=sharpness
     )
-
-
-_EXTRA = 1.0
-_INFLATE = 1.0
 
 
 def _with_unit_radius(components: Components) -> Mixture:
@@ -216,7 +214,7 @@ def _transform(matrices: Array, points: Array) -> Array:
 
 
 def _squared_radii(whitened: Array) -> Array:
-    return backend.namespace(whitened).sum(whitened * whitened, axis=-2)
+    return backend.sum_rows(whitened * whitened)
 
 
 def _log_squared_radii(whitened: Array) -> Array:
@@ -227,4 +225,4 @@ def _softplus(values: Array) -> Array:
     # NumPy's logaddexp is not vectorised, and takes five times as long.
     xp = backend.namespace(values)
     size = xp.abs(values)
-    return 0.5 * (values + size) + xp.log1p(xp.exp(-size))
+    return 0.5 * (values + size) + xp.log(1 + xp.exp(-size))

@@ -88,7 +88,7 @@ class Mixing:
         factor = cholesky(covariance)
         whitener = xp.linalg.inv(factor) if whitener is None else whitener
         self._whitener = whitener / math.sqrt(2 * whitener.shape[0])
-        self._coordinate_spread = 2 * xp.sum(factor * factor, axis=1, keepdims=True)
+        self._coordinate_precision = 0.5 / xp.sum(factor * factor, axis=1, keepdims=True)
         # Counting the pivots below a value gives a coarse rank without a sort.
         stride = max(reference.weights.shape[0] // _RANK_PIVOTS, 1)
         self._pivots = reference.log_likelihood[::stride][:, None]
@@ -97,7 +97,7 @@ class Mixing:
 
     def _ranks(self, chains: Chains) -> Array:
         is_above = chains.points.log_likelihood > self._pivots
-        return self._xp.sum(self._xp.astype(is_above, self._pivots.dtype), axis=0)
+        return backend.sum_rows(self._xp.astype(is_above, self._pivots.dtype))
 
     def _changes(self, before: Chains, after: Chains) -> tuple[Array, Array]:
         """For each chain, the whitened distance, shape (n,), and each coordinate's, (d, n)."""
@@ -106,8 +106,8 @@ class Mixing:
         whitened = self._whitener @ steps
         # The caps keep a few long jumps from standing in for the chains that stayed put.
         return (
-            xp.minimum(xp.sum(whitened * whitened, axis=0), backend.asarray(1 + 2 / ndim, steps)),
-            xp.minimum(steps * steps / self._coordinate_spread, backend.asarray(4.0, steps)),
+            xp.minimum(backend.sum_rows(whitened * whitened), backend.asarray(1 + 2 / ndim, steps)),
+            xp.minimum(steps * steps * self._coordinate_precision, backend.asarray(4.0, steps)),
         )
 
     def gain(self, before: Chains, after: Chains) -> Array:
@@ -116,7 +116,7 @@ class Mixing:
         whitened, by_coordinate = self._changes(before, after)
         return (
             whitened
-            + self._xp.mean(by_coordinate, axis=0)
+            + backend.sum_rows(by_coordinate) / by_coordinate.shape[0]
             + change * change / (self._rank_spread + 1)
         )
 
@@ -126,5 +126,6 @@ class Mixing:
         # A flat likelihood has ranks that never change, and a spread of zero.
         ranks_remain = change @ change < (1 - _RANK_CORRELATION) * size * self._rank_spread
         whitened, by_coordinate = self._changes(self._start, chains)
-        least = xp.minimum(xp.sum(whitened), xp.min(xp.sum(by_coordinate, axis=1)))
+        each = xp.ones_like(whitened)
+        least = xp.minimum(whitened @ each, xp.min(by_coordinate @ each))
         return ranks_remain | ((least < _TRAVEL * size) & (chains.sweeps < patience))

@@ -1,0 +1,81 @@
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.stats as st
+
+from sequince import ArgumentError, ConfigurationError, MemoryLimitError, Prior
+
+CLASSIC = [st.norm(3, 2), st.uniform(-1, 4), st.gamma(2), st.norm(), st.loguniform(1e-3, 1)]
+NORMAL = np.random.default_rng(0).standard_normal((100, 5))
+
+
+def test_quantiles_and_density_agree_with_scipy():
+    prior = Prior(CLASSIC)
+    points = prior.from_normal(NORMAL)
+    for column, distribution in enumerate(CLASSIC):
+        assert distribution.cdf(points[:, column]) == pytest.approx(st.norm.cdf(NORMAL[:, column]))
+    assert prior.to_normal(points) == pytest.approx(NORMAL)
+    assert prior(points) == pytest.approx(
+        sum(d.logpdf(x) for d, x in zip(CLASSIC, points.T, strict=True))
+    )
+    assert prior([[0, 9, 1, 0, 0.5]]).tolist() == [-np.inf]
+
+
+def test_scipys_newer_distributions_match_the_classic_ones():
+    gamma = st.make_distribution(st.gamma)(a=2)
+    newer = Prior([st.Normal(mu=3, sigma=2), st.Uniform(a=-1, b=3), gamma])
+    assert newer.from_normal(NORMAL[:, :3]) == pytest.approx(
+        Prior(CLASSIC[:3]).from_normal(NORMAL[:, :3])
+    )
+    assert newer.is_continuous
+
+
+def test_far_tails_keep_their_digits():
+    (point,) = Prior([st.expon()]).from_normal(np.array([[12.0]]))[0]
+    assert point == pytest.approx(-st.norm.logsf(12))
+
+
+def test_discrete_parameters_stay_in_their_support():
+    prior = Prior({"count": st.randint(3, 6)})
+    assert prior.from_normal(np.array([[-40.0], [0], [40]])).ravel().tolist() == [3, 4, 5]
+    counts = np.bincount(prior.sample(3000, 0).astype(int).ravel())[3:]
+    assert st.chisquare(counts).pvalue > 1e-3
+    assert not prior.is_continuous
+
+
+def test_names_are_text():
+    assert Prior({"a": st.norm(), 2020: st.norm()}).names == ("a", "2020")
+    assert Prior(pd.Series({"mass": st.norm()})).names == ("mass",)
+
+
+@pytest.mark.parametrize("vectorized", [False, True])
+def test_a_transform_may_work_in_place(vectorized):
+    def stretch(u):
+        u *= 4
+        return u
+
+    prior = Prior.from_transform(stretch, 5, vectorized=vectorized)
+    assert prior.from_normal(NORMAL) == pytest.approx(4 * st.norm.cdf(NORMAL))
+    with pytest.raises(ConfigurationError, match="no density"):
+        prior(NORMAL)
+
+
+@pytest.mark.parametrize(
+    "distributions",
+    [[], st.norm(), [(0, 1)], [st.gamma], [st.norm(0, -1)], [st.norm([0, 1])], "ab",
+     [st.multivariate_normal([0, 0])], [st.uniform(0, np.inf)], [st.norm(0, np.inf)], lambda u: u],
+)  # fmt: skip
+def test_what_is_not_a_prior_is_refused(distributions):
+    with pytest.raises(ArgumentError, match="prior"):
+        Prior(distributions)
+
+
+@pytest.mark.parametrize("function", [lambda u: u[0], lambda u: u * np.nan, lambda u: None])
+def test_a_bad_transform_is_refused(function):
+    with pytest.raises(ArgumentError, match="prior transform"):
+        Prior.from_transform(function, 2).sample(2, 0)
+
+
+def test_too_many_draws_are_refused_with_their_size():
+    with pytest.raises(MemoryLimitError, match="GiB"):
+        Prior(CLASSIC).sample(10**12, 0)
