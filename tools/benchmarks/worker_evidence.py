@@ -1,4 +1,4 @@
-"""Evidence runs of one sampler, under its default settings. It runs in that sampler's environment."""
+"""Evidence runs of one sampler, under its defaults. It runs in that sampler's environment."""
 
 import json
 import sys

@@ -202,6 +202,17 @@ def test_a_missing_member_is_named(monkeypatch):
 
 
 def test_importing_loads_no_optional_library():
-    heavy = "jax torch cupy numba matplotlib emcee blackjax h5py scipy.stats sequince_ns".split()
+    heavy = [
+        "jax",
+        "torch",
+        "cupy",
+        "numba",
+        "matplotlib",
+        "emcee",
+        "blackjax",
+        "h5py",
+        "scipy.stats",
+        "sequince_ns",
+    ]
     code = f"import sys, sequince, sequince.steps; print([m for m in {heavy} if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

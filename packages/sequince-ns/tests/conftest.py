@@ -50,7 +50,7 @@ def jnp():
 
 @pytest.fixture
 def assert_near():
-    """Checks an evidence against its own error bar, which must be small enough to mean something."""
+    """Checks an evidence against its own error bar, which must itself be small."""
 
     def check(result, exact, largest_error=0.1):
         assert result.complete

@@ -52,7 +52,8 @@ smc, _, _ = make_nested_sampling_smc(
 state = ParticleState(xp.asarray(np.random.default_rng(0).standard_normal((300, 2))))
 start = {"runtime": smc.resume_from(path)} if writer.exists() else {"state": state}
 if driver == "compiled":
-    smc.run_functional(random_state=0, iteration=compile_functional_iteration(smc, state, 0), **start)
+    iteration = compile_functional_iteration(smc, state, 0)
+    smc.run_functional(random_state=0, iteration=iteration, **start)
 else:
     smc.run(rng=0, **start)
 """

@@ -162,7 +162,7 @@ def where_rows(mask: Array, new: Array, old: Array) -> Array:
 
 
 def sum_rows(array: Array) -> Array:
-    """The sum over the last axis but one. A product is faster than a reduction, in NumPy and XLA."""
+    """The sum over the last axis but one, as a product, which NumPy and XLA do faster."""
     return full(array.shape[-2], 1.0, array) @ array
 
 

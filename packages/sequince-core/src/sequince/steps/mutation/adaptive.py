@@ -143,7 +143,7 @@ def _fit(
 
 
 def _training_set(others: Array, reference: Reference) -> tuple[Array, Array, Array]:
-    """The points to fit, their weights, and the number of independent points that they are worth."""
+    """The points to fit, their weights, and how many independent points they are worth."""
     xp = backend.namespace(others)
     ndim, size = others.shape
     stride = math.ceil(size / max(_MOST_FITTED_POINTS, 4 * ndim**2))
