@@ -1,12 +1,17 @@
 """Evaluating a user's function on many points, here or on a pool of workers."""
 
+import itertools
 import math
+import os
+import platform
+import threading
 import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import cloudpickle
 import numpy as np
@@ -19,6 +24,9 @@ from sequince.errors import ArgumentError, DensityError
 _SECONDS_PER_TASK = 0.02
 _BATCHED_TASKS = 32
 _FUNCTIONS_PER_WORKER = 8
+_DELIVERIES = 2
+_SECONDS_PER_DELIVERY = 0.05
+_FLOATS = frozenset({float, np.float64, np.float32})
 
 _made_here: "weakref.WeakValueDictionary[str, PoolFunction]" = weakref.WeakValueDictionary()
 _received: dict[str, Callable[[Any], Any]] = {}
@@ -30,48 +38,81 @@ class Pool(Protocol):
     def map(self, function: Callable[[Any], Any], tasks: Any, /) -> Iterable[Any]: ...
 
 
-class _Task(NamedTuple):
+def require_pool(pool: Any) -> None:
+    if not callable(getattr(pool, "map", None)):
+        raise ArgumentError(
+            f"pool must have a map method, as concurrent.futures executors and "
+            f"multiprocessing pools do; got {pool!r}."
+        )
+
+
+@dataclass(frozen=True)
+class _Task:
     token: str
-    pickled_function: bytes | None
+    number: int
+    """Dask would merge tasks that look alike."""
     items: Sequence[Any]
+    pickled_function: bytes | None = None
+
+
+@dataclass(frozen=True)
+class _Reply:
+    worker: tuple[str, int, int]
+    """Host, process and thread."""
+    values: list[Any] | None
+    """None if the worker lacks the function."""
+    seconds: float = 0.0
 
 
 class PoolFunction:
-    """A function that a pool applies to many items, and that each worker unpickles once.
+    """A function that a pool applies to many items, and that is sent to each worker once.
 
-    Tasks carry only a token. A worker that does not know the token says so, and gets the task
-    again with the function attached. Threads find the original, so nothing is pickled for them.
+    Tasks carry only a token. A worker that does not know the token says so; the function is then
+    delivered, and the task sent again. Threads find the original, so nothing is pickled for them.
     """
 
     def __init__(self, function: Callable[[Any], Any], pool: Pool) -> None:
-        if not callable(getattr(pool, "map", None)):
-            raise ArgumentError(
-                f"pool must have a map method, as concurrent.futures executors and "
-                f"multiprocessing pools do; got {pool!r}."
-            )
+        require_pool(pool)
         self.function = function
         self._pool = pool
         self._token = uuid.uuid4().hex
-        self._items_per_task = 1
+        self._numbers = itertools.count()
+        self._workers: set[tuple[str, int, int]] = set()
+        self._seconds_each = math.inf
         _made_here[self._token] = self
 
     def map(self, items: Any) -> list[Any]:
         """`[function(item) for item in items]`, for a sequence or an array."""
-        size = self._items_per_task
-        chunks = [items[start : start + size] for start in range(0, len(items), size)]
-        replies = self._send(chunks, None)
-        if unknown := [index for index, reply in enumerate(replies) if reply is None]:
-            retried = self._send([chunks[index] for index in unknown], self._pickled)
-            for index, reply in zip(unknown, retried, strict=True):
-                replies[index] = reply
-        # Cheap items travel together, or the cost of a task would swamp them.
-        seconds_each = sum(seconds for _, seconds in replies) / max(len(items), 1)
-        self._items_per_task = math.ceil(_SECONDS_PER_TASK / max(seconds_each, 1e-7))
-        return [value for values, _ in replies for value in values]
+        if not (size := len(items)):
+            return []
+        # Cheap items travel together, or the cost of a task would swamp them. Tasks come in whole
+        # rounds of the workers seen so far, so that none of them stands idle.
+        workers = max(len(self._workers), 2)
+        rounds = min(size * self._seconds_each / (_SECONDS_PER_TASK * workers), size)
+        count = min(size, max(math.ceil(rounds), 1) * workers)
+        chunks = [items[k * size // count : (k + 1) * size // count] for k in range(count)]
+        replies = self._send(chunks)
+        for attempt in itertools.count():
+            if not (refused := [k for k, reply in enumerate(replies) if reply.values is None]):
+                break
+            # A pool cannot be told which worker gets a task. If deliveries keep missing one, as
+            # when workers are replaced after each task, the function goes with the work itself.
+            attached = self._pickled if attempt >= _DELIVERIES else None
+            if attached is None:
+                processes = {worker[:2] for worker in self._workers}
+                self._send([[]] * min(len(processes), len(refused)), self._pickled)
+            retried = self._send([chunks[k] for k in refused], attached)
+            for k, reply in zip(refused, retried, strict=True):
+                replies[k] = reply
+        self._seconds_each = sum(reply.seconds for reply in replies) / size
+        return [value for reply in replies for value in reply.values or ()]
 
-    def _send(self, chunks: list[Any], pickled: bytes | None) -> list[Any]:
-        replies = self._pool.map(_work, [_Task(self._token, pickled, chunk) for chunk in chunks])
-        return [reply.result() if hasattr(reply, "result") else reply for reply in replies]
+    def _send(self, chunks: list[Any], pickled: bytes | None = None) -> list[_Reply]:
+        tasks = [_Task(self._token, next(self._numbers), chunk, pickled) for chunk in chunks]
+        returned = self._pool.map(_work, tasks)
+        replies = [reply.result() if hasattr(reply, "result") else reply for reply in returned]
+        self._workers.update(reply.worker for reply in replies)
+        return replies
 
     @cached_property
     def _pickled(self) -> bytes:
@@ -84,19 +125,57 @@ class PoolFunction:
             ) from error
 
 
-def _work(task: _Task) -> tuple[list[Any], float] | None:
+def _work(task: _Task) -> _Reply:
+    worker = platform.node(), os.getpid(), threading.get_ident()
     if (original := _made_here.get(task.token)) is not None:
         function = original.function
     elif task.token in _received:
         function = _received[task.token]
     elif task.pickled_function is None:
-        return None
+        return _Reply(worker, None)
     else:
         if len(_received) >= _FUNCTIONS_PER_WORKER:
-            del _received[next(iter(_received))]
+            _received.pop(next(iter(_received)), None)
         function = _received[task.token] = cloudpickle.loads(task.pickled_function)
+    if not len(task.items):
+        # Staying busy for a moment leaves the other deliveries to the other workers.
+        time.sleep(_SECONDS_PER_DELIVERY)
     started = time.perf_counter()
-    return [function(item) for item in task.items], time.perf_counter() - started
+    # The function may hand back an array that it reuses.
+    values = [v.copy() if type(v) is np.ndarray else v for v in map(function, task.items)]
+    return _Reply(worker, values, time.perf_counter() - started)
+
+
+def split_batch(points: Array) -> list[Array]:
+    """Views of a batch, to share among workers.
+
+    Rounding can depend on a batch's size, so the split ignores the number of workers.
+    """
+    return np.array_split(points, min(len(points), _BATCHED_TASKS))
+
+
+def one_number_each(returned: Iterable[Any], points: Array, name: str) -> list[float]:
+    """What a function of one point returns for each of `points`, as checked numbers.
+
+    Each is read before the next is asked for, in case the function reuses an array.
+    """
+    numbers: list[float] = []
+    for value in returned:
+        if type(value) not in _FLOATS:
+            value = _as_number(value, points[len(numbers)], name)
+        numbers.append(value)
+    return numbers
+
+
+def _as_number(value: Any, point: Array, name: str) -> float:
+    number = None if isinstance(value, tuple) else as_real_array(value, np.empty(0), name)
+    if number is None or number.size != 1:
+        got = "a tuple" if number is None else f"shape {number.shape}"
+        raise DensityError(
+            f"{name} returned {got} at {point.tolist()}; expected one number. Sum its terms, or "
+            "if it takes a batch, pass vectorized=True."
+        )
+    return number.item()
 
 
 class BatchEvaluator:
@@ -122,27 +201,12 @@ class BatchEvaluator:
         # The function gets a copy, so that an error shows the point as it was sent.
         sent = np.array(points, order="C")
         if not self._vectorized:
-            returned = self._one_number_each(self._map(sent), points)
+            returned = one_number_each(self._map(sent), points, self._name)
             return as_log_values(returned, points, self._name)
-        # Rounding can depend on a batch's size, so the split ignores the number of workers.
-        parts = 1 if self._pooled is None else min(len(points), _BATCHED_TASKS)
-        if parts == 1:
-            return as_log_values(self._map([sent])[0], points, self._name)
-        batches = np.array_split(sent, parts)
-        pairs = zip(self._map(batches), np.array_split(points, parts), strict=True)
+        if self._pooled is None:
+            return as_log_values(self._function(sent), points, self._name)
+        pairs = zip(self._map(split_batch(sent)), split_batch(points), strict=True)
         return np.concatenate([as_log_values(values, batch, self._name) for values, batch in pairs])
 
-    def _map(self, items: Any) -> list[Any]:
-        return list(map(self._function, items)) if self._pooled is None else self._pooled.map(items)
-
-    def _one_number_each(self, returned: list[Any], points: Array) -> Array:
-        if all(isinstance(value, float) for value in returned):
-            return returned
-        values = [as_real_array(value, points, self._name) for value in returned]
-        for value, point in zip(values, points, strict=True):
-            if value.size != 1:
-                raise DensityError(
-                    f"{self._name} returned shape {value.shape} at {point.tolist()}; expected one "
-                    "number. Sum its terms, or if it takes a batch, pass vectorized=True."
-                )
-        return [value.item() for value in values]
+    def _map(self, items: Any) -> Iterable[Any]:
+        return map(self._function, items) if self._pooled is None else self._pooled.map(items)
