@@ -1,0 +1,122 @@
+"""The CPU back end, which compiles kernels with Numba and keeps them on disk."""
+
+import contextlib
+import functools
+import hashlib
+import math
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir  # type: ignore[import-untyped, unused-ignore]
+from numba.extending import intrinsic, overload
+
+from sequince.arguments import require_memory
+from sequince.backend import Array
+from sequince.errors import ArgumentError
+from sequince.kernels.backends import Kernel
+from sequince.kernels.random import multiply_wide
+from sequince.kernels.source import fingerprint, helpers_of
+
+# Kernels allocate nothing, so they do without reference counts, which cost more than a proposal.
+# There is no fast-math: fusing or reordering operations would make results depend on the CPU.
+_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+
+_CONTAINERS = numba.types.Array, numba.types.BaseTuple
+
+_registered: set[Any] = {multiply_wide}
+_kernel: Any = None
+
+
+class CPUBackend:
+    """Runs the work items one after another, on NumPy arrays."""
+
+    def asarray(self, array: Array) -> Array:
+        return np.asarray(array)
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        require_memory(size, f"An array of shape {shape}", "Ask for less.")
+        return np.empty(shape, dtype)
+
+    def prepare(self, kernel: Kernel, size: int, *arguments: Any) -> Callable[[], object]:
+        if not isinstance(kernel, FunctionType):
+            raise ArgumentError(f"A kernel must be a plain Python function; got {kernel!r}.")
+        loop = compile_for(_loop_over(kernel), size, arguments)
+        return functools.partial(loop, size, arguments)
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        return work
+
+
+def _each_item(size: int, arguments: tuple[Any, ...]) -> None:
+    for item in range(size):
+        _kernel(item, *arguments)
+
+
+@functools.cache
+def _loop_over(kernel: Kernel) -> Any:
+    loop = FunctionType(_each_item.__code__, globals() | {"_kernel": kernel})
+    loop.__qualname__ = kernel.__qualname__
+    return loop
+
+
+def compile_for(function: Any, *arguments: Any) -> Callable[..., Any]:
+    """`function` and its helpers as machine code, for arguments of exactly these types.
+
+    The result does not check its arguments' types, and does not keep its arrays alive.
+    """
+    try:
+        return _compile(function, tuple(map(numba.typeof, arguments)))
+    except (numba.core.errors.NumbaError, ValueError) as error:
+        raise ArgumentError(
+            f"{function.__qualname__} cannot be compiled as a kernel for these arguments. {error}"
+        ) from error
+
+
+@functools.cache
+def _compile(function: Any, signature: tuple[Any, ...]) -> Callable[..., Any]:
+    for helper in helpers_of(function)[1:]:
+        if helper not in _registered:
+            _register(helper)
+    # Numba's cache misses edits to helpers in other files, and two processes that add different
+    # signatures to one entry can swap them. A name for each version and signature avoids both.
+    version = hashlib.sha256(f"{fingerprint(function)}{signature}{_OPTIONS}".encode()).hexdigest()
+    named = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    named.__qualname__ = f"{function.__qualname__.rpartition('.')[2].strip('<>')}_{version[:20]}"
+    # With nowhere to write, Numba raises RuntimeError; on a full disk, OSError.
+    with contextlib.suppress(RuntimeError, OSError):
+        return numba.njit(signature, cache=True, **_OPTIONS)(named).get_overload(signature)
+    return numba.njit(signature, **_OPTIONS)(named).get_overload(signature)
+
+
+def _register(helper: Any) -> None:
+    # A call copies about ten words for each array, so helpers that take arrays are inlined.
+    def with_arrays(*types: Any) -> Any:
+        return helper if any(isinstance(kind, _CONTAINERS) for kind in types) else None
+
+    def without_arrays(*types: Any) -> Any:
+        return None if with_arrays(*types) else helper
+
+    overload(helper, jit_options=_OPTIONS | {"forceinline": True}, strict=False)(with_arrays)
+    overload(helper, jit_options=_OPTIONS, strict=False)(without_arrays)
+    _registered.add(helper)
+
+
+def _wide_multiply(typing_context: Any, left: Any, right: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, factors: Any) -> Any:
+        wide = ir.IntType(128)
+        product = builder.mul(*(builder.zext(factor, wide) for factor in factors))
+        halves = [builder.lshr(product, wide(64)), product]
+        words = [builder.trunc(half, ir.IntType(64)) for half in halves]
+        return context.make_tuple(builder, signature.return_type, words)
+
+    return numba.types.UniTuple(numba.uint64, 2)(numba.uint64, numba.uint64), generate
+
+
+_one_instruction = intrinsic(_wide_multiply)
+overload(multiply_wide, jit_options=_OPTIONS, strict=False)(
+    lambda left, right: lambda left, right: _one_instruction(left, right)
+)
