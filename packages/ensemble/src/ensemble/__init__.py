@@ -1,0 +1,68 @@
+"""Ensemble MCMC that is fast, and reproducible to the bit. Start with `run`."""
+
+from ensemble.checkpoints import load, read_chain, save
+from ensemble.diagnostics import Diagnostics, autocorrelation_time, diagnose
+from ensemble.errors import InvalidStateError
+from ensemble.executors import KernelExecutor, PoolExecutor, SerialExecutor, ThreadedExecutor
+from ensemble.front_door import default_move, run
+from ensemble.generators import Philox, Threefry
+from ensemble.moves import (
+    CrankNicolsonMove,
+    CustomMove,
+    DEMove,
+    DESnookerMove,
+    GaussianReplacementMove,
+    MoveMixture,
+    StretchMove,
+)
+from ensemble.positions import validate_positions
+from ensemble.results import Result
+from ensemble.sampler import (
+    Chain,
+    CurrentState,
+    current_state,
+    initialize,
+    sample,
+    snapshot,
+    step,
+    synchronize,
+)
+from ensemble.state import EnsembleState
+from sequince.batched import BatchedLogDensity
+
+__all__ = [
+    "BatchedLogDensity",
+    "Chain",
+    "CrankNicolsonMove",
+    "CurrentState",
+    "CustomMove",
+    "DEMove",
+    "DESnookerMove",
+    "Diagnostics",
+    "EnsembleState",
+    "GaussianReplacementMove",
+    "InvalidStateError",
+    "KernelExecutor",
+    "MoveMixture",
+    "Philox",
+    "PoolExecutor",
+    "Result",
+    "SerialExecutor",
+    "StretchMove",
+    "ThreadedExecutor",
+    "Threefry",
+    "autocorrelation_time",
+    "current_state",
+    "default_move",
+    "diagnose",
+    "initialize",
+    "load",
+    "read_chain",
+    "run",
+    "sample",
+    "save",
+    "snapshot",
+    "step",
+    "synchronize",
+    "validate_positions",
+]

@@ -1,0 +1,132 @@
+"""A user's log density in any of its forms, behind one interface."""
+
+import struct
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from ensemble.workspace import read_only
+from sequince import backend
+from sequince.arguments import require_callable
+from sequince.backend import Array
+from sequince.batched import BatchedLogDensity, Vectorized, one_value_each
+from sequince.densities import as_real_array
+from sequince.errors import DensityError
+from sequince.pools import one_number_each
+
+WROTE_TO_ARGUMENT = (
+    "The log density wrote to its argument, which would make its value belong to another point. "
+    "Work on a copy: x = x.copy()."
+)
+
+Evaluated = tuple[Array, Any]
+"""n values, and blobs: an array of n rows, a list with None for gaps, or None."""
+
+
+class Density:
+    """With `has_blobs`, the function returns its value and then its blob."""
+
+    def __init__(self, logdensity: Any, has_blobs: bool) -> None:
+        require_callable("logdensity", logdensity)
+        self.logdensity, self.has_blobs = logdensity, has_blobs
+        self.batched = isinstance(logdensity, BatchedLogDensity)
+        self.vectorized = self.batched and isinstance(logdensity.batch, Vectorized)
+        self.scalar = logdensity.scalar if self.batched else logdensity
+        self.batch_where = logdensity.batch_where if self.batched and not has_blobs else None
+
+    def prepare(self, points: Array, values: Array, blobs: Array) -> Callable[[], object]:
+        """A function that fills `values` and `blobs` for whatever `points` then holds."""
+        if self.has_blobs:
+            return partial(self.fill, points, values, blobs)
+        if self.batched and not self.vectorized:
+            return partial(self.logdensity.batch, values, points)
+        size, function = (
+            len(values),
+            self.logdensity.batch.function if self.batched else self.scalar,
+        )
+        pack = struct.Struct(f"{size}d").pack_into
+
+        # With few walkers each layer of calls shows, so the usual cases have direct routes.
+        def fill_from_batch() -> None:
+            values[...] = one_value_each(function(points), size, values)
+
+        def fill_from_each() -> None:
+            pack(values.data, 0, *self.of_each(points)[0])
+
+        return fill_from_batch if self.batched else fill_from_each
+
+    def fill(self, points: Array, values: Array, blobs: Array) -> None:
+        store(self.of_batch(points) if self.batched else self.of_each(points), values, blobs)
+
+    def of_each(self, points: Array) -> Evaluated:
+        # Each point is a fresh and writable array: Cython and typed Numba functions refuse
+        # read-only ones, and a function that remembers its last argument must not see it change.
+        sent, blobs = points.copy(), None
+        # Iterating an array to its end raises and formats an IndexError, which islice avoids.
+        returned: Iterable[Any] = map(self.scalar, islice(sent, len(sent)))
+        if self.has_blobs:
+            returned, blobs = map(list, zip(*map(_split, returned), strict=True))
+        values = one_number_each(returned, points, "logdensity")
+        if sent.tobytes() != points.tobytes():
+            raise DensityError(WROTE_TO_ARGUMENT)
+        return values, blobs
+
+    def of_batch(self, points: Array) -> Evaluated:
+        values = backend.namespace(points).full_like(points[:, 0], np.nan, dtype=float)
+        if self.vectorized and self.has_blobs:
+            returned, blobs = _split(self.logdensity.batch.function(read_only(points)), axis=1)
+            values[...] = one_value_each(returned, len(points), values)
+        else:
+            blobs = self.logdensity.batch(values, read_only(points))
+        return values, blobs if self.has_blobs else None
+
+
+def _split(returned: Any, axis: int = 0) -> tuple[Any, Any]:
+    """A value, and a copy of its blob. Several blobs are stacked."""
+    if not isinstance(returned, tuple) or len(returned) < 2:
+        if np.all(returned == -np.inf):
+            return returned, None
+        raise DensityError(
+            f"With blobs, logdensity must return a tuple (value, blob); got {returned!r:.200}."
+        )
+    value = returned[0].copy() if isinstance(returned[0], np.ndarray) else returned[0]
+    if returned[1] is None:
+        return value, None
+    like = backend.widen(value) if axis and backend.is_array(value) else np.empty(0)
+    parts = [as_real_array(part, like, "logdensity, as its blob,") for part in returned[1:]]
+    if len({part.shape for part in parts}) > 1:
+        raise DensityError("Several blobs must share one shape; otherwise, join them in an array.")
+    return value, backend.namespace(like).stack(parts, axis=axis) if parts[1:] else parts[0]
+
+
+def blob_shape_of(blobs: Any) -> tuple[int, ...]:
+    for blob in () if blobs is None else blobs:
+        if blob is not None:
+            return tuple(np.shape(blob))
+    raise DensityError("blobs=True, but logdensity returned no blob for any initial walker.")
+
+
+def store(evaluated: Evaluated, values: Array, blobs: Array) -> None:
+    """Write to the sampler's buffers. A point with no blob gets NaN."""
+    values[...], given = evaluated
+    if not blobs.shape[1]:
+        return
+    if given is None:
+        blobs[...] = np.nan
+    elif isinstance(given, list):
+        for row, blob in zip(blobs, given, strict=True):
+            row[...] = np.nan if blob is None else _shaped_like(row, blob)
+    else:
+        blobs[...] = _shaped_like(blobs, given)
+
+
+def _shaped_like(buffer: Array, blobs: Any) -> Array:
+    blobs = as_real_array(blobs, buffer, "logdensity, as its blob,")
+    if blobs.size != buffer.size or (buffer.ndim == 2 and len(blobs) != len(buffer)):
+        raise DensityError(
+            f"Every point's blob must hold {buffer.shape[-1]} numbers; got shape {blobs.shape}."
+        )
+    return blobs.reshape(buffer.shape)

@@ -1,0 +1,137 @@
+"""How far a chain can be trusted: burn-in, autocorrelation time and stuck walkers.
+
+The autocorrelation time τ is Geyer's (1992) initial positive sum of autocovariances. They are taken
+about the mean of all walkers, so walkers that stay apart lengthen τ instead of hiding. A long chain
+is first averaged in blocks of b sweeps, which keeps τ × variance / b and makes the estimate cheap.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ensemble.positions import on_host
+from sequince.backend import Array
+from sequince.errors import ArgumentError
+
+TIMES_NEEDED = 50
+"""A chain shorter than this many autocorrelation times tends to underestimate τ."""
+
+_MOST_WALKERS = 128
+_BLOCKS_IN_ALL = 2**14
+_CHECKS_FOR_MOVEMENT = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Diagnostics:
+    """Times are in recorded sweeps, and the arrays of floats have an entry for each coordinate."""
+
+    burn_in: int
+    """The first sweeps, which the other figures leave out."""
+    autocorrelation_time: Array
+    effective_sample_size: Array
+    stuck_walkers: Array
+    """Their IDs."""
+    problems: tuple[str, ...]
+    """A sentence for each reason to doubt the chain."""
+
+
+def autocorrelation_time(chain: Any) -> Any:
+    """The integrated autocorrelation time, in rows. It is inf for values that never change.
+
+    Shapes (sweep,) and (sweep, walker) give a float; (sweep, walker, coordinate) gives an array.
+    """
+    values = on_host(chain, "chain")
+    if not 1 <= values.ndim <= 3 or 0 in values.shape or not np.isfinite(values).all():
+        raise ArgumentError(
+            "chain must be finite, with shape (sweep,), (sweep, walker) or (sweep, walker, "
+            f"coordinate); got shape {values.shape}."
+        )
+    times = _times(values.reshape(*values.shape, *[1] * (3 - values.ndim)))
+    return times if values.ndim == 3 else float(times[0])
+
+
+def _times(positions: Array) -> Array:
+    nsweeps, nwalkers, ndim = positions.shape
+    if nsweeps < 4:
+        return np.full(ndim, np.inf)
+    chosen = positions[:, :: -(-nwalkers // _MOST_WALKERS)]
+    length = max(1, nsweeps * chosen.shape[1] // _BLOCKS_IN_ALL)
+    chosen = chosen[nsweeps % length :]
+    # Offsets from a point of the chain, in units of its spread, neither cancel nor overflow.
+    origin = chosen[-1, 0].astype(float)
+    spread = np.abs(chosen[:: -(-len(chosen) // 16)] - origin).max(axis=(0, 1))
+    spread[spread == 0] = 1
+    blocks = chosen.reshape(-1, length, *chosen.shape[1:]).mean(axis=1, dtype=float)
+    blocks = (blocks - origin) / spread
+    mean = blocks.mean(axis=(0, 1))
+    variance = np.square((chosen[:: max(1, length // 4)] - origin) / spread - mean).mean((0, 1))
+    series = np.ascontiguousarray((blocks - mean).T)
+    size = 1 << (2 * len(blocks) - 1).bit_length()
+    spectrum = np.fft.rfft(series, size)
+    power = (spectrum.real**2 + spectrum.imag**2).mean(axis=1)
+    covariances = np.fft.irfft(power, size)[:, : len(blocks) // 2 * 2] / len(blocks)
+    pairs = covariances[:, ::2] + covariances[:, 1::2]
+    total = 2 * np.maximum(np.minimum.accumulate(pairs, axis=1), 0).sum(axis=1) - covariances[:, 0]
+    varies = (variance > 0) & (chosen[-1] != chosen[0]).any(axis=0) | (np.ptp(blocks, 0) > 0).any(0)
+    return np.divide(length * total, variance, out=np.full(ndim, np.inf), where=varies)
+
+
+def diagnose(chain: Any) -> Diagnostics:
+    """Diagnose what `sample` or `read_chain` returned, or positions of shape (sweep, walker, d)."""
+    positions = on_host(getattr(chain, "positions", chain), "chain")
+    if positions.ndim != 3 or 0 in positions.shape[1:] or not np.isfinite(positions[-1:]).all():
+        raise ArgumentError(
+            "chain must hold finite positions of shape (sweep, walker, coordinate); "
+            f"got shape {positions.shape}."
+        )
+    nsweeps, nwalkers, _ = positions.shape
+    ids = on_host(getattr(chain, "walker_ids", range(nwalkers)), "walker_ids").astype(np.int64)
+    late = positions[nsweeps // 2 :]
+    times, stuck, burn_in = _times(late), _stuck(late), nsweeps // 2
+    if hasattr(chain, "logdensities") and nsweeps:
+        logdensities = on_host(chain.logdensities, "logdensities")
+        stuck |= logdensities[-1] == -np.inf
+        burn_in = int(min(burn_in, _settling_time(logdensities) + 5 * times.max()))
+    kept = nsweeps - burn_in
+    problems = []
+    if not kept >= TIMES_NEEDED * times.max():
+        problems.append(
+            f"The run is too short to trust: {kept} recorded sweeps follow burn-in, and the "
+            f"autocorrelation time is at least {times.max():.3g}. Run until they are "
+            f"{TIMES_NEEDED} times that."
+        )
+    if stuck.any():
+        problems.append(
+            f"{stuck.sum()} of {nwalkers} walkers are stuck (IDs {ids[stuck][:10].tolist()}), "
+            "which biases the samples. Start them where the density is higher."
+        )
+    sizes = kept * nwalkers / np.maximum(times, 1)
+    return Diagnostics(burn_in, times, sizes, ids[stuck], tuple(problems))
+
+
+def _settling_time(logdensities: Array) -> int:
+    """The sweep by which the lowest, mean and highest log density have each met their late level.
+
+    The lowest waits for stragglers, and the mean for a tight start to spread out.
+    """
+    stride = -(-len(logdensities) // 256)
+    rows = np.maximum(logdensities[::stride], -1e290)
+    traces = np.stack([rows.min(axis=1), rows.mean(axis=1), rows.max(axis=1)], axis=1)
+    sides = np.sign(traces - np.median(traces[len(traces) // 2 :], axis=0))
+    crossed = sides * sides[0] <= 0
+    return stride * int(np.where(crossed.any(axis=0), crossed.argmax(axis=0), len(rows)).max())
+
+
+def _stuck(positions: Array) -> Array:
+    """Walkers that moved at most a twentieth as often as the median one, or never."""
+    rows = positions[:: max(1, len(positions) // _CHECKS_FOR_MOVEMENT)]
+    moves = (rows[1:, :, 0] != rows[:-1, :, 0]).sum(axis=0)
+    # The first coordinate clears most walkers at a tenth of the cost.
+    doubtful = moves < len(rows) / 20
+    moves[doubtful] = (rows[1:, doubtful] != rows[:-1, doubtful]).any(axis=2).sum(axis=0)
+    typical = np.median(moves)
+    # When few move, a walker can stand still by chance, and the run is reported as too short.
+    if typical >= 20:
+        return moves <= typical / 20
+    return (moves == 0) & (typical == 0 and len(rows) >= _CHECKS_FOR_MOVEMENT // 2)

@@ -1,0 +1,130 @@
+"""Sweeps on the CPU, in one compiled generator that yields whenever it needs Python.
+
+Resuming a generator costs a fraction of a call with thirty arrays. With a Numba density it yields
+only between sweeps, so that Ctrl-C works.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from ensemble.drivers.groups import evaluate_valid, prepare_evaluation, propose_custom
+from ensemble.drivers.stages import accept_group, deal_groups, group_bounds, propose_group
+from ensemble.executors import Evaluator
+from ensemble.kernels.sweep import (
+    CUSTOM,
+    FAULT,
+    INVALID,
+    KIND,
+    MOVE,
+    NUM_GROUPS,
+    START,
+    STOP,
+    SWEEP,
+    choose_move,
+)
+from ensemble.moves import MoveMixture
+from ensemble.native import call_address
+from ensemble.workspace import History, Workspace
+from sequince.backend import Array
+from sequince.kernels.cpu import compile_for
+
+# Requests. Any other is to evaluate a whole group, and is its size plus move × walkers.
+_PAUSE, _PROPOSE, _EVALUATE_VALID = -1, -2, -3
+
+
+class CompiledDriver:
+    def __init__(
+        self, work: Workspace, mixture: MoveMixture, evaluator: Evaluator, no_history: History
+    ) -> None:
+        self._work, self._evaluator = work, evaluator
+        self._fixed = work, mixture.period, evaluator.addresses
+        self._sweeps = compile_for(_sweeps, *self._fixed, no_history, 0, 1)
+        self._handlers: dict[int, Callable[[], object]] = {
+            _PAUSE: int,
+            _PROPOSE: partial(_propose, work, mixture),
+            _EVALUATE_VALID: partial(_evaluate_valid, work, evaluator),
+        }
+        nwalkers = len(work.order)
+        for index, move in enumerate(mixture.moves):
+            for size in {nwalkers // move.num_groups, -(-nwalkers // move.num_groups)}:
+                evaluate = prepare_evaluation(evaluator, work, index, size)
+                self._handlers[size + index * nwalkers] = evaluate
+
+    def advance(self, nsweeps: int, history: History, thin: int) -> None:
+        handlers = self._handlers
+        for request in self._sweeps(*self._fixed, history, nsweeps, thin):
+            handlers[request]()
+
+
+def _propose(work: Workspace, mixture: Any) -> None:
+    propose_custom(mixture.moves[work.status[MOVE]], work, work.status[START], work.status[STOP])
+
+
+def _evaluate_valid(work: Workspace, evaluator: Evaluator) -> None:
+    evaluate_valid(evaluator, work, work.status[MOVE], work.status[STOP] - work.status[START])
+
+
+def _sweeps(
+    work: Workspace, period: int, addresses: Array, history: History, nsweeps: int, thin: int
+) -> Iterator[int]:
+    nwalkers = len(work.order)
+    for sweep in range(nsweeps):
+        move = _begin(work, period)
+        for group in range(int(work.moves[move, NUM_GROUPS])):
+            start, stop = group_bounds(work.moves[move], group, nwalkers)
+            work.status[START], work.status[STOP] = start, stop
+            if work.moves[move, KIND] == CUSTOM:
+                yield _PROPOSE
+            if not _propose_and_evaluate(work, move, start, stop, addresses[move]):
+                yield _EVALUATE_VALID if work.status[INVALID] else stop - start + move * nwalkers
+            accept_group(_launch, work, start, stop)
+            if work.status[FAULT]:
+                return
+        _count(work, move)
+        if len(history.move_indices) and (sweep + 1) % thin == 0:
+            _record(work, history, sweep // thin)
+        if addresses[move]:
+            yield _PAUSE
+
+
+def _launch(kernel: Any, size: int, arguments: tuple[Any, ...]) -> None:
+    for item in range(size):
+        kernel(item, *arguments)
+
+
+def _begin(work: Workspace, period: int) -> int:
+    move = choose_move(0, work.status[SWEEP], period, work.moves, work.stream)
+    deal_groups(_launch, work, move)
+    return move
+
+
+def _propose_and_evaluate(work: Workspace, move: int, start: int, stop: int, address: int) -> bool:
+    """Whether the values are in. If a Numba density fails, Python repeats it to get the error."""
+    propose_group(_launch, work, work.moves[move], start, stop)
+    if address == 0 or work.status[INVALID]:
+        return False
+    points, values = work.proposals.ctypes.data, work.values.ctypes.data
+    return call_address(address, points, values, stop - start, work.proposals.shape[1]) != 0
+
+
+def _count(work: Workspace, move: int) -> None:
+    total = 0
+    for walker in range(len(work.accepted)):
+        total += work.accepted[walker]
+    work.attempts[move] += len(work.accepted)
+    work.acceptances[move] += total
+
+
+def _record(work: Workspace, history: History, row: int) -> None:
+    _copy(work.positions, history.positions[row])
+    _copy(work.logdensities, history.logdensities[row])
+    _copy(work.accepted, history.accepted[row])
+    _copy(work.blobs, history.blobs[row])
+    history.move_indices[row] = work.status[MOVE]
+
+
+def _copy(source: Array, target: Array) -> None:
+    read, write = source.flat, target.flat
+    for index in range(source.size):
+        write[index] = read[index]

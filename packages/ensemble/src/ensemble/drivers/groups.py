@@ -1,0 +1,59 @@
+"""The work on a group that needs Python: custom proposals, and evaluating only the valid ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ensemble.executors import Evaluator
+from ensemble.kernels.sweep import CUSTOM_PURPOSE, INVALID, lane_of
+from ensemble.moves import CustomMove
+from ensemble.workspace import Workspace, read_only
+from sequince import backend
+from sequince.errors import ArgumentError
+from sequince.kernels.random import COUNTER
+
+
+def prepare_evaluation(
+    evaluator: Evaluator, work: Workspace, move: int, size: int
+) -> Callable[[], object]:
+    """A function that evaluates all of a group's proposals, with no copy."""
+    points = read_only(work.proposals[:size])
+    return evaluator.prepare(move, points, work.values[:size], work.proposal_blobs[:size])
+
+
+def evaluate_valid(evaluator: Evaluator, work: Workspace, move: int, size: int) -> None:
+    """Compact the valid proposals on their device, and evaluate those alone."""
+    work.status[INVALID] = 0
+    (rows,) = work.valid[:size].nonzero()
+    if len(rows):
+        values, blobs = work.values[rows], work.proposal_blobs[rows]
+        evaluator.prepare(move, read_only(work.proposals[rows]), values, blobs)()
+        work.values[rows], work.proposal_blobs[rows] = values, blobs
+
+
+def propose_custom(move: CustomMove, work: Workspace, start: int, stop: int) -> None:
+    """Call a custom move on host copies in slot order, which does not depend on storage order."""
+    address = np.array(backend.to_numpy(work.stream))
+    address[COUNTER + 3] += lane_of(CUSTOM_PURPOSE, start)
+    # As 32-bit words the address has a fixed length, so that no two of them give one seed.
+    rng = np.random.default_rng(address.astype("<u8").view("<u4"))
+    dealt = backend.to_numpy(work.positions[work.order])
+    walkers, others = dealt[start:stop], np.concatenate([dealt[:start], dealt[stop:]])
+    proposals, terms = _checked(move, move.propose(rng, walkers, others), walkers)
+    work.proposals[: len(walkers)] = backend.from_numpy(proposals, work.proposals)
+    work.log_hastings[: len(walkers)] = backend.from_numpy(terms, work.log_hastings)
+
+
+def _checked(move: CustomMove, returned: Any, walkers: Any) -> tuple[Any, Any]:
+    try:
+        proposals, terms = returned if isinstance(returned, tuple) else ()
+        if np.shape(proposals) != walkers.shape:
+            raise ValueError(f"the proposals have shape {np.shape(proposals)}")
+        with np.errstate(over="ignore"):
+            return np.asarray(proposals, walkers.dtype), np.full(len(walkers), terms, float)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(
+            f"{type(move).__name__}.propose must return a tuple of proposals, shape "
+            f"{walkers.shape}, and log Hastings terms, shape ({len(walkers)},): {error}"
+        ) from error

@@ -1,0 +1,91 @@
+"""Which kernels make up each stage of a sweep.
+
+`launch(kernel, size, arguments)` is a compiled loop in one driver, and in the other it prepares
+a launch on the device. `row` is the move's row of the table, on the host.
+"""
+
+from typing import Any
+
+from ensemble.kernels.fit import add_chunks, factorize, sum_chunk
+from ensemble.kernels.sweep import (
+    FITTED,
+    INFLATION,
+    KIND,
+    NUM_GROUPS,
+    SETTINGS,
+    SHRINKAGE,
+    begin_sweep,
+    commit,
+    deal,
+    decide,
+    draw,
+    draw_noise,
+    propose,
+)
+from ensemble.workspace import Workspace
+from sequince.backend import Array
+
+
+def group_bounds(row: Array, group: int, nwalkers: int) -> tuple[int, int]:
+    num_groups = int(row[NUM_GROUPS])
+    return group * nwalkers // num_groups, (group + 1) * nwalkers // num_groups
+
+
+def deal_groups(launch: Any, work: Workspace, move: int) -> None:
+    nwalkers, column_bits = len(work.order), 1
+    while 4**column_bits * 2 <= nwalkers:
+        column_bits += 1
+    launch(begin_sweep, 1, (move, work.status, work.stream, work.keys))
+    launch(deal, nwalkers, (column_bits, work.keys, work.by_id, work.order))
+
+
+def propose_group(launch: Any, work: Workspace, row: Array, start: int, stop: int) -> None:
+    walkers = work.stream, work.order, work.walker_ids
+    launch(draw, stop - start, (start, *walkers, work.words))
+    if row[KIND] == FITTED:
+        launch(
+            draw_noise,
+            stop - start,
+            (start, row[SETTINGS + 1], *walkers, work.noise, work.log_hastings),
+        )
+        order, positions, moments, fit = work.order, work.positions, work.moments, work.fit
+        ndim, shrinkage, inflation = positions.shape[1], row[SHRINKAGE], row[INFLATION]
+        launch(sum_chunk, len(moments), (start, stop, order, positions, moments))
+        if len(moments) > 1:
+            launch(add_chunks, (ndim + 1) * ndim, (moments,))
+        launch(factorize, 1, (start, stop, shrinkage, inflation, order, positions, moments, fit))
+    arguments = (
+        start,
+        stop,
+        int(row[KIND]),
+        row[SETTINGS],
+        row[SETTINGS + 1],
+        work.words,
+        work.order,
+        work.positions,
+        work.fit,
+        work.noise,
+        work.proposals,
+        work.log_hastings,
+        work.valid,
+        work.values,
+        work.status,
+    )
+    launch(propose, stop - start, arguments)
+
+
+def accept_group(launch: Any, work: Workspace, start: int, stop: int) -> None:
+    proposed = work.log_hastings, work.words, work.valid, work.values
+    outcome = work.accepted, work.candidate_logdensities, work.acceptance_probabilities
+    launch(
+        decide,
+        stop - start,
+        (start, work.order, *proposed, work.logdensities, *outcome, work.status),
+    )
+    new = work.proposals, work.values, work.proposal_blobs
+    old = work.positions, work.logdensities, work.blobs
+    launch(
+        commit,
+        stop - start,
+        (start, work.order, work.accepted, *new, *old, work.candidates, work.status),
+    )

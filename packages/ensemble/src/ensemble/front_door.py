@@ -1,0 +1,165 @@
+"""One call from a log density to a diagnosed chain."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from ensemble.checkpoints import KIND, read_history, require_run, require_same, resume
+from ensemble.diagnostics import diagnose
+from ensemble.executors import Executor, KernelExecutor, PoolExecutor
+from ensemble.generators import CounterGenerator, as_generator
+from ensemble.moves import CrankNicolsonMove, DEMove, Move, MoveMixture, StretchMove
+from ensemble.positions import as_positions
+from ensemble.recording import Recorder
+from ensemble.results import Result, as_names
+from ensemble.sampler import as_chain, current_state, initialize
+from ensemble.state import EnsembleState
+from ensemble.workspace import History, allocate_history
+from sequince.arguments import require_count
+from sequince.backend import to_numpy
+from sequince.batched import BatchedLogDensity
+from sequince.errors import ArgumentError, CheckpointError, ReliabilityWarning
+from sequince.kernels import is_on_host
+from sequince.pools import Pool
+from sequince.progress import progress_bar
+from sequince.storage import CheckpointFolder, PathLike
+
+_SECONDS_PER_BLOCK = 0.05
+
+
+def default_move(nwalkers: int, ndim: int) -> MoveMixture:
+    """The mixture that `run` uses. `docs/benchmarks/ensemble.md` has its measurements."""
+    # Half of a small ensemble gives a poor fit, so three quarters are used.
+    num_groups = 4 if nwalkers < max(ndim**2, 4 * (ndim + 1)) else 2
+    # An independent draw needs about d²/10 spare walkers in the fit. With fewer, step locally.
+    spare = max(nwalkers - math.ceil(nwalkers / num_groups) - ndim, 1)
+    fitted = CrankNicolsonMove(step=min(10 * spare / ndim**2, 1), num_groups=num_groups)
+    # DE follows curves that the fit cannot, and stretch is the quickest to spread a tight start.
+    return MoveMixture([fitted, DEMove(), StretchMove()], [7, 2, 1])
+
+
+def run(
+    logdensity: Any,
+    initial: Any,
+    nsweeps: int,
+    *,
+    seed: int | CounterGenerator,
+    vectorized: bool = False,
+    move: Move | MoveMixture | None = None,
+    executor: Executor | None = None,
+    thin: int = 1,
+    names: Any = None,
+    blobs: bool = False,
+    pool: Pool | None = None,
+    checkpoint: PathLike | None = None,
+    progress: bool = True,
+) -> Result:
+    """Make `nsweeps` sweeps from `initial`, shape (walker, coordinate), and keep every `thin`th.
+
+    `logdensity` takes one point, or with `vectorized` a batch. `checkpoint` is a folder: the chain
+    is saved there as it grows, and if it exists the run goes on from it, to `nsweeps` in all.
+    A `ReliabilityWarning` reports a run that is too short, or a stuck walker.
+    """
+    thin = require_count("thin", thin)
+    nsweeps = require_count("nsweeps", nsweeps, thin)
+    shape = as_positions(initial, "initial").shape
+    settings = {"thin": thin, "names": as_names(names, initial, shape[1])}
+    if vectorized and not isinstance(logdensity, BatchedLogDensity):
+        logdensity = BatchedLogDensity.from_vectorized(logdensity)
+    executor = _choose_executor(executor, pool, initial)
+    folder = None if checkpoint is None else CheckpointFolder(checkpoint, KIND)
+    if folder is not None and folder.exists():
+        head = folder.read_head()
+        _require_same_run(folder, head, settings, as_generator(seed), shape, bool(blobs), nsweeps)
+        state = resume(folder, head, logdensity, move, executor, initial)
+    else:
+        move = default_move(*shape) if move is None else move
+        state = initialize(
+            seed, logdensity, initial, move=move, executor=executor, blobs=bool(blobs)
+        )
+    history = allocate_history(state.device, state.work, nsweeps // thin)
+    done = current_state(state).sweep_count
+    with ExitStack() as stack:
+        bar = stack.enter_context(
+            progress_bar(progress, unit="sweeps", total=nsweeps, initial=done)
+        )
+        listeners: list[Callable[[int], object]] = [bar.update]
+        if folder is not None:
+            read_history(folder, history, state.device.asarray)
+            recorder = stack.enter_context(Recorder(folder, state, history, settings))
+            listeners.append(lambda _: recorder.note())
+        _advance_in_blocks(state, history, done, nsweeps, thin, listeners)
+    return _result(state, history, settings)
+
+
+def _choose_executor(executor: Executor | None, pool: Pool | None, initial: Any) -> Executor | None:
+    if pool is not None and executor is not None:
+        raise ArgumentError("Pass pool or executor, not both: pool=p means PoolExecutor(p).")
+    if pool is not None:
+        return PoolExecutor(pool)
+    return KernelExecutor() if executor is None and not is_on_host(initial) else executor
+
+
+def _require_same_run(
+    folder: CheckpointFolder,
+    head: Any,
+    settings: dict[str, Any],
+    rng: CounterGenerator,
+    shape: tuple[int, ...],
+    blobs: bool,
+    nsweeps: int,
+) -> None:
+    for name, value in settings.items():
+        require_same(folder, name, require_run(folder, head)[name], value)
+    require_same(folder, "seed", head["generator"], [type(rng).__name__, rng.seed, rng.address])
+    require_same(folder, "walkers of shape", head["arrays"]["positions"].shape, shape)
+    require_same(folder, "blobs", head["blob_shape"] is not None, blobs)
+    if head["sweep_count"] > nsweeps:
+        raise CheckpointError(
+            f"{folder.path} already holds {head['sweep_count']} sweeps, more than nsweeps="
+            f"{nsweeps}. nsweeps is the total; to read what is there, use read_chain."
+        )
+
+
+def _advance_in_blocks(
+    state: EnsembleState,
+    history: History,
+    done: int,
+    nsweeps: int,
+    thin: int,
+    listeners: list[Callable[[int], object]],
+) -> None:
+    """Sweep in blocks that are short enough to report on. They have no effect on the chain."""
+    size = 1
+    while done < nsweeps:
+        count, started = min(size, nsweeps - done), time.perf_counter()
+        due = thin - done % thin
+        if count < due:
+            state.advance(count)
+        else:
+            # A block either ends at the next recorded sweep, or starts just after one.
+            count = count if due == thin else due
+            state.advance(count, History(*(rows[done // thin :] for rows in history)), due)
+        done += count
+        seconds_each = max(time.perf_counter() - started, 1e-9) / count
+        size = max(1, min(8 * size, int(_SECONDS_PER_BLOCK / seconds_each)))
+        for listener in listeners:
+            listener(count)
+
+
+def _result(state: EnsembleState, history: History, settings: dict[str, Any]) -> Result:
+    work = state.work
+    chain = as_chain(history, work.walker_ids.copy(), state.blob_shape)
+    diagnostics = diagnose(chain)
+    for problem in diagnostics.problems:
+        warnings.warn(problem, ReliabilityWarning, stacklevel=3)
+    with np.errstate(invalid="ignore"):
+        rates = to_numpy(work.acceptances) / to_numpy(work.attempts)
+    return Result(
+        **vars(chain), **vars(diagnostics), **settings, acceptance_rates=rates, state=state
+    )

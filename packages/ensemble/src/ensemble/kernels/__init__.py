@@ -1,0 +1,1 @@
+"""The sampler's arithmetic, as portable kernels that run on the CPU and on CUDA."""

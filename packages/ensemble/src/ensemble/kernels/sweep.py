@@ -1,0 +1,248 @@
+"""The stages of a sweep: choose a move, draw the groups, then propose and accept in each group.
+
+Walkers are dealt into *slots* anew each sweep, and a group is the slots from `start` to `stop`.
+`order[slot]` is where that walker is stored. Slots depend on the walkers' IDs alone.
+
+A draw's counter is (sweep and block, address, address, purpose and walker ID).
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ensemble.kernels.fit import outside
+from ensemble.kernels.proposals import crank_nicolson, differential, snooker, stretch
+from sequince.backend import Array
+from sequince.kernels.random import (
+    COUNTER,
+    Word,
+    below,
+    gamma,
+    normal_pair,
+    permute,
+    random_words,
+    uniform,
+)
+
+# Kinds of move.
+STRETCH, DIFFERENTIAL, SNOOKER, FITTED, CUSTOM = range(5)
+# Columns of the table of moves. A move's own settings start at SETTINGS.
+KIND, NUM_GROUPS, THRESHOLD, SETTINGS, NUM_COLUMNS = 0, 1, 2, 3, 7
+SHRINKAGE, INFLATION = SETTINGS + 2, SETTINGS + 3
+# Entries of the status array.
+SWEEP, MOVE, START, STOP, INVALID, FAULT, HALTED, NUM_STATUS = range(8)
+
+# Purpose 1 is left for the caller's own mixture.
+MIXTURE_PURPOSE, GROUP_PURPOSE, WALKER_PURPOSE, CUSTOM_PURPOSE, NUM_PURPOSES = 2, 3, 4, 5, 8
+BLOCKS_PER_SWEEP = 2**24
+
+
+def lane_of(purpose: int, identity: Any) -> Word:
+    """The counter's last two partition levels. An identity of -1 is the whole ensemble."""
+    return (np.uint64(purpose + 1) << np.uint64(32)) + np.uint64(identity + 1)
+
+
+def choose_move(ahead: int, sweep: int, period: int, moves: Array, stream: Array) -> Any:
+    """The move of the sweep `ahead` after the next, which is number `sweep`.
+
+    `period` is the length of a cyclic schedule, or 0 for a random one.
+    """
+    level = np.float64(0.0)
+    if period > 0:
+        level = np.float64((sweep + ahead) % period)
+    elif len(moves) > 1:
+        block = (ahead + 1) * BLOCKS_PER_SWEEP
+        word, _w1, _w2, _w3 = random_words(stream, lane_of(MIXTURE_PURPOSE, -1), block)
+        level = uniform(word)
+    move = 0
+    while level >= moves[move, THRESHOLD]:
+        move += 1
+    return move
+
+
+def choose_moves(
+    ahead: int, status: Array, period: int, moves: Array, stream: Array, out: Array
+) -> None:
+    out[ahead] = choose_move(ahead, status[SWEEP], period, moves, stream)
+
+
+def begin_sweep(_item: int, move: int, status: Array, stream: Array, keys: Array) -> None:
+    """Advance the stream and draw the keys of the groups, as one work item."""
+    # A device runs on after a bad density value. Halting keeps the evidence for the host to read.
+    if status[FAULT] != 0:
+        status[HALTED] = 1
+        return
+    status[SWEEP] += 1
+    status[MOVE] = move
+    stream[COUNTER] += np.uint64(BLOCKS_PER_SWEEP)
+    k0, k1, k2, k3 = random_words(stream, lane_of(GROUP_PURPOSE, -1), 0)
+    keys[0], keys[1], keys[2], keys[3] = k0, k1, k2, k3
+
+
+def deal(slot: int, column_bits: int, keys: Array, by_id: Array, order: Array) -> None:
+    size = int(order.size)
+    order[slot] = by_id[permute(slot, size, column_bits, keys[0], keys[1], keys[2], keys[3])]
+
+
+def draw(
+    item: int, start: int, stream: Array, order: Array, walker_ids: Array, words: Array
+) -> None:
+    """Each walker's first block. As a stage of its own, a CPU overlaps several of these."""
+    w0, w1, w2, w3 = random_words(
+        stream, lane_of(WALKER_PURPOSE, walker_ids[order[start + item]]), 0
+    )
+    words[item, 0], words[item, 1], words[item, 2], words[item, 3] = w0, w1, w2, w3
+
+
+def draw_noise(
+    item: int,
+    start: int,
+    freedom: float,
+    stream: Array,
+    order: Array,
+    walker_ids: Array,
+    noise: Array,
+    log_hastings: Array,
+) -> None:
+    """A fitted move's normals, and its gamma variate, which waits in `log_hastings`."""
+    lane = lane_of(WALKER_PURPOSE, walker_ids[order[start + item]])
+    ndim = int(noise.shape[2])
+    normals = noise[item, 0]
+    for block in range((ndim + 3) >> 2):
+        w0, w1, w2, w3 = random_words(stream, lane, block + 1)
+        for axis in range(4 * block, min(4 * block + 4, ndim), 2):
+            first, second = normal_pair(w0, w1)
+            normals[min(axis + 1, ndim - 1)], normals[axis] = second, first
+            w0, w1 = w2, w3
+    if freedom < np.inf:
+        log_hastings[item] = gamma(stream, lane, 2 + (ndim >> 2), 0.5 * (freedom + ndim))
+
+
+def propose(
+    item: int,
+    start: int,
+    stop: int,
+    kind: int,
+    setting: float,
+    other_setting: float,
+    words: Array,
+    order: Array,
+    positions: Array,
+    fit: Array,
+    noise: Array,
+    proposals: Array,
+    log_hastings: Array,
+    valid: Array,
+    values: Array,
+    status: Array,
+) -> None:
+    """Write the proposal of the group's `item`th walker, and whether the density may see it."""
+    walker = order[start + item]
+    x, y = positions[walker], proposals[item]
+    w1, w2, w3 = words[item, 1], words[item, 2], words[item, 3]
+    size = np.int64(len(order))
+    others = size - (stop - start)
+    term = log_hastings[item]  # A custom move has written its own.
+    if kind == STRETCH:
+        companion = order[outside(below(w1, others), start, stop)]
+        term = stretch(x, y, positions[companion], setting, uniform(w2))
+    elif kind == DIFFERENTIAL:
+        one = below(w1, others)
+        two = below(w1 * np.uint64(others), others - 1)
+        two += 1 if two >= one else 0
+        first, second = order[outside(one, start, stop)], order[outside(two, start, stop)]
+        jitter, _spare = normal_pair(w2, w3)
+        factor = setting * (1.0 + other_setting * jitter)
+        term = differential(x, y, positions[first], positions[second], factor)
+    elif kind == SNOOKER:
+        slot0, slot1, slot2 = _one_from_each_idle_group(start, size, w1, w2, w3)
+        reference, first, second = order[slot0], order[slot1], order[slot2]
+        term = snooker(x, y, positions[reference], positions[first], positions[second], setting)
+    elif kind == FITTED:
+        term = crank_nicolson(x, y, fit, noise[item], setting, other_setting, term)
+    usable = np.abs(term) < np.inf
+    for axis in range(len(y)):
+        usable &= np.abs(y[axis]) < np.inf
+    log_hastings[item] = term
+    valid[item] = usable
+    # An entry that a batched density forgets to fill is then an error.
+    values[item] = np.nan
+    if not usable:
+        status[INVALID] = 1
+
+
+def _one_from_each_idle_group(
+    start: int, size: Any, w1: Word, w2: Word, w3: Word
+) -> tuple[Any, Any, Any]:
+    active = (4 * start + 3) // size
+    arrangement = below(w1, 6)
+    first = arrangement >> 1
+    second = (first + 1 + (arrangement & 1)) % 3
+    return (
+        _member(active + 1 + first, size, w1 * np.uint64(6)),
+        _member(active + 1 + second, size, w2),
+        _member(active + 4 - first - second, size, w3),
+    )
+
+
+def _member(group: Any, size: Any, word: Word) -> Any:
+    start = ((group & 3) * size) >> 2
+    return start + below(word, ((((group & 3) + 1) * size) >> 2) - start)
+
+
+def decide(
+    item: int,
+    start: int,
+    order: Array,
+    log_hastings: Array,
+    words: Array,
+    valid: Array,
+    values: Array,
+    logdensities: Array,
+    accepted: Array,
+    candidate_logdensities: Array,
+    acceptance_probabilities: Array,
+    status: Array,
+) -> None:
+    """The Metropolis-Hastings test for the group's `item`th walker."""
+    if status[HALTED] != 0:
+        return
+    walker = order[start + item]
+    value = values[item] if valid[item] else -np.inf
+    probability = 0.0
+    if not value < np.inf:
+        status[FAULT] = 1
+    elif value > -np.inf:
+        # The difference comes first: added to a density of -1e18, the Hastings term would vanish.
+        probability = min(np.exp((value - logdensities[walker]) + log_hastings[item]), 1.0)
+    accepted[walker] = uniform(words[item, 0]) < probability
+    acceptance_probabilities[walker] = probability
+    candidate_logdensities[walker] = value
+
+
+def commit(
+    item: int,
+    start: int,
+    order: Array,
+    accepted: Array,
+    proposals: Array,
+    values: Array,
+    proposal_blobs: Array,
+    positions: Array,
+    logdensities: Array,
+    blobs: Array,
+    candidates: Array,
+    status: Array,
+) -> None:
+    """Move a walker that passed. Apart from `decide`, its branch need not wait for an exp."""
+    if status[HALTED] != 0:
+        return
+    walker = order[start + item]
+    for axis in range(positions.shape[1]):
+        candidates[walker, axis] = proposals[item, axis]
+    if accepted[walker]:
+        logdensities[walker] = values[item]
+        for axis in range(positions.shape[1]):
+            positions[walker, axis] = proposals[item, axis]
+        for axis in range(blobs.shape[1]):
+            blobs[walker, axis] = proposal_blobs[item, axis]

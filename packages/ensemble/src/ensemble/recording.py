@@ -1,0 +1,72 @@
+"""Saving a run as it goes, in a second thread so that sampling does not wait for the disk."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from ensemble.checkpoints import export_state
+from ensemble.state import EnsembleState
+from ensemble.workspace import History
+from sequince.backend import to_numpy
+from sequince.storage import CheckpointFolder
+
+# A kill loses a fiftieth of the run's time, within these limits. A long run makes few files.
+_SHORTEST_INTERVAL, _SHARE_AT_RISK, _LONGEST_INTERVAL = 0.25, 0.02, 300.0
+
+
+class Recorder:
+    """A context in which `note` is called between sweeps. Leaving it, even by an exception, saves
+    the last state noted."""
+
+    def __init__(
+        self,
+        folder: CheckpointFolder,
+        state: EnsembleState,
+        history: History,
+        settings: dict[str, Any],
+    ) -> None:
+        self._folder, self._state, self._history, self._settings = folder, state, history, settings
+        self._head = self._export()
+        self._sweeps_saved = self._head["sweep_count"]
+        self._writer = ThreadPoolExecutor(1, "ensemble-checkpoint")
+        self._writing: Future[None] | None = None
+        self._started = self._last_write = time.monotonic()
+
+    def __enter__(self) -> "Recorder":
+        if not self._folder.exists():
+            # A path that cannot be written to fails now, before any work is at stake.
+            self._folder.write(self._head)
+        return self
+
+    def note(self) -> None:
+        self._head, now = self._export(), time.monotonic()
+        interval = max(_SHORTEST_INTERVAL, _SHARE_AT_RISK * (now - self._started))
+        idle = self._writing is None or self._writing.done()
+        if idle and now - self._last_write >= min(interval, _LONGEST_INTERVAL):
+            self._last_write = now
+            self._flush()
+
+    def __exit__(self, *exception: object) -> None:
+        with self._writer:
+            self._flush()
+            self._wait()
+
+    def _export(self) -> dict[str, Any]:
+        return export_state(self._state) | {"run": self._settings}
+
+    def _wait(self) -> None:
+        if self._writing is not None:
+            self._writing.result()
+
+    def _flush(self) -> None:
+        self._wait()
+        if self._head["sweep_count"] != self._sweeps_saved:
+            self._writing = self._writer.submit(self._write, self._head)
+
+    def _write(self, head: dict[str, Any]) -> None:
+        # Writes are queued on one thread, and only it moves the mark, so Ctrl-C cannot split them.
+        thin = self._settings["thin"]
+        rows = slice(self._sweeps_saved // thin, head["sweep_count"] // thin)
+        segment = {name: to_numpy(array[rows]) for name, array in self._history._asdict().items()}
+        self._folder.write(head, segment if rows.stop > rows.start else None)
+        self._sweeps_saved = head["sweep_count"]

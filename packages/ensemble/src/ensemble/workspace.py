@@ -1,0 +1,130 @@
+"""The arrays that a sweep works on, and the history that it can write."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ensemble.kernels.sweep import MOVE, NUM_STATUS
+from sequince.arguments import require_memory
+from sequince.backend import Array
+from sequince.kernels import Backend
+
+
+class Workspace(NamedTuple):
+    """Every array of one ensemble, on its device. None is ever replaced."""
+
+    # A row for each walker, in the order given.
+    positions: Array
+    logdensities: Array
+    blobs: Array
+    accepted: Array
+    candidates: Array
+    candidate_logdensities: Array
+    acceptance_probabilities: Array
+    walker_ids: Array
+    # Where walkers are stored: sorted by ID, and by slot in this sweep.
+    by_id: Array
+    order: Array
+    # A row for each member of the group being updated.
+    proposals: Array
+    log_hastings: Array
+    words: Array
+    valid: Array
+    values: Array
+    proposal_blobs: Array
+    noise: Array
+    # A row for each move.
+    moves: Array
+    attempts: Array
+    acceptances: Array
+    # The rest.
+    moments: Array
+    fit: Array
+    stream: Array
+    keys: Array
+    status: Array
+
+
+class History(NamedTuple):
+    """A row for each recorded sweep."""
+
+    positions: Array
+    logdensities: Array
+    accepted: Array
+    blobs: Array
+    move_indices: Array
+
+
+def allocate_workspace(
+    device: Backend,
+    positions: Array,
+    walker_ids: Array,
+    blob_size: int,
+    moves: Array,
+    stream: Array,
+    fitted: bool,
+) -> Workspace:
+    """Copies of the host arrays, with zeroed buffers. Only `fitted` moves need the d × d ones."""
+
+    def zeros(*shape: int, dtype: type = float) -> Array:
+        array = device.empty(shape, dtype)
+        array[...] = 0
+        return array
+
+    nwalkers, ndim = positions.shape
+    group = math.ceil(nwalkers / 2)
+    fit_size = ndim if fitted else 0
+    # About √n chunks balance the two stages of the fit's sums, and n/d keep memory linear.
+    chunks = max(1, min(4 * math.isqrt(group), group // max(64, ndim)))
+    work = Workspace(
+        positions=device.asarray(positions.copy()),
+        logdensities=zeros(nwalkers),
+        blobs=zeros(nwalkers, blob_size),
+        accepted=zeros(nwalkers, dtype=bool),
+        candidates=zeros(nwalkers, ndim, dtype=positions.dtype),
+        candidate_logdensities=zeros(nwalkers),
+        acceptance_probabilities=zeros(nwalkers),
+        walker_ids=device.asarray(walker_ids.copy()),
+        by_id=device.asarray(np.argsort(walker_ids).astype(np.uint32)),
+        order=zeros(nwalkers, dtype=np.uint32),
+        proposals=zeros(group, ndim, dtype=positions.dtype),
+        log_hastings=zeros(group),
+        words=zeros(group, 4, dtype=np.uint64),
+        valid=zeros(group, dtype=bool),
+        values=zeros(group),
+        proposal_blobs=zeros(group, blob_size),
+        noise=zeros(group, 2, fit_size),
+        moves=device.asarray(moves),
+        attempts=zeros(len(moves), dtype=np.int64),
+        acceptances=zeros(len(moves), dtype=np.int64),
+        moments=zeros(chunks, fit_size + 2, fit_size),
+        fit=zeros(fit_size + 2, fit_size),
+        stream=device.asarray(stream.copy()),
+        keys=zeros(4, dtype=np.uint64),
+        status=zeros(NUM_STATUS, dtype=np.int64),
+    )
+    work.status[MOVE] = -1
+    return work
+
+
+def allocate_history(device: Backend, work: Workspace, rows: int) -> History:
+    recorded = work.positions, work.logdensities, work.accepted, work.blobs
+    if isinstance(work.positions, np.ndarray):
+        require_memory(
+            rows * sum(array.nbytes for array in recorded),
+            f"A history of {rows:,} sweeps of {len(work.positions):,} walkers",
+            "Keep fewer sweeps with thin=, or use step, which keeps none.",
+        )
+    positions, logdensities, accepted, blobs = (
+        device.empty((rows, *array.shape), array.dtype) for array in recorded
+    )
+    return History(positions, logdensities, accepted, blobs, device.empty((rows,), np.int64))
+
+
+def read_only(array: Array) -> Array:
+    """A view that cannot be written to, where the array's library has such a thing."""
+    view = array.view()
+    if isinstance(view, np.ndarray):
+        view.flags.writeable = False
+    return view

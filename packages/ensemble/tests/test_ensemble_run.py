@@ -1,0 +1,150 @@
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.signal
+import scipy.stats
+
+import ensemble as en
+from sequince import ArgumentError, ReliabilityWarning
+from sequince.testing import KnownTarget
+
+short_runs = pytest.mark.filterwarnings("ignore::sequince.ReliabilityWarning")
+
+
+def assert_mean(estimates, exact, precision):
+    errors = scipy.stats.sem(estimates)
+    assert (np.abs(np.mean(estimates, axis=0) - exact) < 4 * errors).all()
+    assert (4 * errors < precision).all()
+
+
+def ball(seed, nwalkers, centre, radius=1e-8):
+    return centre + radius * np.random.default_rng(seed).normal(size=(nwalkers, len(centre)))
+
+
+def test_coordinates_on_wildly_different_scales(normal):
+    scales, moments = np.array([1e-15, 1, 1e9]), []
+    for seed in range(16):
+        start = ball(seed, 24, np.zeros(3), scales)
+        result = en.run(lambda x: normal(x / scales), start, 600, seed=seed, vectorized=True)
+        moments.append(((result.samples() / scales) ** 2).mean(axis=0))
+    assert_mean(moments, 1, 0.05)
+
+
+def test_half_normal_with_walkers_that_start_outside():
+    def density(x):
+        return np.where(x[:, 0] > 0, -0.5 * x[:, 0] ** 2, -np.inf)
+
+    results = [
+        en.run(density, ball(s, 16, [0], 1), 800, seed=s, vectorized=True) for s in range(16)
+    ]
+    assert all(result.accepted[-100:].any(axis=0).all() for result in results)
+    assert all(result.samples().min() > 0 for result in results)
+    assert_mean([result.samples().mean() for result in results], 0.7979, 0.02)
+
+
+def test_recovery_from_a_tiny_ball_off_the_mode():
+    target, moments = KnownTarget(10, correlation=0.95), []
+    whiten = np.linalg.inv(target.mixing).T
+    for seed in range(10):
+        start = ball(seed, 48, np.full(10, 4.0))
+        result = en.run(
+            lambda x: -0.5 * ((x @ whiten) ** 2).sum(1), start, 2500, seed=seed, vectorized=True
+        )
+        assert 0 < result.burn_in < 1250
+        moments.append(np.mean((result.samples() @ whiten) ** 2))
+    assert_mean(moments, 1, 0.03)
+
+
+@short_runs
+@pytest.mark.parametrize("name", ["banana", "heavy tails"])
+def test_curved_and_heavy_tailed_targets(normal, name):
+    def straighten(x):
+        return np.c_[x[:, 0] / 10, x[:, 1] + 0.03 * (x[:, 0] ** 2 - 100)]
+
+    density, inner, exact = {
+        "banana": (lambda x: normal(straighten(x)), straighten, scipy.stats.norm),
+        "heavy tails": (lambda x: -2 * np.log1p(x * x / 3).sum(1), np.asarray, scipy.stats.t(3)),
+    }[name]
+    tails = []
+    for seed in range(12):
+        result = en.run(density, ball(seed, 32, [1, 1]), 3000, seed=seed, vectorized=True)
+        tails.append((np.abs(inner(result.samples())) > exact.isf(0.05)).mean(axis=0))
+    assert_mean(tails, 0.1, 0.025)
+
+
+@short_runs
+@pytest.mark.parametrize("ndim", [1, 2, 3, 8, 40])
+def test_the_default_move_needs_only_twice_as_many_walkers_as_dimensions(normal, ndim):
+    start = ball(0, max(2 * ndim, 4), np.zeros(ndim), 1)
+    assert (en.run(normal, start, 200, seed=0, vectorized=True).acceptance_rates > 0.05).all()
+
+
+@short_runs
+@pytest.mark.parametrize("thin", [1, 3, 50])
+def test_run_is_sample_with_the_default_move(start, normal, assert_same, thin):
+    state = en.initialize(4, normal, start, move=en.default_move(21, 3))
+    result = en.run(normal, start, 203, seed=4, thin=thin)
+    assert_same(result, en.sample(state, 203, thin=thin))
+    assert_same(en.snapshot(result.state), en.snapshot(state))
+
+
+def test_names_and_summary(start, normal):
+    frame = pd.DataFrame(start, columns=["mass", "1e3", 7])
+    result = en.run(normal, frame, 600, seed=0, vectorized=True)
+    assert result.names == ("mass", "1e3", "7")
+    np.testing.assert_array_equal(result["1e3"], result.samples()[:, 1])
+    assert result.samples(discard=100).shape == (500 * 21, 3)
+    assert [line.split()[0] for line in result.summary().splitlines()[2:5]] == list(result.names)
+    for names in ["a", "b"], ["a", "b", "a"], "abc":
+        with pytest.raises(ArgumentError, match="3 distinct names"):
+            en.run(normal, start, 10, seed=0, names=names)
+
+
+def test_the_effective_sample_size_predicts_the_error_of_the_mean(normal):
+    scores = []
+    for seed in range(40):
+        result = en.run(normal, ball(seed, 16, np.zeros(3), 1), 800, seed=seed, vectorized=True)
+        scores.extend(result.samples().mean(axis=0) ** 2 * result.effective_sample_size)
+    assert_mean(scores, 1, 0.7)
+
+
+@pytest.mark.parametrize("nsweeps", [1, 2, 9, 100])
+def test_a_short_run_warns(start, normal, nsweeps):
+    with pytest.warns(ReliabilityWarning, match="too short"):
+        result = en.run(normal, start, nsweeps, seed=0, move=en.StretchMove())
+    assert "too short" in result.summary()
+
+
+def test_a_stuck_walker_is_named(start, normal):
+    start[4] = 50
+    with pytest.warns(ReliabilityWarning) as caught:
+        result = en.run(lambda x: 9.0 if x[0] == 50 else normal(x), start, 400, seed=0)
+    assert any("stuck (IDs [4])" in str(warning.message) for warning in caught)
+    assert result.stuck_walkers.tolist() == [4]
+    assert np.isfinite(result.autocorrelation_time).all()
+
+
+def autoregression(seed, shape):
+    noise = np.random.default_rng(seed).normal(size=(shape[0] + 200, *shape[1:]))
+    return scipy.signal.lfilter([1], [1, -0.9], noise, axis=0)[200:]
+
+
+@pytest.mark.parametrize("shape", [(200_000,), (10_000, 32), (1000, 300)])
+def test_autocorrelation_time_of_an_autoregression(shape):
+    times = [en.autocorrelation_time(autoregression(seed, shape)) for seed in range(12)]
+    assert_mean(times, 19, 1.5)
+
+
+def test_autocorrelation_time_ignores_units_and_is_never_nan():
+    series = autoregression(0, (5000, 8, 1))
+    times = en.autocorrelation_time(series * [1, 1e-200, 1e200, 1, 0] + [0, 0, 0, 1e8, 0.1])
+    np.testing.assert_allclose(times, [times[0]] * 4 + [np.inf], rtol=1e-5)
+    with pytest.raises(ArgumentError, match="finite"):
+        en.autocorrelation_time([1, np.nan, 2, 3])
+
+
+def test_walkers_in_separate_modes_are_not_trusted():
+    chain = np.random.default_rng(0).normal(size=(2000, 8, 2))
+    assert not en.diagnose(chain).problems
+    chain[:, :4, 1] += 5
+    assert "too short" in en.diagnose(chain).problems[0]

@@ -1,0 +1,95 @@
+"""ensemble beside emcee: speed, effective samples, saving, threads and start-up."""
+
+import subprocess
+import sys
+import time
+from itertools import product
+
+import numpy as np
+from harness import print_table, run_worker, verdict
+from scipy.stats import gmean
+
+MOVES = "stretch", "DE", "snooker", "Gaussian"
+SPEED_TARGETS = {"batched": 15, "scalar": 4, "Numba": 40}
+WALKERS = 32, 256, 4096
+THREAD_TARGETS = {
+    "costly, Numba": 1.7,
+    "costly, Python releasing the GIL": 1.7,
+    "cheap, Python": 1 / 1.1,
+    "cheap, Numba": 1 / 1.1,
+}
+FIRST_SAMPLE = """
+import numpy, ensemble
+start = numpy.random.default_rng(0).normal(size=(32, 10))
+ensemble.sample(ensemble.initialize(0, lambda x: -x @ x, start), 1)
+"""
+
+
+def measure(name, cases):
+    return np.array(run_worker("worker_ensemble.py", [name, list(cases)]))
+
+
+def speed(quick):
+    cases = product(MOVES, SPEED_TARGETS, WALKERS, [2**18 if quick else 2**21])
+    rates = measure("throughput", cases).reshape(len(MOVES), len(SPEED_TARGETS), len(WALKERS), 4)
+    ratios = rates[..., 1:] / rates[..., :1]
+    rows = []
+    for column, (density, target) in enumerate(SPEED_TARGETS.items()):
+        for move, ratio, rate in zip(MOVES, ratios[:, column], rates[:, column], strict=True):
+            sizes = " / ".join(f"{value:.3g}" for value in ratio[:, 0])
+            rows.append([density, move, gmean(rate[:, 1]) / 1e6, sizes, *gmean(ratio)])
+        overall = gmean(ratios[:, column], axis=(0, 1))
+        rows.append([density, "all four", "", "", *(verdict(value, target) for value in overall)])
+    header = "density", "move", "million/s", "sample at 32 / 256 / 4,096", "sample", "step", "run"
+    print_table("Walker updates a second, over emcee's (geometric means)", header, rows)
+
+
+def efficiency(quick):
+    seeds, nsweeps = (1, 3_000) if quick else (3, 10_000)
+    required = list(product(["Gaussian 10", "banana", "regression"], [32, 64]))
+    others = [] if quick else [("Student t", 64), ("Gaussian 30", 128)]
+    cases = [(*case, nsweeps, seed) for case in required for seed in range(seeds)]
+    rates = measure("efficiency", cases + [(*case, nsweeps, 0) for case in others])
+    rates = np.r_[gmean(rates[: len(cases)].reshape(-1, seeds, 3), axis=1), rates[len(cases) :]]
+    ratios = rates[:, :1] / rates[:, 1:]
+    rows = [
+        [*case, *row] for case, row in zip(required + others, np.c_[rates, ratios], strict=True)
+    ]
+    for first, nwalkers in enumerate((32, 64)):
+        stretch, differential = gmean(ratios[first : len(required) : 2])
+        rows.append(
+            ["first three", nwalkers, *[""] * 3, verdict(stretch, 5), verdict(differential, 2)]
+        )
+    header = "target", "walkers", "run", "emcee", "emcee DE", "over emcee", "over its DE"
+    print_table("Effective samples in 1,000 density calls", header, rows)
+
+
+def overheads(quick):
+    cases = [[10_000 if quick else 60_000]]
+    ((ours, theirs),) = measure("saving", cases)
+    rows = [
+        [
+            "time with saving over without",
+            f"{ours:.3g} ({'meets' if ours < 1.2 else 'MISSES'} 1.2)",
+        ],
+        ["the same for emcee", theirs],
+    ]
+    gains = measure("threads", [[density] for density in THREAD_TARGETS])
+    for (density, target), gain in zip(THREAD_TARGETS.items(), gains, strict=True):
+        rows.append([f"threads over serial: {density}", verdict(gain, round(target, 2))])
+    times = []
+    for _ in range(3):
+        started = time.perf_counter()
+        subprocess.run([sys.executable, "-c", FIRST_SAMPLE], check=True)
+        times.append(time.perf_counter() - started)
+    seconds = float(np.median(times))
+    rows.append(
+        ["seconds to first sample", f"{seconds:.3g} ({'meets' if seconds < 2 else 'MISSES'} 2)"]
+    )
+    print_table("Saving, threads and start-up", ("measure", "figure"), rows)
+
+
+def main(quick):
+    speed(quick)
+    efficiency(quick)
+    overheads(quick)
