@@ -17,7 +17,7 @@ def loglik(density, move=lambda key, state: state):
 
 def test_new_closures_over_new_arrays_do_not_compile(compilations):
     def run(table):
-        return loglik(lambda y, x: jnp.logaddexp(table[0] * x, -jnp.inf) + table[1])
+        return loglik(lambda y, x: jnp.logaddexp(jnp.sum(x * table), -jnp.inf))
 
     assert run(np.array([1.0, 2])) == pytest.approx(6)
     assert compilations

@@ -169,8 +169,12 @@ def test_a_diffuse_seasonal_model_agrees_with_statsmodels():
     noise, design = np.diag([1, 0.01, 0.1] + [0] * 10), [[1, 0, 1] + [0] * 10]
     model = plain_model(transition, noise, design, 0.5, series)
     result, expected = smcx.kalman_smoother(**model, diffuse=True), by_statsmodels(model, 13)
-    for name in ("log_evidence_increments", "filtered_means", "smoothed_covariances"):
+    for name in ("log_evidence_increments", "smoothed_means", "smoothed_covariances"):
         assert_allclose(getattr(result, name), expected[name], atol=1e-8, err_msg=name)
+    is_known = np.isfinite(np.einsum("tii->ti", result.filtered_covariances))
+    assert_allclose(
+        result.filtered_means[is_known], expected["filtered_means"][is_known], atol=1e-8
+    )
     assert np.isinf(result.filtered_covariances[12]).any()
     assert np.isfinite(result.filtered_covariances[26:]).all()
 

@@ -146,7 +146,7 @@ def test_pytree_states_follow_their_ancestors_when_the_criterion_says():
 
 def test_the_criterion_sees_first_stage_weights_and_the_numeric_rule_is_strict():
     def ancestors(look_ahead, threshold):
-        model = lambda key, n: jnp.arange(4.0), lambda key, x: x, lambda y, x: 0.0, look_ahead  # noqa: E731
+        model = lambda key, n: jnp.arange(4.0), lambda key, x: x, lambda y, x: 0.0, look_ahead
         options = {
             "resampling_threshold": threshold,
             "resampling_fn": lambda k, w, n: jnp.full(n, w.argmax()),
@@ -186,7 +186,7 @@ def test_a_poisson_transition():
     def move(key, state):
         return jr.poisson(key, 3.0).astype(float)
 
-    model = lambda key, n: jnp.full(n, 3.0), move, lambda y, x: poisson.logpmf(y, x + 1)  # noqa: E731
+    model = lambda key, n: jnp.full(n, 3.0), move, lambda y, x: poisson.logpmf(y, x + 1)
     result = smcx.bootstrap_filter(KEY, *model, [np.nan, 2], 20_000)
     counts = np.arange(40)
     terms, chances = scipy.stats.poisson.pmf(2, counts + 1), scipy.stats.poisson.pmf(counts, 3)

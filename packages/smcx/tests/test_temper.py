@@ -31,7 +31,7 @@ def agrees(estimates, exact, precision):
 
 def test_a_cauchy_prior_and_no_second_compilation(compilations):
     def run(seed):
-        model = lambda key, n: jr.cauchy(key, (n,)), cauchy.logpdf, lambda x: norm.logpdf(2, x, 0.5)  # noqa: E731
+        model = lambda key, n: jr.cauchy(key, (n,)), cauchy.logpdf, lambda x: norm.logpdf(2, x, 0.5)
         return smcx.temper(jr.key(seed), *model, 2000)
 
     first = run(0)

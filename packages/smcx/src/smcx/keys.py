@@ -18,6 +18,7 @@ from smcx.staging import Callback, PyTree, stage
 
 WORDS = jax.ShapeDtypeStruct((2,), jnp.uint32)
 _FAST = "philox4x32"
+_PURPOSE_STRIDES = 0x6A09E667, 0xBB67AE85
 
 
 def as_key(key: Any) -> jax.Array:
@@ -45,8 +46,13 @@ def wrap(words: jax.Array) -> jax.Array:
 
 
 def derive(words: jax.Array, index: Any) -> jax.Array:
-    """Independent words for one time step or one purpose."""
+    """Independent words for one time step."""
     return jax.random.key_data(jax.random.fold_in(wrap(words), index))
+
+
+def branch(words: jax.Array, purpose: int) -> jax.Array:
+    """Other words for each of a few purposes. `for_particles` says why no hash is needed."""
+    return words ^ jnp.array([(purpose + 1) * odd % 2**32 for odd in _PURPOSE_STRIDES], jnp.uint32)
 
 
 def for_particles(words: jax.Array, count: int) -> jax.Array:
@@ -55,8 +61,8 @@ def for_particles(words: jax.Array, count: int) -> jax.Array:
     A counter-based generator gives independent streams for any distinct keys, so consecutive ones
     serve, and save the hash that `jax.random.split` would spend on each particle.
     """
-    offsets = jax.lax.broadcasted_iota(jnp.uint32, (count, 2), 0)
-    return words[None] + offsets * jax.lax.broadcasted_iota(jnp.uint32, (count, 2), 1)
+    lows = words[1] + jnp.arange(count, dtype=jnp.uint32)
+    return jnp.stack([jnp.full(count, words[0]), lows], axis=1)
 
 
 def stage_sampler(

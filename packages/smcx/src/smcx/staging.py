@@ -19,6 +19,7 @@ from jax.extend import core
 
 from sequince.arguments import require_callable
 from sequince.errors import ArgumentError
+from smcx.normals import with_fast_normals
 
 PyTree: TypeAlias = Any
 P = ParamSpec("P")
@@ -27,7 +28,7 @@ R = TypeVar("R")
 # These are new objects in every trace, and matter only to derivatives.
 _DERIVATIVE_RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
 
-with jax.ensure_compile_time_eval():
+with jax.core.eval_context():
     _UNTRANSFORMED = core.get_opaque_trace_state()
 
 
@@ -58,8 +59,8 @@ class Callback:
         return self.program.output
 
     def __call__(self, *arguments: PyTree) -> PyTree:
-        flat = jax.tree.leaves(arguments)
-        results = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *flat)
+        jaxpr = with_fast_normals(self.program.jaxpr)
+        results = jax.core.eval_jaxpr(jaxpr, self.constants, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(self.output), results)
 
 

@@ -238,7 +238,7 @@ def _over_cloud(density: Callback, particles: Array) -> Array:
 @compiled()
 def _start(key: Array, initial: Callback) -> tuple[Array, Array]:
     words = keys.root(key)
-    return initial(keys.derive(words, 0)), keys.wrap(keys.derive(words, 1))
+    return initial(keys.branch(words, 0)), keys.wrap(keys.branch(words, 1))
 
 
 def _aimed_at(target: Any, state: ParticleState, context: StepContext, *rest: Any) -> Any:
@@ -246,12 +246,18 @@ def _aimed_at(target: Any, state: ParticleState, context: StepContext, *rest: An
     return state.replace(cache_owner=target), context.replace(target=target), *rest
 
 
-def _iterate(recipe: _Recipe, *run: Any) -> StepResult:
+def _stage_iteration(recipe: _Recipe, *run: Any) -> Callback:
     smc, target, _ = recipe.build()
-    return _aimed_at(None, *smc.functional_iteration(*_aimed_at(target, *run)))
+
+    def iterate(*run: Any) -> StepResult:
+        return _aimed_at(None, *smc.functional_iteration(*_aimed_at(target, *run)))
+
+    return stage("mutation", iterate, *run)
 
 
-_iterate_compiled = compiled()(_iterate)
+@compiled()
+def _iterate(recipe: _Recipe, *run: Any) -> StepResult:
+    return _stage_iteration(recipe, *run)(*run)
 
 
 @compiled()
@@ -268,14 +274,14 @@ def _run(recipe: _Recipe, particles: Array, key: Array) -> SMCResult:
                 step.validate_functional_configuration(smc.config, state)
     except ConfigurationError:
         return smc.run(state, rng=key, metadata=metadata)
-    iterate = partial(_iterate_compiled, recipe) if isinstance(recipe.mutation, str) else None
+    iterate = partial(_iterate, recipe) if isinstance(recipe.mutation, str) else None
 
     def iteration(*given: Any) -> StepResult:
         nonlocal iterate
         run = _aimed_at(None, *given)
         if iterate is None:
             # A step object can hold any code and data, so it is traced afresh like a callback.
-            iterate = partial(_call, stage("mutation", partial(_iterate, recipe), *run))
+            iterate = partial(_call, _stage_iteration(recipe, *run))
         return _aimed_at(target, *iterate(*run))
 
     return smc.run_functional(state, random_state=key, metadata=metadata, iteration=iteration)[0]

@@ -122,15 +122,14 @@ def eliminate(factor: Factor, errors: Array, active: Array) -> Elimination:
     """
     columns = jnp.arange(factor.loadings.shape[1])
 
-    def regress(carry: tuple[Array, Array], pivot: tuple[Array, Array]) -> tuple[Any, Any]:
-        (loadings, errors), (index, is_active) = carry, pivot
+    def row(matrix: Array, index: Array, axis: int = 0) -> Array:
+        return lax.dynamic_index_in_dim(matrix, index, axis, False, allow_negative_indices=False)
 
-        def of_pivot(matrix: Array) -> Array:
-            return lax.dynamic_index_in_dim(matrix, index, 1, False, allow_negative_indices=False)
-
-        own, error = of_pivot(loadings), of_pivot(errors)
-        covariances = product(factor.variances * own[None], loadings)
-        variance = of_pivot(covariances)
+    def regress(carry: tuple[Array, ...], pivot: tuple[Array, Array]) -> tuple[Any, Any]:
+        # Carrying the pivot's row apart from the matrix lets XLA update the matrix in place.
+        (rest, own, errors), (index, is_active) = carry, pivot
+        covariances = jnp.stack([product(rest, order * own) for order in factor.variances])
+        variance, error = row(covariances, index, 1), row(errors, index, 1)
         used = is_active & ~(jnp.abs(variance) <= error * error)
         if len(used) == 2:
             used = jnp.stack([used[0] & ~used[1], used[1]])
@@ -141,12 +140,14 @@ def eliminate(factor: Factor, errors: Array, active: Array) -> Elimination:
             inherited = jnp.abs(lax.stop_gradient(slopes[1])) * error[1]
             errors = jnp.stack([errors[0], jnp.maximum(errors[1], inherited)])
         slopes = slopes.sum(axis=0)
-        return (loadings - own[:, None] * slopes[None], errors), (slopes, zeroed(variance, ~used))
+        rest -= slopes[:, None] * own[None]
+        return (rest, row(rest, index + 1), errors), (slopes, zeroed(variance, ~used))
 
+    start = factor.loadings.T, factor.loadings[:, 0], errors
     pivots = jnp.arange(len(active)), active
-    (rest, errors), (slopes, variances) = lax.scan(regress, (factor.loadings, errors), pivots)
+    (rest, _, errors), (slopes, variances) = lax.scan(regress, start, pivots)
     loadings = slopes + jnp.eye(*slopes.shape, dtype=slopes.dtype)
-    return Elimination(Factor(loadings, variances.T), rest, errors)
+    return Elimination(Factor(loadings, variances.T), rest.T, errors)
 
 
 def resolution(like: Array) -> Array:

@@ -5,7 +5,6 @@ XLA dispatches each operation of a loop body separately, which costs more than t
 but only if the loop calls none of its matrix libraries. `product` keeps small work out of them.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +14,8 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from smcx.data import Array
 
-LARGEST_FUSED = 16
-"""The most states, and the most emissions, that `as_one_kernel` is safe for."""
+LARGEST_FUSED = 40
+"""The most states, and the most emissions, for which one kernel beats the libraries."""
 
 SHORTEST_FUSED = 8
 """XLA aborts on a kernel with an unused argument, which unrolling a short loop can leave."""
@@ -28,29 +27,30 @@ _LIBRARY_REDUCTION = 4096
 _CAN_FUSE = jax.__version_info__ < (0, 13)
 
 
+_is_fusing = jax.make_user_context(False)
+
+
 def product(left: Array, right: Array) -> Array:
-    """`left @ right` for a matrix on the right, at full precision on every device."""
-    rows, columns = left.size // left.shape[-1], right.shape[1]
-    if min(rows, columns) > LARGEST_FUSED or rows * columns >= _LIBRARY_REDUCTION:
-        return jnp.matmul(left, right, precision="highest")
-    if max(rows, columns) > 3 * LARGEST_FUSED or len(right) > 4 * LARGEST_FUSED:
-        return jnp.matmul(left, right, precision="highest")
-    terms = left[..., None] * jnp.expand_dims(right, range(left.ndim - 1))
-    chunk = (_LIBRARY_REDUCTION - 1) // (rows * columns)
-    sums = [terms[..., i : i + chunk, :].sum(axis=-2) for i in range(0, len(right), chunk)]
-    return functools.reduce(jnp.add, sums)
+    """`left @ right` for vectors and matrices, at full precision on every device."""
+    rows, columns = left.size // len(right), right.size // len(right)
+    is_small = left.size * columns < _LIBRARY_REDUCTION
+    # Under vmap a vector becomes a tall matrix, which is the libraries' best case.
+    if right.ndim == 2 and is_small and (left.ndim == 2 or len(right) == 1 or _is_fusing.value):
+        return (left[..., None] * jnp.expand_dims(right, range(left.ndim - 1))).sum(axis=-2)
+    if right.ndim == 1 and left.size < 64:
+        return (left * right[None]).sum(axis=1)
+    if _is_fusing.value and min(rows, columns) > 1:
+        return jax.lax.map(lambda row: jnp.matmul(row, right, precision="highest"), left)
+    return jnp.matmul(left, right, precision="highest")
 
 
 def as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function`, which must be neither batched nor differentiated afterwards."""
-    staged = jax.jit(function)
-    if not _CAN_FUSE:
-        return staged(*arguments)
+    if not _CAN_FUSE or jax.default_backend() != "cpu":
+        return function(*arguments)
 
-    def fused(*arguments: Any) -> Any:
-        # Tagging one result tags the call that made it.
-        (first, *others), structure = jax.tree.flatten(staged(*arguments))
-        first = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
-        return jax.tree.unflatten(structure, [first, *others])
-
-    return jax.lax.platform_dependent(*arguments, cpu=fused, default=staged)
+    with _is_fusing(True):
+        (first, *others), structure = jax.tree.flatten(jax.jit(function)(*arguments))
+    # Tagging one result tags the call that made it.
+    first = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
+    return jax.tree.unflatten(structure, [first, *others])

@@ -220,7 +220,7 @@ def _filter(
             observed, subtract(jnp.where(observed, emission, expected), expected), 0
         )
         update = condition(state, spread, observed)
-        mean, increment = correct(update, predicted, residual, size)
+        mean, increment = correct(update, predicted, residual, lambda: size)
         # A state that has turned NaN at a missing emission must not go unnoticed.
         increment = jnp.where(jnp.isfinite(mean).all(), increment, jnp.nan)
         moments = predicted, update.predicted_covariance, mean, update.filtered_covariance

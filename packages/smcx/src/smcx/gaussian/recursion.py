@@ -16,7 +16,7 @@ from smcx.data import Array
 from smcx.gaussian import update as gaussian
 from smcx.gaussian.factors import Factor
 from smcx.gaussian.kernel import LARGEST_FUSED, SHORTEST_FUSED, as_one_kernel, product
-from smcx.gaussian.update import Spread, Update
+from smcx.gaussian.update import Spread, Trail, Update
 
 
 class Matrices(NamedTuple):
@@ -111,16 +111,6 @@ def _update(
     return gaussian.condition(state, emission, observed, link=link)
 
 
-def _is_steady(before: Factor, after: Factor) -> Array:
-    """Whether a step changed the factor by no more than its own rounding error."""
-    tolerance = 4 * float(jnp.finfo(after.loadings.dtype).eps)
-    moved = Factor(after.loadings - before.loadings, after.variances).deviations()
-    change = jnp.abs(after.variances - before.variances)
-    return jnp.all(
-        (change <= tolerance * after.variances) & (moved <= tolerance * after.deviations())
-    )
-
-
 def _recur(
     prior: Factor,
     matrices: Matrices,
@@ -143,24 +133,26 @@ def _recur(
 
         def recompute(last: Update) -> tuple[Update, Array]:
             update = _update(last.filtered, model, seen, time == 0, link=smooth)
-            return update, reuse and (time > 0) & _is_steady(last.filtered, update.filtered)
+            return update, reuse and (time > 0) & gaussian.is_steady(last.filtered, update.filtered)
 
         if reuse:
             is_same = is_steady & jnp.all(seen == seen_last)
             update, is_steady = lax.cond(is_same, lambda last: (last, True), recompute, last)
         else:
-            update, _ = recompute(last)
+            update, is_same = recompute(last)[0], None
         predicted = jnp.where(time == 0, mean, product(mean, model.transition.T))
         predicted = predicted if row.drift is None else predicted + row.drift
         target = row.emissions if row.offsets is None else row.emissions - row.offsets
         residual = jnp.where(seen, target - product(predicted, model.observation.T), 0)
-        size = jnp.abs(row.emissions) + product(jnp.abs(predicted), jnp.abs(model.observation).T)
-        mean, increment = gaussian.correct(update, predicted, residual, size)
+
+        def magnitude() -> Array:
+            return jnp.abs(row.emissions) + product(
+                jnp.abs(predicted), jnp.abs(model.observation).T
+            )
+
+        mean, increment = gaussian.correct(update, predicted, residual, magnitude)
         moments = predicted, update.predicted_covariance, mean, update.filtered_covariance
-        backward = update.link and (
-            update.filtered,
-            update.link._replace(gain=product(residual, update.link.gain)),
-        )
+        backward = update.link and (Trail.of(update, update.link, residual), is_same)
         return (mean, update, is_steady, seen), (moments, increment, backward)
 
     first = at({index: leaf[0] for index, leaf in varying.items()})
@@ -169,5 +161,5 @@ def _recur(
     start = mean, blank._replace(filtered=prior), jnp.asarray(False), observed[0]
     entries = jnp.arange(len(observed)), varying, observed, vectors
     _, (moments, increments, backward) = lax.scan(step, start, entries)
-    smoothed = gaussian.smooth(moments[2], *backward) if smooth else ()
+    smoothed = gaussian.smooth(moments[2], *backward, in_place=reuse) if smooth else ()
     return *moments, *smoothed, increments

@@ -64,8 +64,8 @@ class FeynmanKac(NamedTuple):
     def advance(
         self, words: Array, now: Observation, before: Progress
     ) -> tuple[None, ParticleFilterRecord]:
-        ancestors, parents, scores = self._select(keys.derive(words, 0), now, before)
-        particles, log_ratios = self.model.move(keys.derive(words, 1), now, parents, before.record)
+        ancestors, parents, scores = self._select(keys.branch(words, 0), now, before)
+        particles, log_ratios = self.model.move(keys.branch(words, 1), now, parents, before.record)
         gains = _unless_missing(now, self.model.log_likelihood(now, particles))
         if log_ratios is not None:
             gains += log_ratios.astype(gains.dtype)

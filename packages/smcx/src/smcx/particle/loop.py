@@ -136,7 +136,8 @@ def _scan(
     *,
     store_history: bool,
 ) -> ParticleFilterPosterior:
-    words, observations = keys.root(key), _observations(emissions, inputs)
+    observations = _observations(emissions, inputs)
+    words = jax.vmap(keys.derive, (None, 0))(keys.root(key), observations.time)
 
     def kept(progress: Progress) -> PyTree:
         record = progress.record
@@ -145,7 +146,7 @@ def _scan(
         return record[:3] if store_history else None, ess, increment, summary and summary(record)
 
     def step(carry: tuple[Progress, PyTree], now: Observation) -> tuple[Any, None]:
-        progress = _progress(*kernel.advance(keys.derive(words, now.time), now, carry[0]))
+        progress = _progress(*kernel.advance(words[now.time], now, carry[0]))
 
         def write(rows: Array, row: Array) -> Array:
             return lax.dynamic_update_index_in_dim(
@@ -155,7 +156,7 @@ def _scan(
         return (progress, jax.tree.map(write, carry[1], kept(progress))), None
 
     first = jax.tree.map(lambda rows: rows[0], observations)
-    progress = _progress(*kernel.start(keys.derive(words, 0), first))
+    progress = _progress(*kernel.start(words[0], first))
     # Writing into whole histories saves the copy that joining time zero to the rest would make.
     history = jax.tree.map(lambda row: lax.broadcast(row, (len(emissions),)), kept(progress))
     later = jax.tree.map(lambda rows: rows[1:], observations)

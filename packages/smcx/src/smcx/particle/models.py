@@ -67,7 +67,7 @@ class Guided(NamedTuple):
     ) -> tuple[PyTree, Array]:
         def takes_gaps() -> Array:
             parent = jax.tree.map(lambda leaf: leaf[0], parents)
-            trial = self.proposal_sampler(keys.derive(words, 0), parent, now.emission, now.input)
+            trial = self.proposal_sampler(keys.branch(words, 2), parent, now.emission, now.input)
             return jnp.isfinite(self.log_proposal(now.emission, trial, parent, now.input))
 
         # There is no transition to sample at a gap. A proposal that cannot take NaN is aimed at a
@@ -101,9 +101,9 @@ class LiuWest(NamedTuple):
     shrinkage: Array
 
     def initial(self, words: Array, now: Observation) -> PyTree:
-        params = self.param_sampler(keys.derive(words, 0))
+        params = self.param_sampler(keys.branch(words, 2))
         return StateAndParams(
-            self.initial_sampler(keys.derive(words, 1), params, now.input), params
+            self.initial_sampler(keys.branch(words, 3), params, now.input), params
         )
 
     def _kernel(self, params: Array, previous: ParticleFilterRecord) -> tuple[Array, Array]:
@@ -124,10 +124,10 @@ class LiuWest(NamedTuple):
         self, words: Array, now: Observation, parents: PyTree, previous: ParticleFilterRecord
     ) -> tuple[PyTree, Array]:
         centres, covariance = self._kernel(parents.params, previous)
-        noise = jax.random.normal(keys.wrap(keys.derive(words, 0)), centres.shape, centres.dtype)
+        noise = jax.random.normal(keys.wrap(keys.branch(words, 2)), centres.shape, centres.dtype)
         params = centres + jnp.sqrt(1 - self.shrinkage**2) * (noise @ cholesky(covariance).T)
         clouds = parents.state, params
-        state = _sample(self.transition_sampler, keys.derive(words, 1), clouds, now.input)
+        state = _sample(self.transition_sampler, keys.branch(words, 3), clouds, now.input)
         return StateAndParams(state, params), None
 
     def log_likelihood(self, now: Observation, particles: PyTree) -> Array:

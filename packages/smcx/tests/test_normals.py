@@ -1,0 +1,56 @@
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+import pytest
+import scipy.stats
+from numpy.testing import assert_allclose, assert_array_equal
+
+import smcx
+from smcx import normals
+
+
+def draws(move, shape, dtype, count, length=2):
+    """What `move` draws for each time after the first, particle and coordinate."""
+    model = lambda key, n: jnp.zeros((n, *shape), dtype), move, lambda y, x: 0.0
+    result = smcx.bootstrap_filter(0, *model, np.zeros(length), count)
+    return np.array(result.filtered_particles[1:], float)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("count", [200_000, pytest.param(3_000_000, marks=pytest.mark.slow)])
+def test_draws_are_normal_and_independent(x64, dtype, count):
+    values = draws(lambda key, x: jr.normal(key, (3,), dtype), (3,), dtype, count, 3)
+    assert scipy.stats.kstest(values.ravel(), "norm").pvalue > 1e-4
+    expected = values.size * 2 * scipy.stats.norm.sf(3.5)
+    assert abs(np.sum(abs(values) > 3.5) - expected) < 4 * expected**0.5
+    neighbours = values.reshape(2, count // 2, 6).transpose(0, 2, 1).reshape(12, -1)
+    correlations = np.corrcoef(np.vstack([neighbours, neighbours**2]))
+    assert_allclose(correlations, np.eye(24), atol=5 * (2 / count) ** 0.5 * 2.3)
+    assert_allclose(correlations[:12, :12], np.eye(12), atol=4 * (2 / count) ** 0.5)
+
+
+def test_the_fast_draw_is_in_use_and_depends_on_its_key_alone():
+    def move(key, state):
+        twice = jax.lax.cond(state[0, 0] == 0, lambda: jr.normal(key, (2,)), lambda: state[0])
+        return jnp.stack([jr.normal(key, (2,)), twice, normals.normal(key, (2,), jnp.float32)])
+
+    values = draws(move, (3, 2), "float32", 10)
+    assert_allclose(values, np.repeat(values[:, :, :1], 3, axis=2), rtol=1e-5)
+
+
+def test_a_function_of_the_same_name_is_left_alone():
+    @jax.jit
+    def _normal(key):
+        return 7 + 0 * jr.uniform(key)
+
+    assert_array_equal(draws(lambda key, x: _normal(key), (), "float32", 4), 7)
+
+
+def test_the_logarithm_and_the_sine_are_accurate(x64):
+    values = np.geomspace(2.0**-43, 1 - 2.0**-43, 10_001)
+    assert_allclose(normals._log(values), np.log(values), rtol=1e-14)
+    fractions = np.linspace(0, 1, 1001)
+    assert_allclose(
+        normals._box_muller(-0.5, fractions, 10), -np.cos(np.pi * fractions), atol=2e-15
+    )
