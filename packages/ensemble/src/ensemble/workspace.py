@@ -90,7 +90,7 @@ def allocate_workspace(
         order=zeros(nwalkers, dtype=np.uint32),
         proposals=zeros(group, ndim, dtype=positions.dtype),
         log_hastings=zeros(group),
-        words=zeros(group, 4, dtype=np.uint64),
+        words=zeros((fit_size + 5) // 4, group, 4, dtype=np.uint64),
         valid=zeros(group, dtype=bool),
         values=zeros(group),
         proposal_blobs=zeros(group, blob_size),

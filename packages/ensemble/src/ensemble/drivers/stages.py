@@ -6,9 +6,12 @@ a launch on the device. `row` is the move's row of the table, on the host.
 
 from typing import Any
 
+import numpy as np
+
 from ensemble.kernels.fit import add_chunks, factorize, sum_chunk
 from ensemble.kernels.sweep import (
     FITTED,
+    FREEDOM,
     INFLATION,
     KIND,
     NUM_GROUPS,
@@ -19,7 +22,8 @@ from ensemble.kernels.sweep import (
     deal,
     decide,
     draw,
-    draw_noise,
+    draw_gamma,
+    draw_normals,
     propose,
 )
 from ensemble.workspace import Workspace
@@ -40,14 +44,14 @@ def deal_groups(launch: Any, work: Workspace, move: int) -> None:
 
 
 def propose_group(launch: Any, work: Workspace, row: Array, start: int, stop: int) -> None:
-    walkers = work.stream, work.order, work.walker_ids
-    launch(draw, stop - start, (start, *walkers, work.words))
+    size, walkers = stop - start, (start, work.stream, work.order, work.walker_ids)
+    for block in range(len(work.words) if row[KIND] == FITTED else 1):
+        launch(draw, size, (block, *walkers, work.words))
     if row[KIND] == FITTED:
-        launch(
-            draw_noise,
-            stop - start,
-            (start, row[SETTINGS + 1], *walkers, work.noise, work.log_hastings),
-        )
+        launch(draw_normals, size, (work.words, work.noise))
+        shape = (row[FREEDOM] + work.positions.shape[1]) / 2
+        if np.isfinite(shape):
+            launch(draw_gamma, size, (len(work.words), shape, *walkers, work.log_hastings))
         order, positions, moments, fit = work.order, work.positions, work.moments, work.fit
         ndim, shrinkage, inflation = positions.shape[1], row[SHRINKAGE], row[INFLATION]
         launch(sum_chunk, len(moments), (start, stop, order, positions, moments))
@@ -71,7 +75,7 @@ def propose_group(launch: Any, work: Workspace, row: Array, start: int, stop: in
         work.values,
         work.status,
     )
-    launch(propose, stop - start, arguments)
+    launch(propose, size, arguments)
 
 
 def accept_group(launch: Any, work: Workspace, start: int, stop: int) -> None:

@@ -28,7 +28,7 @@ from sequince.kernels.random import (
 STRETCH, DIFFERENTIAL, SNOOKER, FITTED, CUSTOM = range(5)
 # Columns of the table of moves. A move's own settings start at SETTINGS.
 KIND, NUM_GROUPS, THRESHOLD, SETTINGS, NUM_COLUMNS = 0, 1, 2, 3, 7
-SHRINKAGE, INFLATION = SETTINGS + 2, SETTINGS + 3
+FREEDOM, SHRINKAGE, INFLATION = SETTINGS + 1, SETTINGS + 2, SETTINGS + 3
 # Entries of the status array.
 SWEEP, MOVE, START, STOP, INVALID, FAULT, HALTED, NUM_STATUS = range(8)
 
@@ -85,37 +85,37 @@ def deal(slot: int, column_bits: int, keys: Array, by_id: Array, order: Array) -
 
 
 def draw(
-    item: int, start: int, stream: Array, order: Array, walker_ids: Array, words: Array
+    item: int, block: int, start: int, stream: Array, order: Array, walker_ids: Array, words: Array
 ) -> None:
-    """Each walker's first block. As a stage of its own, a CPU overlaps several of these."""
-    w0, w1, w2, w3 = random_words(
-        stream, lane_of(WALKER_PURPOSE, walker_ids[order[start + item]]), 0
-    )
-    words[item, 0], words[item, 1], words[item, 2], words[item, 3] = w0, w1, w2, w3
+    """One block for each walker. As a stage of its own, a CPU overlaps several of these."""
+    lane = lane_of(WALKER_PURPOSE, walker_ids[order[start + item]])
+    w0, w1, w2, w3 = random_words(stream, lane, block)
+    row = words[block, item]
+    row[0], row[1], row[2], row[3] = w0, w1, w2, w3
 
 
-def draw_noise(
+def draw_normals(item: int, words: Array, noise: Array) -> None:
+    """A pair of normals from each pair of words but the first, which decides acceptance."""
+    ndim = int(noise.shape[2])
+    for pair in range((ndim + 1) >> 1):
+        block, column = (pair + 1) >> 1, ((pair + 1) & 1) << 1
+        first, second = normal_pair(words[block, item, column], words[block, item, column + 1])
+        noise[item, 0, min(2 * pair + 1, ndim - 1)], noise[item, 0, 2 * pair] = second, first
+
+
+def draw_gamma(
     item: int,
+    block: int,
+    shape: float,
     start: int,
-    freedom: float,
     stream: Array,
     order: Array,
     walker_ids: Array,
-    noise: Array,
     log_hastings: Array,
 ) -> None:
-    """A fitted move's normals, and its gamma variate, which waits in `log_hastings`."""
+    """A Student t's gamma variate, which waits in `log_hastings` for the proposal."""
     lane = lane_of(WALKER_PURPOSE, walker_ids[order[start + item]])
-    ndim = int(noise.shape[2])
-    normals = noise[item, 0]
-    for block in range((ndim + 3) >> 2):
-        w0, w1, w2, w3 = random_words(stream, lane, block + 1)
-        for axis in range(4 * block, min(4 * block + 4, ndim), 2):
-            first, second = normal_pair(w0, w1)
-            normals[min(axis + 1, ndim - 1)], normals[axis] = second, first
-            w0, w1 = w2, w3
-    if freedom < np.inf:
-        log_hastings[item] = gamma(stream, lane, 2 + (ndim >> 2), 0.5 * (freedom + ndim))
+    log_hastings[item] = gamma(stream, lane, block, shape)
 
 
 def propose(
@@ -139,7 +139,7 @@ def propose(
     """Write the proposal of the group's `item`th walker, and whether the density may see it."""
     walker = order[start + item]
     x, y = positions[walker], proposals[item]
-    w1, w2, w3 = words[item, 1], words[item, 2], words[item, 3]
+    w1, w2, w3 = words[0, item, 1], words[0, item, 2], words[0, item, 3]
     size = np.int64(len(order))
     others = size - (stop - start)
     term = log_hastings[item]  # A custom move has written its own.
@@ -215,7 +215,7 @@ def decide(
     elif value > -np.inf:
         # The difference comes first: added to a density of -1e18, the Hastings term would vanish.
         probability = min(np.exp((value - logdensities[walker]) + log_hastings[item]), 1.0)
-    accepted[walker] = uniform(words[item, 0]) < probability
+    accepted[walker] = uniform(words[0, item, 0]) < probability
     acceptance_probabilities[walker] = probability
     candidate_logdensities[walker] = value
 

@@ -140,8 +140,8 @@ def gamma(stream: Array, lane: Word, block: int, shape: float) -> Any:
 
 
 def _scramble(value: Word, key: Word) -> Word:
-    mixed = (value ^ key) * _PHILOX_M0
-    return (mixed ^ (mixed >> _HALF)) * _PHILOX_M1
+    mixed = value * _PHILOX_M0 + key
+    return mixed * (mixed >> _HALF)
 
 
 def permute(index: int, size: int, column_bits: int, k0: Word, k1: Word, k2: Word, k3: Word) -> Any:
