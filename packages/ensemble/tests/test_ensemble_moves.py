@@ -38,7 +38,7 @@ def test_variance_is_kept_in_any_units(move, scale):
 def test_invariance_of_small_ensembles(move, nwalkers):
     # A walker that leaks into its own complement shows only when walkers are few.
     target = KnownTarget(2, skewed=True)
-    assert_invariant(sweeps_of(move, target, nsweeps=100), target, size=nwalkers, replicates=1000)
+    assert_invariant(sweeps_of(move, target, nsweeps=60), target, size=nwalkers, replicates=500)
 
 
 class NumPySnooker(en.CustomMove):

@@ -115,6 +115,13 @@ def test_a_short_run_warns(start, normal, nsweeps):
     assert "too short" in result.summary()
 
 
+def test_a_run_that_is_still_on_its_way_warns():
+    target = KnownTarget(10, correlation=0.95)
+    start = ball(0, 64, 30 * (-1.0) ** np.arange(10))
+    with pytest.warns(ReliabilityWarning, match="too short"):
+        en.run(target.log_density, start, 600, seed=0, vectorized=True)
+
+
 def test_a_stuck_walker_is_named(start, normal):
     start[4] = 50
     with pytest.warns(ReliabilityWarning) as caught:
