@@ -29,10 +29,9 @@ def test_both_evidences_and_the_change_year_match_quadrature():
     exact = over_noise(log_marginal(flow)), special.logsumexp(by_year) - np.log(99)
     results = EXAMPLE["fit_both"]()
     for result, value in zip(results, exact, strict=True):
-        assert abs(result.log_evidence - value) < 4 * result.log_evidence_error < 0.4
+        assert abs(result.log_evidence - value) < 4 * result.log_evidence_error <= 0.04
     _, weights = results[1].posterior_samples()
-    # Twice the variance of independent draws allows for the copies that resampling makes.
-    tolerance = 4 * 0.5 * np.sqrt(2 * weights @ weights)
+    tolerance = 4 * 0.5 * np.sqrt(weights @ weights)
     found = EXAMPLE["year_probabilities"](results[1])[1:]
     assert found == pytest.approx(special.softmax(by_year), abs=tolerance)
 

@@ -73,9 +73,8 @@ def main(plot_file="nile.png"):
     steady, changed = fit_both()
     for name, result in (("constant level", steady), ("change point", changed)):
         print(f"{name:16}log Z = {result.log_evidence:.2f} +/- {result.log_evidence_error:.2f}")
-    difference = changed.log_evidence - steady.log_evidence
-    error = np.hypot(changed.log_evidence_error, steady.log_evidence_error)
-    print(f"log Bayes factor for a change: {difference:.2f} +/- {error:.2f}")
+    log_factor, error = sequince_ns.bayes_factor(changed, steady)
+    print(f"log Bayes factor for a change: {log_factor:.2f} +/- {error:.2f}")
     print("first year of the new level:")
     for year, probability in zip(YEARS, year_probabilities(changed), strict=True):
         if probability >= 0.005:

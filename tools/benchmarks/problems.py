@@ -1,4 +1,4 @@
-"""Evidence problems with known answers. Each has a uniform prior on a box.
+"""Evidence problems with known answers. The priors are uniform, all but one on a box.
 
 Likelihoods take one point or a batch, and are written for any NumPy-like module `xp`. Nothing here
 imports our packages, because the peers' environments load this file too.
@@ -8,9 +8,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -18,19 +20,37 @@ LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 @dataclass(frozen=True)
 class Problem:
     ndim: int
-    low: float
-    high: float
+    low: Any
+    high: Any
     log_likelihood: Callable[[Any], Any]
     log_evidence: float
     xp: Any
+    mode_of: Callable[[Any], Any] | None = None
+    """Labels each point with its mode, for problems whose `mode_masses` are known."""
+    mode_masses: Any = None
+    log_likelihood_upper_bound: float | None = None
+    from_ball: bool = False
+    """Whether the prior is uniform on the unit ball, which only `from_cube` knows about."""
+
+    @property
+    def widths(self) -> Any:
+        return np.broadcast_to(np.subtract(self.high, self.low), self.ndim)
 
     def log_prior(self, x: Any) -> Any:
         inside = self.xp.all((x >= self.low) & (x <= self.high), axis=-1)
-        return self.xp.where(inside, -self.ndim * math.log(self.high - self.low), -math.inf)
+        return self.xp.where(inside, -float(np.log(self.widths).sum()), -math.inf)
+
+    def from_cube(self, cube: Any) -> Any:
+        if not self.from_ball:
+            return self.low + (self.high - self.low) * cube
+        normal = special.ndtri(cube)
+        squares = (normal**2).sum(axis=-1, keepdims=True)
+        radius = special.gammainc(self.ndim / 2, squares / 2) ** (1 / self.ndim)
+        return normal * (radius / np.sqrt(squares))
 
     def draw(self, seed: int, count: int) -> Any:
-        rng = np.random.default_rng([seed, 1])
-        return self.xp.asarray(rng.uniform(self.low, self.high, (count, self.ndim)))
+        cube = np.random.default_rng([seed, 1]).random((count, self.ndim))
+        return self.xp.asarray(self.from_cube(cube))
 
 
 def gaussian(ndim: int, xp: Any = np) -> Problem:
@@ -53,14 +73,22 @@ def shells(ndim: int, xp: Any = np) -> Problem:
         return both + math.log(10) - LOG_ROOT_TWO_PI
 
     exact = {2: -1.7456, 10: -14.5905, 30: -60.1278}[ndim]
-    return Problem(ndim, -6, 6, log_likelihood, exact, xp)
+    return Problem(ndim, -6, 6, log_likelihood, exact, xp, lambda x: 1 * (x[:, 0] > 0), [0.5, 0.5])
 
 
 def eggbox(xp: Any = np) -> Problem:
     def log_likelihood(x: Any) -> Any:
         return (2 + xp.cos(x[..., 0] / 2) * xp.cos(x[..., 1] / 2)) ** 5
 
-    return Problem(2, 0, 10 * math.pi, log_likelihood, 235.8559, xp)
+    def mode_of(x: Any) -> Any:
+        return np.rint(x / (2 * math.pi)).astype(int) @ [6, 1]
+
+    # The peaks lie on a chessboard, and those on an edge of the prior are cut in half.
+    inside = np.array([0.5, 1, 1, 1, 1, 0.5])
+    masses = np.outer(inside, inside) * (np.add.outer(range(6), range(6)) % 2 == 0)
+    return Problem(
+        2, 0, 10 * math.pi, log_likelihood, 235.8559, xp, mode_of, masses.ravel() / masses.sum()
+    )
 
 
 def log_gamma(ndim: int, xp: Any = np) -> Problem:
@@ -82,7 +110,10 @@ def log_gamma(ndim: int, xp: Any = np) -> Problem:
             + (ndim * math.log(30) - math.log(4))
         )
 
-    return Problem(ndim, 0, 1, log_likelihood, 0.0, xp)
+    # The lower of the two skewed modes ends at 0.45, where the upper has 0.15% of its mass left.
+    return Problem(
+        ndim, 0, 1, log_likelihood, 0.0, xp, lambda x: (x[:, :2] > [0.45, 0.5]) @ [2, 1], [0.25] * 4
+    )
 
 
 def rosenbrock(ndim: int, xp: Any = np) -> Problem:
@@ -107,6 +138,71 @@ def funnel(ndim: int, xp: Any = np) -> Problem:
     return Problem(ndim, -20, 20, log_likelihood, math.log(mass) - ndim * math.log(40), xp)
 
 
+def spike_and_slab(xp: Any = np) -> Problem:
+    def log_likelihood(x: Any) -> Any:
+        squares = (x**2).sum(axis=-1)
+        slab, spike = (
+            math.log(share) - 0.5 * squares / sd**2 - 10 * (math.log(sd) + LOG_ROOT_TWO_PI)
+            for share, sd in ((0.1, 0.1), (0.9, 0.01))
+        )
+        return xp.logaddexp(slab, spike)
+
+    peak = float(log_likelihood(np.zeros(10)))
+    return Problem(
+        10, -1, 1, log_likelihood, -0.93616, xp, log_likelihood_upper_bound=peak, from_ball=True
+    )
+
+
+def _log_mean_over(log_values: Any, grid: Any) -> float:
+    peak = log_values.max()
+    return peak + math.log(np.trapezoid(np.exp(log_values - peak), grid) / np.ptp(grid))
+
+
+def nile(xp: Any = np) -> Problem:
+    """One change in the level of the Nile's flow: its position, both levels, and the noise."""
+    flow = np.loadtxt(Path(__file__).parents[2] / "docs/examples/nile.csv", delimiter=",")[:, 1]
+    times, noises = np.arange(100), np.linspace(50, 300, 501)
+
+    def log_likelihood(x: Any) -> Any:
+        levels = xp.where(times < x[..., :1], x[..., 1:2], x[..., 2:3])
+        squares = ((flow - levels) ** 2).sum(axis=-1)
+        return -0.5 * squares / x[..., 3] ** 2 - 100 * (xp.log(x[..., 3]) + LOG_ROOT_TWO_PI)
+
+    def over_level(part: Any) -> Any:
+        spread = noises / math.sqrt(len(part))
+        inside = special.ndtr((1500 - part.mean()) / spread) - special.ndtr(
+            (500 - part.mean()) / spread
+        )
+        misfit = len(part) * (0.5 * part.var() / noises**2 + np.log(noises) + LOG_ROOT_TWO_PI)
+        return np.log(spread * inside / 1000) + LOG_ROOT_TWO_PI - misfit
+
+    by_change = [over_level(flow[:k]) + over_level(flow[k:]) for k in range(1, 100)]
+    exact = _log_mean_over(special.logsumexp(by_change, axis=0), noises) - math.log(99)
+    return Problem(
+        4, np.array([0, 500, 500, 50]), np.array([99, 1500, 1500, 300]), log_likelihood, exact, xp
+    )
+
+
+def longley(xp: Any = np) -> Problem:
+    """Employment regressed on six nearly collinear predictors: seven coefficients and the noise."""
+    table = np.loadtxt(Path(__file__).with_name("longley.csv"), delimiter=",")
+    table = (table - table.mean(axis=0)) / table.std(axis=0)
+    response, design = table[:, 0], np.column_stack([np.ones(16), table[:, 1:]])
+
+    def log_likelihood(x: Any) -> Any:
+        squares = ((response - x[..., :7] @ design.T) ** 2).sum(axis=-1)
+        return -0.5 * squares / x[..., 7] ** 2 - 16 * (xp.log(x[..., 7]) + LOG_ROOT_TWO_PI)
+
+    # The box is so wide that the integral over the coefficients is that over all space.
+    noises, residual = np.linspace(0.01, 0.5, 4001), np.linalg.lstsq(design, response)[1][0]
+    given_noise = -0.5 * residual / noises**2 - 9 * (np.log(noises) + LOG_ROOT_TWO_PI)
+    log_volume = -0.5 * np.linalg.slogdet(design.T @ design)[1] - 7 * math.log(40)
+    low, high = np.array([-20] * 7 + [0.01]), np.array([20] * 7 + [0.5])
+    return Problem(
+        8, low, high, log_likelihood, _log_mean_over(given_noise, noises) + log_volume, xp
+    )
+
+
 PROBLEMS: dict[str, Callable[..., Problem]] = {
     "gaussian-10": partial(gaussian, 10),
     "gaussian-30": partial(gaussian, 30),
@@ -120,4 +216,8 @@ HARDER_PROBLEMS: dict[str, Callable[..., Problem]] = {
     "shells-30": partial(shells, 30),
     "funnel-10": partial(funnel, 10),
     "rosenbrock-10": partial(rosenbrock, 10),
+    "gaussian-50": partial(gaussian, 50),
+    "spike-and-slab": spike_and_slab,
 }
+REAL_DATA_PROBLEMS: dict[str, Callable[..., Problem]] = {"nile": nile, "longley": longley}
+ALL_PROBLEMS = PROBLEMS | HARDER_PROBLEMS | REAL_DATA_PROBLEMS

@@ -10,10 +10,12 @@ import scipy.stats as st
 
 from sequince import (
     ArgumentError,
+    CheckpointError,
     ConfigurationError,
     MemoryLimitError,
     ParticleState,
     Posterior,
+    ReliabilityWarning,
     SequentialMonteCarlo,
     SequentialPosterior,
     TemperedPosterior,
@@ -77,7 +79,11 @@ def mean_model(observations):
 
 
 def test_data_tempering(replicate, assert_unbiased):
-    steps = [DataTempering(mean_model(SERIES), 2), Resample(), RandomWalk(0.5, num_steps=2)]
+    steps = [
+        DataTempering(mean_model(SERIES), 2, ess_ratio=None),
+        Resample(),
+        RandomWalk(0.5, num_steps=2),
+    ]
     results = replicate(steps, 200, 30)
     exact = st.multivariate_normal(cov=np.eye(5) + 1).logpdf(SERIES)
     assert_unbiased([result.log_evidence() for result in results], exact)
@@ -194,3 +200,43 @@ def test_an_impossible_population_is_refused_with_its_size(model):
 def test_a_mutation_without_a_target_says_what_to_add(model):
     with pytest.raises(ConfigurationError, match="UseTarget"):
         SequentialMonteCarlo([RandomWalk(1.0)]).run(model.state(), rng=0)
+
+
+def test_a_very_informative_observation_is_tempered_in(replicate):
+    data = 0.5 + 0.001 * SERIES
+    target = SequentialPosterior(
+        log_standard_normal, lambda x, y: log_normal((y - x) / 0.001) + math.log(1000), data
+    )
+    steps = [DataTempering(target, 2), Resample(), RandomWalk()]
+    exact = st.multivariate_normal(cov=1e-6 * np.eye(5) + 1).logpdf(data)
+    for result in replicate(steps, 1000, 3):
+        assert abs(result.log_evidence() - exact) < 4 * result.log_evidence_error() < 0.6
+        assert result.history("num_observed").count(0) > 3
+
+
+def test_a_finished_run_takes_more_data_but_not_other_data():
+    def pipeline(rows):
+        return SequentialMonteCarlo([DataTempering(mean_model(rows)), Resample(), RandomWalk()])
+
+    first = pipeline(SERIES[:3]).run(normal_draws(100, 0), rng=0)
+    whole = pipeline(SERIES).run(normal_draws(100, 0), rng=0)
+    assert pipeline(SERIES).run(runtime=first).log_evidence() == whole.log_evidence()
+    for rows in (SERIES[:2], SERIES + 1):
+        with pytest.raises(CheckpointError):
+            pipeline(rows).run(runtime=first)
+
+
+def test_waste_free_fits_its_mutation_to_the_chains_and_keeps_its_warning(model, replicate):
+    steps = [
+        FixedTempering(TemperedPosterior(model.log_prior, model.log_likelihood), [0.3, 1]),
+        WasteFree(AdaptiveMutation(max_steps=1, correlation=1e-6), chain_length=5),
+    ]
+    with pytest.warns(ReliabilityWarning, match="max_steps"):
+        (result,) = replicate(steps, (1000, 2), 1)
+    assert abs(result.log_evidence() - model.log_evidence) < 4 * result.log_evidence_error() < 0.4
+
+
+def test_two_targets_are_refused(model):
+    steps = [UseTarget(Posterior(model.log_prior, model.log_likelihood)) for _ in range(2)]
+    with pytest.raises(ConfigurationError, match="one target"):
+        SequentialMonteCarlo(steps).run(model.state(), rng=0)

@@ -79,3 +79,8 @@ def test_a_bad_transform_is_refused(function):
 def test_too_many_draws_are_refused_with_their_size():
     with pytest.raises(MemoryLimitError, match="GiB"):
         Prior(CLASSIC).sample(10**12, 0)
+
+
+def test_draws_have_finite_density_even_where_it_diverges():
+    prior = Prior([st.beta(0.1, 0.1), st.gamma(0.001, scale=1000)])
+    assert np.isfinite(prior(prior.sample(2000, 0))).all()

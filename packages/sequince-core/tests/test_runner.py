@@ -11,6 +11,7 @@ import pytest
 import sequince
 from sequince import (
     ArgumentError,
+    CheckpointError,
     CollapseError,
     ConfigurationError,
     MissingDependencyError,
@@ -216,3 +217,18 @@ def test_importing_loads_no_optional_library():
     ]
     code = f"import sys, sequince, sequince.steps; print([m for m in {heavy} if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize("later", [[3], [1, 5, 3], None])
+def test_resuming_needs_the_same_past_observations(later):
+    smc = SequentialMonteCarlo([shift])
+    first = smc.run(ParticleState([0]), rng=0, observations=[1, 2])
+    with pytest.raises(CheckpointError, match="whole sequence"):
+        smc.run(runtime=first, observations=later, num_steps=1)
+
+
+def test_pandas_gaps_arrive_as_nan():
+    table = pd.DataFrame({"a": [1, None], "b": [2, 3]}, dtype="Int64")
+    smc = SequentialMonteCarlo([lambda s, c, k: (s, c, k, {"seen": c.observation})])
+    result = smc.run(ParticleState([0]), rng=0, observations=table)
+    np.testing.assert_equal(result.history("seen"), [[1, 2], [np.nan, 3]])

@@ -6,9 +6,11 @@ import scipy.stats as st
 
 from sequince import (
     ArgumentError,
+    CheckpointError,
     DensityError,
     ParticleState,
     Prior,
+    ReliabilityWarning,
     ResultError,
     make_standard_bayesian_smc,
 )
@@ -138,3 +140,74 @@ def test_impossible_starts_are_errors(model):
 def test_bad_temperatures_are_refused(model, temperatures):
     with pytest.raises(ArgumentError, match="temperatures"):
         run(model, temperatures=temperatures)
+
+
+@pytest.mark.parametrize("zero", [-np.inf, -1e300])
+@pytest.mark.parametrize("num_inside", [1, 2, 5])
+@pytest.mark.filterwarnings("ignore:The effective sample size fell")
+def test_a_few_particles_of_finite_likelihood_recover(zero, num_inside):
+    def log_likelihood(x):
+        return np.where((x < 0.06).all(axis=1), st.norm.logpdf(x, 0.03, 0.003).sum(axis=1), zero)
+
+    prior = Prior([st.uniform()] * 2)
+    smc, _, _ = make_standard_bayesian_smc(prior, log_likelihood)
+    draws = prior.sample(1000, 0)
+    draws[:, 0] = np.maximum(draws[:, 0], 0.06)
+    draws[:num_inside] = 0.06 * prior.sample(num_inside, 1)
+    result = smc.run(ParticleState(draws), rng=0)
+    assert_near(result, 0.0, largest_error=1.1)
+    if zero == -np.inf:
+        # Given how many draws hit the support, the rest has the usual error of about 0.07.
+        assert result.log_evidence() == pytest.approx(math.log(num_inside / 3.6), abs=4 * 0.07)
+    assert result.state.particles.std(axis=0) == pytest.approx([0.003] * 2, rel=0.2)
+
+
+def test_a_ladder_that_collapses_the_weights_is_reported(model):
+    smc, _, _ = make_standard_bayesian_smc(
+        model.log_prior, lambda x: 1e4 * model.log_likelihood(x), temperatures=np.cumsum([0.1] * 10)
+    )
+    with pytest.warns(ReliabilityWarning, match="sample size fell"):
+        result = smc.run(model.state(), rng=0)
+    assert result.history("temperature")[-1] == 1
+
+
+def test_float32_resolves_a_narrow_peak_in_a_wide_prior():
+    prior = Prior([st.uniform(-1e6, 3e6)] * 2)
+    smc, _, _ = make_standard_bayesian_smc(
+        prior, lambda x: st.norm.logpdf(x, 0.03, 0.01).sum(axis=1)
+    )
+    result = smc.run(ParticleState(prior.sample(1000, 0).astype(np.float32)), rng=0)
+    assert_near(result, -2 * math.log(3e6), 0.25)
+
+
+def test_a_likelihood_too_large_for_float32_is_reported(model):
+    smc, _, _ = make_standard_bayesian_smc(model.log_prior, lambda x: model.log_likelihood(x) - 1e7)
+    with pytest.warns(ReliabilityWarning, match="float32 has steps"):
+        smc.run(ParticleState(model.state().particles.astype(np.float32)), rng=0)
+
+
+@pytest.mark.parametrize("other", [None, Prior([st.norm(0, 2)] * 2)])
+def test_a_changed_proposal_cannot_resume(model, other):
+    def pipeline(proposal):
+        return make_standard_bayesian_smc(
+            model.log_prior, model.log_likelihood, log_proposal=proposal
+        )[0]
+
+    proposal = Prior([st.norm(0, 3)] * 2)
+    first = pipeline(proposal).run(ParticleState(proposal.sample(100, 0)), rng=0, num_steps=1)
+    assert pipeline(proposal).run(runtime=first).complete
+    with pytest.raises(CheckpointError, match="proposal"):
+        pipeline(other).run(runtime=first)
+
+
+@pytest.mark.torch
+def test_torch_parameters_leave_no_graph(model):
+    import torch
+
+    centre = torch.nn.Parameter(torch.ones(2))
+    smc, _, _ = make_standard_bayesian_smc(
+        model.log_prior, lambda x: model.log_likelihood(x - centre + 1)
+    )
+    result = smc.run(model.state(xp=torch), rng=0)
+    assert not result.context.log_normalizer.requires_grad
+    assert_near(result, model.log_evidence)

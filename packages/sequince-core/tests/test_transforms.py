@@ -68,3 +68,15 @@ def test_periodic_joins_a_mode_that_lies_across_the_ends():
 def test_bad_bounds_are_refused(make):
     with pytest.raises(ArgumentError):
         make()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("num_different", [1, 2, 3])
+def test_affine_survives_copies_of_a_few_points(dtype, num_different):
+    for seed in range(50):
+        rows = np.random.default_rng(seed).normal(3, 1, (num_different, 4)).astype(dtype)
+        points, weights = (
+            np.repeat(rows, 600 // num_different, axis=0),
+            np.full(600, 1 / 600, dtype),
+        )
+        assert np.isfinite(AffineTransform().fit(points, weights).forward(points)[0]).all()

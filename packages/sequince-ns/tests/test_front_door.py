@@ -1,4 +1,5 @@
 import math
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,7 +9,15 @@ import scipy.stats as st
 from hypothesis import given, settings
 from hypothesis import strategies as strategy
 
-from sequince import ArgumentError, CheckpointError, DensityError, MemoryLimitError, Prior
+from sequince import (
+    ArgumentError,
+    CheckpointError,
+    DensityError,
+    MemoryLimitError,
+    Prior,
+    ResultError,
+    read_checkpoint,
+)
 from sequince_ns import NestedSamplingSMCResult, sample
 
 BOX = [st.uniform(-10, 20)] * 2
@@ -152,3 +161,21 @@ def test_a_folder_of_other_files_is_not_a_checkpoint(tmp_path):
 def test_bad_arguments_are_named(options, error, message):
     with pytest.raises(error, match=message):
         sample(**{"log_likelihood": pytest.fail, "prior": BOX, "seed": 0} | options)
+
+
+def test_a_checkpoint_is_not_mistaken_for_parameters(tmp_path):
+    prior = Prior({"H0": st.uniform(50, 50)})
+    result = sample(
+        lambda x: -((x[:, 0] - 70) ** 2), prior, seed=0, vectorized=True, checkpoint=tmp_path
+    )
+    run = read_checkpoint(tmp_path)
+    with pytest.raises(ResultError, match="prior="):
+        run.as_nested_sampling_result().posterior_samples()
+    assert NestedSamplingSMCResult(run, prior=prior).draws().mean() == pytest.approx(70, abs=0.1)
+    assert pickle.loads(pickle.dumps(result)).table() == result.table()
+
+
+def test_a_path_that_cannot_be_made_fails_before_any_call(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(CheckpointError, match="Cannot make"):
+        sample(pytest.fail, BOX, seed=0, checkpoint=tmp_path / "file" / "run")

@@ -44,7 +44,9 @@ def test_all_drivers_give_the_same_answers(model, jnp, tmp_path, options, reason
         for version in (result, SMCResult.load(tmp_path / "result.h5")):
             nested = version.as_nested_sampling_result()
             assert nested.stop_reason == reason
-            assert nested.summary() == pytest.approx(eager.summary(), rel=1e-6)
+            assert nested.num_likelihood_calls == eager.num_likelihood_calls
+            assert nested.log_evidence == pytest.approx(eager.log_evidence, rel=1e-6)
+            assert nested.log_evidence_error == pytest.approx(eager.log_evidence_error, rel=1e-6)
             for got, expected in zip(
                 nested.posterior_samples(), eager.posterior_samples(), strict=True
             ):

@@ -64,13 +64,18 @@ def needle(x):
     return np.where((x < 0.01).all(axis=1), 0, -np.inf)
 
 
-def test_the_front_door_finds_a_tiny_region_of_support(assert_near):
-    assert_near(sequince_ns.sample(needle, UNIT_SQUARE, seed=0, vectorized=True), -9.2103, 0.15)
+@pytest.mark.parametrize("zero", [-np.inf, -1e300, -1e10, -100])
+def test_the_front_door_finds_a_tiny_region_of_support(assert_near, zero):
+    result = sequince_ns.sample(
+        lambda x: np.maximum(needle(x), zero), UNIT_SQUARE, seed=0, vectorized=True
+    )
+    assert_near(result, -9.2103, 0.02)
 
 
-def test_no_finite_likelihood_is_an_error(solve):
+@pytest.mark.parametrize("zero", [-np.inf, -1e300, -1e10])
+def test_no_finite_likelihood_is_an_error(solve, zero):
     with pytest.raises(DensityError, match="No draw had finite likelihood"):
-        solve(lambda x: needle(1e4 * x), UNIT_SQUARE)
+        solve(lambda x: np.maximum(needle(1e4 * x), zero), UNIT_SQUARE)
 
 
 def test_a_huge_offset_changes_nothing_else(solve, assert_near):

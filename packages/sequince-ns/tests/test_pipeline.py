@@ -177,3 +177,10 @@ def test_other_results_cannot_be_read_as_nested_sampling(model):
     smc, _, _ = sequince.make_standard_bayesian_smc(model.log_prior, model.log_likelihood)
     with pytest.raises(ResultError, match="not the result"):
         smc.run(model.state(), rng=0).as_nested_sampling_result()
+
+
+def test_a_stop_by_another_step_is_reported(model):
+    steps = [*model.pipeline().config.steps, sequince.steps.StopIf(lambda s, c: c.step_index == 2)]
+    with pytest.warns(sequince.ReliabilityWarning, match="lacks the live particles"):
+        result = sequince.SequentialMonteCarlo(steps).run(model.state(), rng=0)
+    assert not result.as_nested_sampling_result().complete

@@ -242,6 +242,9 @@ def private_copy(array: Array) -> Array:
             return array
         case "numpy":
             return np.array(array, order="C")
+        case "torch":
+            # Nothing here is differentiated, and a graph would grow with every iteration.
+            array = array.detach()
     return contiguous(namespace(array).asarray(array, copy=True))
 
 

@@ -39,6 +39,7 @@ class CheckpointWriter:
     def claim(self, run_id: str, num_iterations: int) -> int:
         """Check that the folder is free for this run, and return how many iterations it holds."""
         self._saved = None
+        self._folder.create()
         if not self._folder.exists():
             self._folder = CheckpointFolder(self.path, _FOLDER_KIND)
             return 0

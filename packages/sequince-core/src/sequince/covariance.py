@@ -6,20 +6,25 @@ from sequince.backend import Array
 
 def weighted_moments(points: Array, weights: Array) -> tuple[Array, Array]:
     """The mean and covariance of (n, d) points, under weights that sum to one."""
-    mean = weights @ points
-    centred = points - mean
-    return mean, (centred.T * weights) @ centred
+    # Measured from one of them, copies of a point have a covariance of exactly zero.
+    offsets = points - points[0, :]
+    shift = weights @ offsets
+    centred = offsets - shift
+    return points[0, :] + shift, (centred.T * weights) @ centred
 
 
 def cholesky(covariances: Array) -> Array:
     """Lower factors of (..., d, d) covariances, which may be singular.
 
-    Each variance is raised by a few rounding errors of its own size, so units do not matter.
+    Each variance is raised in proportion, by the rounding error of a long sum.
     """
     xp = backend.namespace(covariances)
     ndim = covariances.shape[-1]
     limits = xp.finfo(covariances.dtype)
-    lift = covariances * (8 * (ndim + 2) * float(limits.eps)) + float(limits.smallest_normal) ** 0.9
+    lift = (
+        covariances * max(32 * (ndim + 2) * float(limits.eps), 1e-12)
+        + float(limits.smallest_normal) ** 0.9
+    )
     return xp.linalg.cholesky(covariances + lift * backend.identity(ndim, covariances))
 
 

@@ -25,9 +25,10 @@ def as_log_values(returned: Any, points: Array, name: str) -> Array:
     values = as_real_array(returned, points, name)
     if values.shape != (size,):
         if size != 1 or values.ndim != 0:
+            remedy = "Sum over the last axis." if values.shape[:-1] == (size,) else _BATCH_REMEDY
             raise DensityError(
                 f"{name} returned shape {tuple(values.shape)} for {size} points; "
-                f"expected ({size},). {_BATCH_REMEDY}"
+                f"expected ({size},). {remedy}"
             )
         values = values[None]
     check_log_values(values, points, name)
@@ -46,7 +47,7 @@ def as_real_array(returned: Any, like: Array, name: str) -> Array:
             return backend.private_copy(values)
         if xp.isdtype(values.dtype, ("real floating", "integral")):
             with np.errstate(over="ignore"):
-                return xp.astype(values, like.dtype)
+                return xp.astype(backend.private_copy(values), like.dtype)
     except (TypeError, ValueError):
         pass
     raise DensityError(f"{name} must return real numbers; got {returned!r:.200}.")

@@ -5,7 +5,8 @@ from typing import Any
 
 from sequince import random
 from sequince.extras import import_extra
-from sequince.runner import Iteration, SequentialMonteCarlo, as_observation
+from sequince.observations import as_observation
+from sequince.runner import Iteration, SequentialMonteCarlo
 from sequince.state import ParticleState
 
 

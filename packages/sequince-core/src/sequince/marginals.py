@@ -15,6 +15,7 @@ from sequince.transforms import LOG_ROOT_TWO_PI
 
 class Marginal(ABC):
     is_discrete = False
+    is_flat = False
 
     @abstractmethod
     def log_density(self, x: Array) -> Array: ...
@@ -50,6 +51,8 @@ class _Normal(_LocationScale):
 
 
 class _Uniform(_LocationScale):
+    is_flat = True
+
     def log_density(self, x: Array) -> Array:
         xp = backend.namespace(x)
         lower, width = self._beside(x)
@@ -80,6 +83,12 @@ class _SciPy(Marginal):
         self._log_density, self._below, self._above, self._from_below, self._from_above = (
             getattr(distribution, method) for method in methods
         )
+        # A density can be infinite at an end, and quantiles can round to it.
+        lower, upper = distribution.support()
+        self._open_support = (
+            np.nextafter(lower, upper) + 1e-290,
+            np.nextafter(upper, lower) - 1e-290,
+        )
 
     def log_density(self, x: Array) -> Array:
         return backend.asarray(self._log_density(_on_host(x)), x)
@@ -92,7 +101,7 @@ class _SciPy(Marginal):
         x = np.empty_like(normal)
         is_low = normal <= 0
         x[is_low], x[~is_low] = self._from_below(tail[is_low]), self._from_above(tail[~is_low])
-        return backend.asarray(x, z)
+        return backend.asarray(x if self.is_discrete else np.clip(x, *self._open_support), z)
 
     def to_normal(self, x: Array) -> Array:
         on_host = _on_host(x)
@@ -157,7 +166,7 @@ def _probit(probabilities: Array) -> Array:
 def _on_host(array: Array) -> Any:
     if backend.is_traced(array):
         raise ConfigurationError(
-            "Only uniform and normal priors can be compiled. Write log_prior with jax.numpy or "
-            "jax.scipy.stats, or use smc.run."
+            "Only uniform and normal priors can be traced, as the functional driver and BlackJAX "
+            "need. Write log_prior with jax.numpy or jax.scipy.stats."
         )
     return backend.to_numpy(array).astype(float)

@@ -13,7 +13,7 @@ from sequince.backend import Array
 from sequince.errors import ArgumentError, ConfigurationError
 from sequince.marginals import Marginal, group_marginals
 from sequince.state import as_float_array
-from sequince.transforms import LOG_ROOT_TWO_PI, Bijection, Transform
+from sequince.transforms import LOG_ROOT_TWO_PI, Bijection, IdentityTransform, Transform
 
 
 def log_standard_normal(points: Array) -> Array:
@@ -71,6 +71,13 @@ class Prior:
         """Whether the prior has a density, and an invertible map to normal coordinates."""
         return not any(marginal.is_discrete for _, marginal in self._groups)
 
+    @property
+    def flat_columns(self) -> tuple[int, ...]:
+        """The parameters that are linear in their quantile: the uniform ones."""
+        return tuple(
+            column for columns, marginal in self._groups if marginal.is_flat for column in columns
+        )
+
     def __call__(self, points: Array) -> Array:
         """The log density at (n, d) points."""
         terms = self._by_column(points, lambda marginal: marginal.log_density)
@@ -122,6 +129,11 @@ class _CubePrior(Prior):
     def is_continuous(self) -> bool:
         return False
 
+    @property
+    def flat_columns(self) -> tuple[int, ...]:
+        # Nothing is known of the function, and most such functions stretch the cube into a box.
+        return tuple(range(self.ndim))
+
     def from_normal(self, normal: Array) -> Array:
         # Quantile functions are infinite on the faces of the cube.
         cube = np.clip(backend.special("ndtr", normal), 1e-300, math.nextafter(1, 0))
@@ -152,13 +164,19 @@ class _CubePrior(Prior):
 
 @dataclass(frozen=True)
 class PriorTransform(Transform):
-    """The coordinates in which a continuous `Prior` is a standard normal."""
+    """The coordinates in which a continuous `Prior` is a standard normal.
+
+    float32 particles are left as they are: the round trip would put them on a grid of a ten
+    millionth of the prior's width.
+    """
 
     prior: Prior
     depends_on_particles: ClassVar[bool] = False
 
     def fit(self, particles: Array, weights: Array) -> Bijection:
         xp = backend.namespace(particles)
+        if particles.dtype == xp.float32:
+            return IdentityTransform().fit(particles, weights)
 
         def log_volume(x: Array, z: Array) -> Array:
             log_prior = self.prior(x)

@@ -34,6 +34,7 @@ class SMCResult:
     run_id: str
     pipeline: list[str]
     """A description of each step, by which a resumed run checks that they are the same."""
+    observations_checksum: int = 0
     warnings: tuple[str, ...] = ()
     saved_refusal: str | None = None
     output_log: list[tuple[Any, ...]] = field(default_factory=list)
@@ -104,6 +105,7 @@ class SMCResult:
             "num_likelihood_calls": self.num_likelihood_calls,
             "run_id": self.run_id,
             "pipeline": self.pipeline,
+            "observations_checksum": self.observations_checksum,
             "warnings": self.warnings,
             "saved_refusal": self._refusal(),
         }
@@ -120,6 +122,10 @@ class SMCResult:
             output_log=plain.pop("outputs"),
             **plain,
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The target stays behind, as it holds the user's functions.
+        return self.from_tree, (self.to_tree(with_outputs=True),)
 
     def _refusal(self) -> str | None:
         target = self.context.target

@@ -4,11 +4,9 @@ import itertools
 import math
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from sequince import backend, random
 from sequince.arguments import require_callable, require_count
@@ -21,13 +19,16 @@ from sequince.errors import (
     CheckpointError,
     CollapseError,
     ConfigurationError,
+    DensityError,
     ReliabilityWarning,
 )
+from sequince.observations import checksum, unseen_observations
 from sequince.progress import progress_bar
 from sequince.results import SMCResult
-from sequince.state import ParticleState, as_float_array
-from sequince.steps.base import Step, StepResult, normalize_weights
+from sequince.state import ParticleState
+from sequince.steps.base import Step, StepResult, describe, normalize_weights
 from sequince.steps.control import Group
+from sequince.steps.log import LogStep
 from sequince.storage import PathLike
 from sequince.targets import SAVED_CACHE
 
@@ -76,17 +77,20 @@ class SequentialMonteCarlo:
         num_steps: int | None = None,
         runtime: SMCResult | None = None,
         progress: bool = False,
+        warn: bool = True,
     ) -> SMCResult:
         """Run eagerly, on the array library of the particles.
 
         Start from `state` with `rng` (an integer, a generator, or a key for JAX arrays), or go on
         from `runtime`, which `resume_from` returns and which has its own random state. Iteration
         i sees entry i of `observations` as `context.observation`; give a resumed run the whole
-        sequence again. `num_steps` suspends the run after that many more iterations.
+        sequence again. `num_steps` suspends the run after that many more iterations. Without
+        `warn`, the result's warnings are not also raised as `ReliabilityWarning`.
         """
         limit = _iteration_limit(num_steps)
         result = self._begin(state, rng, metadata, runtime, functional=False)
-        return self._drive(result, self.functional_iteration, observations, limit, progress)
+        result = self._drive(result, self.functional_iteration, observations, limit, progress)
+        return _announce(result) if warn else result
 
     def run_functional(
         self,
@@ -108,7 +112,7 @@ class SequentialMonteCarlo:
         result = self._begin(state, random_state, metadata, runtime, functional=True)
         iteration = iteration or self.functional_iteration
         result = self._drive(result, iteration, observations, limit, progress)
-        return result, result.random_state
+        return _announce(result), result.random_state
 
     def functional_iteration(
         self, state: ParticleState, context: StepContext, key: Key
@@ -147,7 +151,8 @@ class SequentialMonteCarlo:
     resume_functional_from = resume_from
 
     def _describe(self) -> list[str]:
-        return [*self._steps.describe_steps(), f"auto_normalize={self.config.auto_normalize}"]
+        steps = (describe(step) for step in self._steps.inner if not isinstance(step, LogStep))
+        return [*steps, f"auto_normalize={self.config.auto_normalize}"]
 
     def _initialize(
         self,
@@ -173,7 +178,7 @@ class SequentialMonteCarlo:
         if functional:
             entries = _numeric(entries, state.particles)
         context = saved_context or StepContext.start(state.particles)
-        context = context.replace(metadata=dict(entries), functional=functional)
+        context = context.replace(metadata=dict(entries), functional=functional, target=None)
         return self._steps.initialize_functional_state_and_context(state, context)
 
     def _begin(
@@ -228,14 +233,15 @@ class SequentialMonteCarlo:
             for writer in writers:
                 if not writer.exists():
                     writer.write(result)
-            return _announce(result)
+            return result
+        unseen = unseen_observations(observations, result)
         for writer in writers:
             writer.claim(result.run_id, result.num_iterations)
         try:
             for writer in writers:
                 writer.write(result)
             with progress_bar(progress, unit="iterations", initial=result.num_iterations) as bar:
-                for observation in itertools.islice(_remaining(observations, result), limit):
+                for observation in itertools.islice(unseen, limit):
                     result = self.last_result = self._advance(result, iteration, observation)
                     for callback in self.config.callbacks:
                         callback(result.state, result.context, result)
@@ -251,7 +257,7 @@ class SequentialMonteCarlo:
             result = self.last_result = replace(result, warnings=doubts)
             for writer in writers:
                 writer.finish(result)
-        return _announce(result)
+        return result
 
     def _advance(self, result: SMCResult, iteration: Iteration, observation: Any) -> SMCResult:
         stream, index = result.random_state, result.num_iterations
@@ -259,10 +265,16 @@ class SequentialMonteCarlo:
         context = result.context.replace(observation=observation)
         state, context, key, outputs = iteration(result.state, context, key)
         self._steps.validate_functional_state_and_context(state, context)
-        if not math.isfinite(float(context.log_normalizer) + backend.largest(state.log_weights)):
+        log_mass = float(context.log_normalizer) + backend.largest(state.log_weights)
+        if log_mass == -math.inf:
             raise CollapseError(
-                f"The weights are all zero, or not finite, after iteration {index}. "
+                f"The weights are all zero after iteration {index}. "
                 "Use more particles, or smaller steps between the targets."
+            )
+        if not math.isfinite(log_mass):
+            raise DensityError(
+                f"A log weight became NaN or +inf in iteration {index}. If the run was compiled, "
+                "smc.run with the same key will show the point."
             )
         result.output_log.append(outputs)
         return replace(
@@ -271,6 +283,7 @@ class SequentialMonteCarlo:
             context=context.replace(observation=None),
             random_state=stream if isinstance(stream, int) else key,
             num_iterations=index + 1,
+            observations_checksum=checksum(observation, result.observations_checksum),
             num_likelihood_calls=result.num_likelihood_calls + int(context.likelihood_calls),
         )
 
@@ -281,33 +294,8 @@ def _iteration_limit(num_steps: int | None) -> int | None:
 
 def _announce(result: SMCResult) -> SMCResult:
     for doubt in result.warnings:
-        warnings.warn(doubt, ReliabilityWarning, stacklevel=4)
+        warnings.warn(doubt, ReliabilityWarning, stacklevel=3)
     return result
-
-
-def _remaining(observations: Any, result: SMCResult) -> Iterator[Any]:
-    if observations is None:
-        return itertools.repeat(None)
-    if hasattr(observations, "__array__") or backend.is_array(observations):
-        # Iterating over a pandas table would give its column names.
-        table = observations if backend.is_array(observations) else np.asarray(observations)
-        observations = (table[row, ...] for row in range(table.shape[0]))
-    unseen = itertools.islice(observations, result.num_iterations, None)
-    return (as_observation(entry, result.state.particles) for entry in unseen)
-
-
-def as_observation(entry: Any, like: Array) -> Any:
-    """An observation whose numbers are arrays beside the particles. Other objects pass through."""
-    if isinstance(entry, dict):
-        return {name: as_observation(part, like) for name, part in entry.items()}
-    if isinstance(entry, tuple):
-        return getattr(entry, "_make", tuple)([as_observation(part, like) for part in entry])
-    if isinstance(entry, int | float | list) or backend.is_array(entry):
-        try:
-            return backend.asarray(as_float_array(entry, "observation"), like)
-        except ArgumentError:
-            return entry
-    return entry
 
 
 def _numeric(metadata: Any, like: Array, where: str = "metadata") -> Any:

@@ -108,7 +108,10 @@ def as_float_array(values: Any, name: str) -> Array:
         if isinstance(values, np.ma.MaskedArray):
             values = np.ma.filled(values.astype(float), np.nan)
         if not backend.is_array(values):
-            values = np.asarray(values, dtype=float)
+            # pandas turns its own missing values into NaN only when it does the conversion.
+            values = np.asarray(
+                values.astype(float) if hasattr(values, "isna") else values, dtype=float
+            )
         elif backend.library(values) == "numpy":
             values = np.asarray(values, dtype=float if values.dtype == object else None)
     except (TypeError, ValueError) as error:

@@ -44,6 +44,8 @@ def write_tree(path: PathLike, kind: str, tree: Any) -> None:
             file[name] = array
     path = Path(path)
     partial = path.with_name(path.name + _PARTIAL)
+    if not path.parent.is_dir():
+        raise CheckpointError(f"Cannot write {path}: there is no folder {path.parent}.")
     with partial.open("wb") as stream:
         stream.write(image.getbuffer())
         stream.flush()
@@ -163,6 +165,14 @@ class CheckpointFolder:
         leftovers = {first, first + _PARTIAL, self._head_path.name + _PARTIAL}
         return (entry for entry in self.path.iterdir() if entry.name not in leftovers)
 
+    def create(self) -> None:
+        """Make the folder if need be, so that a bad path fails before any work is done."""
+        try:
+            if not self.exists():
+                self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise CheckpointError(f"Cannot make the folder {self.path}: {error}") from error
+
     def read_head(self) -> Any:
         """The latest head. Later calls of `segments` and `write` carry on from it."""
         if not self.exists():
@@ -183,7 +193,7 @@ class CheckpointFolder:
     def write(self, head: Any, segment: Any = None) -> None:
         """Replace the head, after appending `segment` if there is one."""
         if self._head_seen is None and not self.exists():
-            self.path.mkdir(parents=True, exist_ok=True)
+            self.create()
         elif self._head_seen != self._head_version():
             raise CheckpointError(
                 f"Another run has written to {self.path}. Give each run a path of its own."

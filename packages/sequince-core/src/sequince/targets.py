@@ -17,6 +17,7 @@ from sequince.errors import ArgumentError, CheckpointError, ConfigurationError, 
 from sequince.state import ParticleState, Points, as_float_array
 
 _POINTS_TO_RECHECK = 8
+_LEAST_PLAUSIBLE_CONSTANT = -1e6
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +81,8 @@ class Target(ABC):
         self, state: ParticleState, context: StepContext
     ) -> tuple[ParticleState, StepContext]:
         """Make this the context's target and fill the cache, for a new run or a resumed one."""
+        if context.target not in (None, self):
+            raise ConfigurationError("A pipeline has one target, and these steps name two.")
         context = context.replace(target=self)
         if state.cache_owner is SAVED_CACHE:
             self._recheck(state, context)
@@ -102,9 +105,11 @@ class Target(ABC):
                 f"{int(backend.count(outside))} initial particles, such as {example}, have zero "
                 "density under the distribution that they should be drawn from."
             )
-        if not xp.any(weighted & (state.log_likelihood > -math.inf)):
+        best = float(xp.max(xp.where(weighted, state.log_likelihood, -math.inf)))
+        # One huge negative value everywhere is a stand-in for zero, such as -1e300.
+        if best < _LEAST_PLAUSIBLE_CONSTANT and xp.all(~weighted | (state.log_likelihood == best)):
             raise DensityError(
-                f"No draw had finite likelihood: log_likelihood is -inf at all "
+                f"No draw had finite likelihood: log_likelihood is {best} at all "
                 f"{state.num_particles:,} initial particles. Use more, or a narrower prior."
             )
 
@@ -116,18 +121,26 @@ class Target(ABC):
         rows = np.unique(np.linspace(0, state.num_particles - 1, _POINTS_TO_RECHECK).astype(int))
         saved = state.take(backend.from_numpy(rows, state.particles)).points
         fresh, _ = self.evaluate(saved.particles, context)
-        eps = float(backend.namespace(state.particles).finfo(state.particles.dtype).eps)
-        for name in ("log_prior", "log_likelihood"):
-            old, new = (backend.to_numpy(getattr(points, name)) for points in (saved, fresh))
-            # Another batch size, or compilation, changes the order of sums and so the last digits.
-            same = np.isclose(new, old, rtol=256 * eps, atol=math.sqrt(eps) * 10)
-            if not same.all():
-                row = int(np.argmin(same))
-                raise CheckpointError(
-                    f"{name} has changed since the checkpoint was written: at saved particle "
-                    f"{rows[row]} it was {old[row]} and is now {new[row]}. Restore the model, or "
-                    "start a new run with another checkpoint path."
-                )
+        _require_unchanged("log_prior", saved.log_prior, fresh.log_prior)
+        _require_unchanged("log_likelihood", saved.log_likelihood, fresh.log_likelihood)
+
+    def describe(self) -> str:
+        """What a checkpoint can tell of this target without calling it."""
+        return type(self).__name__
+
+
+def _require_unchanged(name: str, saved: Array, fresh: Array) -> None:
+    old, new = backend.to_numpy(saved), backend.to_numpy(fresh)
+    eps = float(np.finfo(old.dtype).eps)
+    # Another batch size, or compilation, changes the order of sums and so the last digits.
+    same = np.isclose(new, old, rtol=256 * eps, atol=math.sqrt(eps) * 10)
+    if not same.all():
+        row = int(np.argmin(same))
+        raise CheckpointError(
+            f"{name} has changed since the checkpoint was written: at one saved point it was "
+            f"{old[row]} and is now {new[row]}. Restore the model, or start a new run with "
+            "another checkpoint path."
+        )
 
 
 SAVED_CACHE: Any = "saved"
@@ -166,6 +179,27 @@ class TemperedPosterior(Target):
         returned = self.log_proposal(backend.private_copy(points.particles))
         return as_log_values(returned, points.particles, "log_proposal")
 
+    def prepare(
+        self, state: ParticleState, context: StepContext
+    ) -> tuple[ParticleState, StepContext]:
+        state, context = super().prepare(state, context)
+        if self.log_proposal is None:
+            return state, context
+        # The particles do not carry this density, so a few values are kept to check it by.
+        saved = context.metadata.get("proposal_probe")
+        probes = (
+            saved[0]
+            if saved
+            else state.particles[: min(_POINTS_TO_RECHECK, state.num_particles), :]
+        )
+        values = self.log_start_density(Points(probes, None, None))
+        if saved:
+            _require_unchanged("log_proposal", saved[1], values)
+        return state, context.with_metadata(proposal_probe=saved or (probes, values))
+
+    def describe(self) -> str:
+        return super().describe() + ("" if self.log_proposal is None else " from a proposal")
+
     def path(self, points: Points) -> tuple[Array, Array]:
         """The log density at β = 0, and its derivative in β."""
         start = self.log_start_density(points)
@@ -199,6 +233,8 @@ def power(log_values: Array, exponent: Array) -> Array:
 class SequentialPosterior(Target):
     """The posterior given the first `context.metadata["num_observed"]` observations.
 
+    While `DataTempering` brings in a batch, its likelihood counts to a fractional power.
+
     `log_likelihood(particles, observations)` takes m rows of `observations` and returns one term
     for each particle and row, shape (n, m). Rows that are all NaN are missing, and are left out.
     """
@@ -220,34 +256,46 @@ class SequentialPosterior(Target):
     def likelihood_at(
         self, particles: Array, mask: Array, context: StepContext
     ) -> tuple[Array, Array]:
-        stop = context.metadata["num_observed"]
-        return self.likelihood_of_rows(particles, mask, stop, len(self.observations))
+        seen, entering = context.metadata["num_observed"], context.metadata["num_entering"]
+        discount = seen, context.metadata["entering_power"]
+        most = len(self.observations)
+        return self.likelihood_of_rows(particles, mask, 0 * seen, seen + entering, most, discount)
 
     def likelihood_of_rows(
-        self, particles: Array, mask: Array, stop: Array, most: int, start: Array = 0
+        self,
+        particles: Array,
+        mask: Array,
+        start: Array,
+        stop: Array,
+        most: int,
+        discount: tuple[Array, Array] | None = None,
     ) -> tuple[Array, Array]:
-        """The log likelihood of the rows from `start` up to `stop`, which are at most `most`."""
+        """The log likelihood of the rows from `start` up to `stop`, which are at most `most`.
+
+        `discount` is a row, and a power for the terms from that row on.
+        """
         xp = backend.namespace(particles)
-        if backend.library(particles) != "jax":
-            # JAX would compile anew for each number of rows, so it masks the spare ones instead.
-            most = int(stop - start)
         if not backend.is_traced(stop) and stop == start:
             zeros = xp.zeros_like(particles[:, 0])
             return xp.where(mask, zeros, -math.inf), backend.integer(0, particles)
-        rows = xp.arange(most, dtype=stop.dtype, device=backend.device(stop)) + start
+        # JAX would compile anew for each number of rows, so it masks the spare ones instead.
+        size = most if backend.library(particles) == "jax" else int(stop - start)
+        rows = xp.arange(size, dtype=stop.dtype, device=backend.device(stop)) + start
         data = xp.take(
             backend.asarray(self.observations, particles), xp.minimum(rows, stop - 1), axis=0
         )
+        powers = xp.astype(rows < stop, particles.dtype)
+        if discount is not None:
+            powers = xp.where(rows < discount[0], powers, powers * discount[1])
 
         def total(batch: Array) -> Array:
             terms = as_real_array(self.log_likelihood(batch, data), batch, "log_likelihood")
-            if terms.shape != (batch.shape[0], most):
+            if terms.shape != (batch.shape[0], size):
                 raise DensityError(
                     f"log_likelihood returned shape {tuple(terms.shape)}; expected "
-                    f"{(batch.shape[0], most)}, one term for each particle and observation."
+                    f"{(batch.shape[0], size)}, one term for each particle and observation."
                 )
-            summed = xp.sum(xp.where(rows < stop, terms, 0.0), axis=1)
-            return as_log_values(summed, batch, "log_likelihood")
+            return as_log_values(xp.sum(power(terms, powers), axis=1), batch, "log_likelihood")
 
         return backend.evaluate_where(total, particles, mask)
 

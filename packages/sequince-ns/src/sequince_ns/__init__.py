@@ -1,14 +1,16 @@
 """Bayesian evidences and posteriors by nested-sampling sequential Monte Carlo."""
 
+from sequince_ns.estimates import BayesFactor, CombinedResult, bayes_factor, combine
 from sequince_ns.front_door import sample
 from sequince_ns.pipeline import make_nested_sampling_smc
-from sequince_ns.results import NestedSamplingLevel, NestedSamplingSMCResult
+from sequince_ns.results import NestedSamplingSMCResult
 from sequince_ns.schedules import (
     FixedThresholdSchedule,
     QuantileThresholdSchedule,
     ThresholdSchedule,
     WorstParticleSchedule,
 )
+from sequince_ns.shells import NestedSamplingLevel
 from sequince_ns.steps import (
     LikelihoodConstrainedPrior,
     ShellSelection,
@@ -17,6 +19,8 @@ from sequince_ns.steps import (
 )
 
 __all__ = [
+    "BayesFactor",
+    "CombinedResult",
     "FixedThresholdSchedule",
     "LikelihoodConstrainedPrior",
     "NestedSamplingLevel",
@@ -27,6 +31,8 @@ __all__ = [
     "ThresholdError",
     "ThresholdSchedule",
     "WorstParticleSchedule",
+    "bayes_factor",
+    "combine",
     "make_nested_sampling_smc",
     "sample",
 ]

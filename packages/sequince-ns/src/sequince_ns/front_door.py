@@ -1,41 +1,33 @@
 """Nested sampling in one call."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sequince import random
-from sequince.arguments import require_count, require_memory
-from sequince.backend import Array
-from sequince.checkpoints import CheckpointWriter
-from sequince.context import StepContext
-from sequince.errors import ArgumentError, CheckpointError, DensityError
+from sequince.arguments import require_between, require_count, require_memory
+from sequince.checkpoints import CheckpointWriter, read_checkpoint
+from sequince.errors import CheckpointError, ReliabilityWarning
 from sequince.pools import BatchEvaluator, Pool
 from sequince.priors import Prior, log_standard_normal
+from sequince.results import SMCResult
 from sequince.runner import SequentialMonteCarlo
-from sequince.state import ParticleState, Points
+from sequince.state import ParticleState
+from sequince.steps.base import Step
 from sequince.steps.mutation import AdaptiveMutation
-from sequince.steps.resampling import Resample
 from sequince.storage import PathLike
-from sequince.targets import Target
-from sequince.transforms import (
-    BoundedTransform,
-    ComposedTransform,
-    InverseTransform,
-    PeriodicTransform,
-    Transform,
-)
-from sequince_ns.results import NestedSamplingSMCResult
-from sequince_ns.schedules import QuantileThresholdSchedule
-from sequince_ns.steps import LikelihoodConstrainedPrior, ShellSelection, SurvivorWeighting
+from sequince_ns.coordinates import proposal_coordinates
+from sequince_ns.exploration import exploration_steps, initial_state
+from sequince_ns.refinement import ImportanceRound, RefinementTarget, starting_pool
+from sequince_ns.results import IN_NORMAL_COORDINATES, NestedSamplingSMCResult
+from sequince_ns.shells import Shells
+from sequince_ns.steps import LikelihoodConstrainedPrior
 
-_INITIAL_DRAWS_PER_PARTICLE = 16
-_MOST_INITIAL_DRAWS = 1_000_000
-_MOST_FRUITLESS_DRAWS = 200_000
-_AS_GOOD_AS_ZERO = -1e30
+_GROWTH_AFTER_DOUBT = 4
 
 
 def sample(
@@ -43,6 +35,9 @@ def sample(
     prior: Prior | Iterable[Any] | Mapping[Any, Any],
     *,
     seed: int | np.random.Generator,
+    precision: float | None = 0.01,
+    effective_samples: int = 2000,
+    max_refinement_calls: int = 1_000_000,
     num_particles: int | None = None,
     vectorized: bool = False,
     periodic: Iterable[int | str] = (),
@@ -53,12 +48,17 @@ def sample(
 ) -> NestedSamplingSMCResult:
     """Compute the evidence and the posterior of a model.
 
+    Nested sampling explores, and importance sampling then refines. If the two disagree, or the
+    importance weights have a heavy tail, both are done again with four times the particles.
+
     Args:
         log_likelihood: A function of one parameter vector, or with `vectorized` of an (n, d) batch.
         prior: A list or a dict of SciPy distributions, or a `Prior`. Keys name the columns.
         seed: The same seed gives the same result, whatever the pool and however often it resumes.
-        num_particles: The error falls as one over its square root. The default is 2,000, or 50
-            for each parameter if that is more.
+        precision: The standard error of log Z to refine to. None gives nested sampling alone.
+        effective_samples: The least effective sample size to refine to.
+        max_refinement_calls: The likelihood calls after which a refinement settles for less.
+        num_particles: More particles make it less likely that a mode is missed.
         periodic: The names or indices of parameters whose two ends meet, such as angles.
         log_likelihood_upper_bound: If known, the run goes on until no peak that high could matter.
         pool: Anything with a `map` method, whose workers share the likelihood calls.
@@ -66,117 +66,110 @@ def sample(
         progress: Show a progress bar if standard error is a terminal.
     """
     prior = prior if isinstance(prior, Prior) else Prior(prior)
-    size = max(2000, 50 * prior.ndim) if num_particles is None else num_particles
-    size = require_count(
-        "num_particles", size, minimum=AdaptiveMutation.fewest_particles(prior.ndim)
-    )
-    require_memory(
-        8 * size * (60 * prior.ndim + 100), f"num_particles={size:,}", "Use fewer particles."
-    )
+    size = _population_size(num_particles, prior.ndim, is_refined=precision is not None)
+    transform = proposal_coordinates(prior, periodic)
     evaluate = BatchEvaluator(log_likelihood, vectorized=vectorized, pool=pool)
     # The particles are the prior's standard normal coordinates. A prior then needs no density or
     # inverse, so discrete parameters and unit-cube transforms work like any other.
-    target = LikelihoodConstrainedPrior(
-        log_standard_normal, lambda normal: evaluate(prior.from_normal(normal))
-    )
-    writers = [] if checkpoint is None else [CheckpointWriter(checkpoint)]
-    smc = SequentialMonteCarlo(
-        [
-            ShellSelection(
-                target, _KeepAtMost(size), log_likelihood_upper_bound=log_likelihood_upper_bound
-            ),
-            SurvivorWeighting(),
-            Resample(num_particles=size),
-            AdaptiveMutation(transform=_periodic_transform(periodic, prior)),
-        ],
-        checkpoint_writers=writers,
-    )
-    identity = {"seed": random.as_seed(seed, "seed"), "number of parameters": prior.ndim}
-    if writers and writers[0].exists():
-        runtime = smc.resume_from(writers[0])
-        _require_same(identity, runtime.context.metadata, checkpoint)
-        result = smc.run(runtime=runtime, progress=progress)
-    else:
-        state = _initial_state(target, size, prior.ndim, identity["seed"])
-        result = smc.run(state, rng=identity["seed"], metadata=identity, progress=progress)
-    return NestedSamplingSMCResult(result, prior=prior)
+    densities = log_standard_normal, lambda normal: evaluate(prior.from_normal(normal))
+    stages = _Stages(random.as_seed(seed, "seed"), prior.ndim, checkpoint, progress)
 
-
-def _require_same(identity: dict[str, int], saved: dict[str, Any], path: Any) -> None:
-    for name, value in identity.items():
-        if saved.get(name) != value:
-            raise CheckpointError(
-                f"{path} holds a run whose {name} is {saved.get(name)}, not {value}. "
-                "Give each run a checkpoint path of its own."
-            )
-
-
-@dataclass(frozen=True)
-class _KeepAtMost:
-    """Keeps half the particles, or `size` of the larger initial sample."""
-
-    size: int
-
-    def __call__(self, log_likelihoods: Array, state: ParticleState, context: StepContext) -> Array:
-        schedule = QuantileThresholdSchedule(max(0.5, 1 - self.size / state.num_particles))
-        return schedule(log_likelihoods, state, context)
-
-
-def _initial_state(target: Target, size: int, ndim: int, seed: int) -> ParticleState:
-    """Draws from the prior, many more than the `size` that later levels have.
-
-    Sixteen times as many replace the first four levels, for about as many likelihood calls, with
-    half the variance and no mutation. If the likelihood is flat almost everywhere, drawing goes on
-    until enough points are off the plateau.
-    """
-    fewest = min(_INITIAL_DRAWS_PER_PARTICLE * size, _MOST_INITIAL_DRAWS)
-    generator = np.random.default_rng(seed)
-    batches: list[Array] = []
-    values: list[Array] = []
-    floor, num_on_floor = math.inf, 0
-    while True:
-        batches.append(generator.standard_normal((size, ndim)))
-        values.append(target.log_likelihood(batches[-1]))
-        if values[-1].min() < floor:
-            floor, num_on_floor = values[-1].min(), 0
-        num_on_floor += int(np.count_nonzero(values[-1] == floor))
-        num_drawn = size * len(batches)
-        if (num_found := num_drawn - num_on_floor) > 0:
-            is_enough = num_found >= size / 8 or num_drawn >= _MOST_INITIAL_DRAWS
-        else:
-            is_enough = floor > _AS_GOOD_AS_ZERO or num_drawn >= _MOST_FRUITLESS_DRAWS
-        if is_enough and num_drawn >= fewest:
-            break
-    if num_found == 0 and floor <= _AS_GOOD_AS_ZERO:
-        raise DensityError(
-            f"No draw had finite likelihood: log_likelihood is {floor} at all {num_drawn:,} draws "
-            "from the prior. Narrow the prior, or raise num_particles."
+    def explore(name: str, size: int, *, thorough: bool) -> SMCResult:
+        target = LikelihoodConstrainedPrior(*densities)
+        steps = exploration_steps(
+            target, size, transform, log_likelihood_upper_bound, thorough=thorough
         )
-    state = ParticleState(np.concatenate(batches))
-    points = Points(state.particles, log_standard_normal(state.particles), np.concatenate(values))
-    return state.with_points(points).replace(cache_owner=target)
+        return stages.run(
+            name, steps, lambda rng: (initial_state(target, size, prior.ndim, rng), {})
+        )
 
-
-def _periodic_transform(periodic: Iterable[int | str], prior: Prior) -> Transform | None:
-    columns = set()
-    for entry in [periodic] if isinstance(periodic, str | int) else periodic:
-        if entry in prior.names:
-            columns.add(prior.names.index(entry))
-        elif (
-            isinstance(entry, int | np.integer)
-            and not isinstance(entry, bool)
-            and -prior.ndim <= entry < prior.ndim
-        ):
-            columns.add(int(entry) % prior.ndim)
-        else:
-            raise ArgumentError(
-                f"periodic must hold names from {prior.names} or their indices; got {entry!r}."
-            )
-    if not columns:
-        return None
-    is_periodic = np.isin(np.arange(prior.ndim), list(columns))
-    to_normal = BoundedTransform(
-        np.where(is_periodic, 0, -math.inf), np.where(is_periodic, 1, math.inf)
+    if precision is None:
+        return _announced(NestedSamplingSMCResult(explore("", size, thorough=True), prior=prior))
+    rounds = ImportanceRound(
+        RefinementTarget(*densities),
+        transform,
+        require_between("precision", precision, 0),
+        require_count("effective_samples", effective_samples),
+        require_count("max_refinement_calls", max_refinement_calls),
     )
-    turn = PeriodicTransform(dict.fromkeys(sorted(columns), (0, 1)))
-    return ComposedTransform([InverseTransform(to_normal), turn, to_normal])
+
+    def refine(name: str, explored: SMCResult, other_calls: int) -> NestedSamplingSMCResult:
+        # With the goals in the folder's name, asking for more reuses the exploration.
+        goals = f"{rounds.precision:g}-{rounds.effective_samples}-{rounds.max_calls}"
+        refined = stages.run(
+            f"{name}-{goals}",
+            [rounds],
+            lambda rng: starting_pool(Shells(explored), rounds.target, rng),
+        )
+        return NestedSamplingSMCResult(
+            explored, prior=prior, refinement=refined, other_calls=other_calls
+        )
+
+    result = NestedSamplingSMCResult(explore("", size, thorough=False), prior=prior)
+    if (
+        result.log_evidence_error > rounds.precision
+        or result.effective_sample_size < rounds.effective_samples
+    ):
+        result = refine("refinement", result.smc_result, 0)
+    if result.doubt:
+        explored = explore("second-exploration", _GROWTH_AFTER_DOUBT * size, thorough=True)
+        result = refine("second-refinement", explored, result.num_likelihood_calls)
+    return _announced(result)
+
+
+def _population_size(num_particles: int | None, ndim: int, *, is_refined: bool) -> int:
+    default = max(1000 if is_refined else 2000, 50 * ndim)
+    fewest = AdaptiveMutation.fewest_particles(ndim)
+    size = (
+        default if num_particles is None else require_count("num_particles", num_particles, fewest)
+    )
+    require_memory(8 * size * (60 * ndim + 100), f"num_particles={size:,}", "Use fewer particles.")
+    return size
+
+
+def _announced(result: NestedSamplingSMCResult) -> NestedSamplingSMCResult:
+    for doubt in result.warnings:
+        warnings.warn(doubt, ReliabilityWarning, stacklevel=3)
+    return result
+
+
+@dataclass
+class _Stages:
+    """Runs pipelines in turn, each with its own random stream and checkpoint subfolder."""
+
+    seed: int
+    ndim: int
+    checkpoint: PathLike | None
+    progress: bool
+    num_started: int = 0
+
+    def run(
+        self,
+        name: str,
+        steps: Sequence[Step],
+        start: Callable[[np.random.Generator], tuple[ParticleState, dict[str, Any]]],
+    ) -> SMCResult:
+        rng = np.random.default_rng([self.seed, self.num_started])
+        self.num_started += 1
+        writers = [] if self.checkpoint is None else [CheckpointWriter(Path(self.checkpoint, name))]
+        smc = SequentialMonteCarlo(steps, checkpoint_writers=writers)
+        identity = {
+            "seed": self.seed,
+            "number of parameters": self.ndim,
+            IN_NORMAL_COORDINATES: True,
+        }
+        if not (writers and writers[0].exists()):
+            for writer in writers:
+                writer.claim("", 0)
+            state, metadata = start(rng)
+            return smc.run(
+                state, rng=rng, metadata=metadata | identity, progress=self.progress, warn=False
+            )
+        saved = read_checkpoint(writers[0].path).context.metadata
+        for setting, value in identity.items():
+            if saved.get(setting) != value:
+                raise CheckpointError(
+                    f"{self.checkpoint} holds a run whose {setting} is {saved.get(setting)}, not "
+                    f"{value}. Give each run a checkpoint path of its own."
+                )
+        return smc.run(runtime=smc.resume_from(writers[0]), progress=self.progress, warn=False)

@@ -6,6 +6,7 @@ shrinks by their share of the weight. The last shell takes every particle that i
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from enum import IntEnum
 from typing import Any, ClassVar
@@ -18,6 +19,7 @@ from sequince.backend import Array, Key
 from sequince.config import SMCConfig
 from sequince.context import StepContext
 from sequince.errors import ArgumentError, ConfigurationError, SequinceError
+from sequince.results import SMCResult
 from sequince.state import ParticleState, Points
 from sequince.steps.base import SMCStep, StepResult, UseTarget, normalize_weights, record
 from sequince.steps.mutation.base import REMAINING_IMPORTANCE
@@ -254,6 +256,17 @@ class ShellSelection(UseTarget):
                 raise ArgumentError(
                     f"log_likelihood_upper_bound is {bound}, but a particle has reached {best}."
                 )
+
+    def diagnose(self, result: SMCResult) -> Iterable[str]:
+        yield from super().diagnose(result)
+        if (
+            result.complete
+            and int(result.context.metadata[METADATA_KEY]["stop_reason"]) == StopReason.RUNNING
+        ):
+            yield (
+                "Another step ended the run, so the evidence lacks the live particles. To stop "
+                "early, have the threshold schedule return infinity."
+            )
 
     def status(self, context: StepContext) -> dict[str, float]:
         book = context.metadata[METADATA_KEY]

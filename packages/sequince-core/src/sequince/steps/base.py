@@ -107,6 +107,16 @@ class UseTarget(SMCStep):
             check_log_values(state.log_prior, state.particles, "log_prior")
             check_log_values(state.log_likelihood, state.particles, "log_likelihood")
 
+    def diagnose(self, result: SMCResult) -> Iterable[str]:
+        if (values := result.state.log_likelihood) is None or not result.complete:
+            return
+        best = backend.largest(values)
+        if (step := abs(best) * float(backend.namespace(values).finfo(values.dtype).eps)) > 0.1:
+            yield (
+                f"The log likelihood is near {best:.3g}, where {values.dtype} has steps of about "
+                f"{step:.2g}, so the result is distorted. Subtract a constant, or use float64."
+            )
+
 
 @dataclass(frozen=True, eq=False)
 class _CallableStep(SMCStep):
@@ -148,7 +158,7 @@ def describe(setting: Any) -> str:
         function = setting.function
         return getattr(function, "__name__", None) or describe(function)
     if isinstance(setting, Target):
-        return type(setting).__name__
+        return setting.describe()
     if dataclasses.is_dataclass(setting):
         fields = (field.name for field in dataclasses.fields(setting) if field.compare)
         listed = ", ".join(f"{name}={describe(getattr(setting, name))}" for name in fields)

@@ -15,7 +15,7 @@ from sequince.context import StepContext
 from sequince.errors import ArgumentError
 from sequince.results import SMCResult
 from sequince.state import ParticleState
-from sequince.steps.base import SMCStep, Step, StepResult, as_step, describe
+from sequince.steps.base import SMCStep, Step, StepResult, as_step
 
 Predicate: TypeAlias = Callable[[ParticleState, StepContext], Array]
 
@@ -185,9 +185,6 @@ class Group(Wrapper):
 
     def wrapped(self) -> Sequence[Step]:
         return self.steps
-
-    def describe_steps(self) -> list[str]:
-        return [describe(step) for step in self.inner]
 
     def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
         outputs = []

@@ -1,6 +1,7 @@
 """Replacing weighted particles with equally weighted copies."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
@@ -11,9 +12,12 @@ from sequince.config import SMCConfig
 from sequince.context import StepContext
 from sequince.errors import ConfigurationError
 from sequince.resamplers import Resampler, as_resampler
+from sequince.results import SMCResult
 from sequince.state import ParticleState
 from sequince.steps.base import SMCStep, StepResult, normalize_weights, record
 from sequince.steps.control import apply_if
+
+_FEWEST_EFFECTIVE_PARTICLES = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +62,9 @@ class Resample(SMCStep):
             )
         return state, context, key, record(state, ess=ess, resampled=is_due)
 
+    def diagnose(self, result: SMCResult) -> Iterable[str]:
+        return diagnose_collapse(result)
+
     def _resample(
         self, state: ParticleState, context: StepContext, key: Key, weights: Array, size: int
     ) -> StepResult:
@@ -73,3 +80,13 @@ class Resample(SMCStep):
             log_normalizer_variance=context.log_normalizer_variance + variance
         )
         return genealogy.renew(state, always=resized), context, key, None
+
+
+def diagnose_collapse(result: SMCResult) -> Iterable[str]:
+    """Report a reweighting that left so few particles that no error bar can be trusted."""
+    fewest = min(_FEWEST_EFFECTIVE_PARTICLES, result.state.num_particles / 50)
+    if (ess := min(result.history("ess"), default=math.inf)) < fewest:
+        yield (
+            f"The effective sample size fell to {ess:.1f}, so the evidence may be far less "
+            "accurate than its error bar says. Use more particles, or smaller steps."
+        )

@@ -5,7 +5,7 @@ every chain joins the next population, where ordinary SMC keeps the last state a
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +15,11 @@ from sequince.backend import Array, Key
 from sequince.context import StepContext
 from sequince.errors import ArgumentError
 from sequince.resamplers import Resampler, as_resampler
+from sequince.results import SMCResult
 from sequince.state import ParticleState, Points
 from sequince.steps.base import Step, StepResult, normalize_weights, record
 from sequince.steps.control import Wrapper
+from sequince.steps.resampling import diagnose_collapse
 from sequince.targets import current_target
 
 
@@ -46,7 +48,20 @@ class WasteFree(Wrapper):
                 f"The number of particles, {state.num_particles}, must be a multiple of "
                 f"chain_length, {self.chain_length}."
             )
-        return super().initialize_functional_metadata(state, metadata)
+        return super().initialize_functional_metadata(self._as_many_as_chains(state), metadata)
+
+    def initialize_functional_state_and_context(
+        self, state: ParticleState, context: StepContext
+    ) -> tuple[ParticleState, StepContext]:
+        starts = self._as_many_as_chains(state)
+        return state, super().initialize_functional_state_and_context(starts, context)[1]
+
+    def _as_many_as_chains(self, state: ParticleState) -> ParticleState:
+        length = int(self.chain_length)
+        return state.take(backend.arange(state.num_particles // length, state.particles) * length)
+
+    def diagnose(self, result: SMCResult) -> Iterable[str]:
+        return [*super().diagnose(result), *diagnose_collapse(result)]
 
     def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
         state, context = normalize_weights(*current_target(context, self).cached(state, context))
@@ -61,11 +76,13 @@ class WasteFree(Wrapper):
         indices, key = as_resampler(self.resampling)(key, weights, num_chains)
         starts = state.take(indices).replace(log_weights=backend.full(num_chains, 0.0, weights))
 
-        def link(carry: tuple[ParticleState, StepContext, Key]) -> tuple[Any, Points]:
-            moved, context, key, _ = self.inner[0](*carry)
-            return (moved, context, key), moved.points
+        def link(carry: tuple[ParticleState, StepContext, Key]) -> tuple[Any, Any]:
+            moved, context, key, output = self.inner[0](*carry)
+            return (moved, context, key), (moved.points, output)
 
-        (_, context, key), links = backend.scan(link, (starts, context, key), length - 1, weights)
+        (_, context, key), (links, outputs) = backend.scan(
+            link, (starts, context, key), length - 1, weights
+        )
 
         def by_chain(first: Array, rest: Array) -> Array:
             stacked = xp.moveaxis(xp.concat([first[None, ...], rest]), 0, 1)
@@ -76,7 +93,11 @@ class WasteFree(Wrapper):
             families=backend.arange(size, weights) // length,
             family_errors=xp.zeros_like(weights),
         )
-        return state, context, key, record(state, ess=1 / (weights @ weights))
+        output = record(state, ess=1 / (weights @ weights))
+        if isinstance(outputs, dict) and "hit_sweep_limit" in outputs:
+            output["acceptance_rate"] = xp.mean(outputs["acceptance_rate"])
+            output["hit_sweep_limit"] = xp.any(outputs["hit_sweep_limit"])
+        return state, context, key, output
 
 
 def asymptotic_variance(chains: Array) -> Array:

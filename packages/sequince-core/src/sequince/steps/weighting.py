@@ -13,7 +13,7 @@ from sequince.arguments import choose, require_between, require_callable, requir
 from sequince.backend import Array, Key
 from sequince.context import StepContext
 from sequince.densities import as_log_values
-from sequince.errors import ArgumentError
+from sequince.errors import ArgumentError, CheckpointError
 from sequince.state import ParticleState, as_float_array
 from sequince.steps.base import SMCStep, StepResult, UseTarget, record
 from sequince.targets import SequentialPosterior, TemperedPosterior, power
@@ -81,6 +81,8 @@ class FixedTempering(Tempering):
         values = np.array(
             backend.to_numpy(as_float_array(self.temperatures, "temperatures")), float
         )
+        # A ladder built by adding can end a rounding error short of one.
+        values[np.isclose(values, 1, rtol=0, atol=1e-12)] = 1
         is_ordered = values.ndim == 1 and values.size > 0 and np.all(np.diff(values) > 0)
         if not (is_ordered and values[0] >= 0 and 0 < values[-1] <= 1):
             raise ArgumentError(
@@ -117,51 +119,91 @@ class AdaptiveTempering(Tempering):
     def next_temperature(
         self, state: ParticleState, context: StepContext, log_ratios: Array
     ) -> tuple[Array, Array]:
-        xp = backend.namespace(log_ratios)
-        before = context.metadata["temperature"]
-        increment = weights.temperature_increment(
-            state.log_weights,
-            log_ratios,
-            1 - before,
-            self.ess_ratio,
-            conditional=self.criterion == "cess",
-        )
-        # A step too small to change the temperature would repeat for ever.
-        increment = xp.maximum(increment, before * (2 * float(xp.finfo(before.dtype).eps)))
-        is_last = increment >= 1 - before
-        return xp.where(is_last, 1.0, before + increment), is_last
+        before, conditional = context.metadata["temperature"], self.criterion == "cess"
+        after = _next_exponent(state, log_ratios, before, self.ess_ratio, conditional=conditional)
+        return after, after == 1
+
+
+def _next_exponent(
+    state: ParticleState, log_ratios: Array, before: Array, ess_ratio: float, *, conditional: bool
+) -> Array:
+    xp = backend.namespace(log_ratios)
+    limits = xp.finfo(before.dtype)
+    increment = weights.temperature_increment(
+        state.log_weights, log_ratios, 1 - before, ess_ratio, conditional=conditional
+    )
+    # If many particles have zero likelihood, a step that does nothing but drop them comes first.
+    # The others may be too few to judge a real step by, until they have been mutated.
+    possible = xp.sum(xp.where(log_ratios > -math.inf, state.weights, 0.0))
+    increment = xp.where(possible < ess_ratio, 1e3 * float(limits.smallest_normal), increment)
+    # A step too small to change the exponent would repeat for ever.
+    increment = xp.maximum(increment, before * (2 * float(limits.eps)))
+    return xp.where(increment >= 1 - before, 1.0, before + increment)
 
 
 @dataclass(frozen=True, eq=False)
 class DataTempering(UseTarget):
-    """Brings in `batch_size` more observations of a `SequentialPosterior`, until all are in."""
+    """Brings in `batch_size` more observations of a `SequentialPosterior`, until all are in.
+
+    A batch that would keep less than `ess_ratio` of the conditional ESS is tempered in over several
+    iterations. With `ess_ratio=None`, each batch takes exactly one.
+    """
 
     target: SequentialPosterior
     batch_size: int = 1
+    _: KW_ONLY
+    ess_ratio: float | None = 0.5
 
     def __post_init__(self) -> None:
         _require_target(self, SequentialPosterior)
         require_count("batch_size", self.batch_size)
+        if self.ess_ratio is not None:
+            require_between("ess_ratio", self.ess_ratio, 0, 1)
 
     def initialize_functional_metadata(
         self, state: ParticleState, metadata: dict[str, Any]
     ) -> dict[str, Any]:
-        seen = backend.integer(metadata.get("num_observed", 0), state.particles)
-        return metadata | {"num_observed": seen}
+        none = backend.integer(0, state.particles)
+        zero = backend.asarray(0.0, state.particles)
+        return {"num_observed": none, "num_entering": none, "entering_power": zero} | metadata
+
+    def initialize_functional_state_and_context(
+        self, state: ParticleState, context: StepContext
+    ) -> tuple[ParticleState, StepContext]:
+        seen, total = int(context.metadata["num_observed"]), len(self.target.observations)
+        if seen > total:
+            raise CheckpointError(f"The run has used {seen} observations, and is given {total}.")
+        if seen == int(context.metadata.get("num_available", -1)) < total:
+            # The run ended with its data, and more have come since.
+            context = context.replace(stop_requested=backend.flag(False, state.particles))
+        context = context.with_metadata(num_available=backend.integer(total, state.particles))
+        return super().initialize_functional_state_and_context(state, context)
 
     def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
         state, context = self.target.cached(state, context)
-        xp = backend.namespace(state.particles)
-        start, total = context.metadata["num_observed"], len(self.target.observations)
-        stop = xp.clip(start + int(self.batch_size), 0, total)
-        increments, calls = self.target.likelihood_of_rows(
-            state.particles, state.log_prior > -math.inf, stop, int(self.batch_size), start
+        xp, size = backend.namespace(state.particles), int(self.batch_size)
+        start, before = context.metadata["num_observed"], context.metadata["entering_power"]
+        total = len(self.target.observations)
+        stop = xp.where(
+            before > 0, start + context.metadata["num_entering"], xp.clip(start + size, 0, total)
         )
+        log_ratios, calls = self.target.likelihood_of_rows(
+            state.particles, state.log_prior > -math.inf, start, stop, size
+        )
+        after = xp.ones_like(before)
+        if self.ess_ratio is not None:
+            after = _next_exponent(state, log_ratios, before, self.ess_ratio, conditional=True)
+        increments = power(log_ratios, after - before)
         state = state.reweighted(increments).replace(
             log_likelihood=state.log_likelihood + increments
         )
-        context = context.with_metadata(num_observed=stop).count_calls(calls)
-        return state, context.request_stop(stop == total), key, record(state, num_observed=stop)
+        seen = xp.where(after == 1, stop, start)
+        context = context.count_calls(calls).with_metadata(
+            num_observed=seen,
+            num_entering=stop - seen,
+            entering_power=xp.where(after == 1, 0.0, after),
+        )
+        return state, context.request_stop(seen == total), key, record(state, num_observed=seen)
 
     def status(self, context: StepContext) -> dict[str, float]:
         return {"num_observed": int(context.metadata["num_observed"])}

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from sequince.arguments import choose, require_between
 from sequince.backend import Array, Key
 from sequince.context import StepContext
 from sequince.covariance import cholesky, student_t_moments
-from sequince.errors import ArgumentError, ConfigurationError
+from sequince.errors import ArgumentError, ConfigurationError, MissingDependencyError
 from sequince.extras import import_extra
 from sequince.state import ParticleState, Points
 from sequince.steps.base import HostStep, StepResult
@@ -265,6 +266,8 @@ class ErynMutation(EnsembleAdapter):
     def __post_init__(self) -> None:
         super().__post_init__()
         import_extra("eryn.ensemble", "eryn")
+        if np.lib.NumpyVersion(np.__version__) >= "2.4.0" and version("eryn") == "1.2.6":
+            raise MissingDependencyError('Eryn 1.2.6 needs an older NumPy: pip install "numpy<2.4"')
 
     def sampler(
         self, log_density: Callable[[Any], Any], shape: tuple[int, int], seed: int

@@ -19,16 +19,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sequince import backend, random
+from sequince import mixture as mixtures
 from sequince.backend import Array, Key
 from sequince.context import StepContext
 from sequince.covariance import cholesky
 from sequince.errors import ArgumentError
+from sequince.mixture import Mixture
 from sequince.state import ParticleState
-from sequince.steps.mutation import mixture as mixtures
 from sequince.steps.mutation.base import Reference
 from sequince.steps.mutation.chains import Chains, Decision, Space
-from sequince.steps.mutation.mixture import Mixture
-from sequince.steps.mutation.sweeps import Mixing, SweepingMutation
+from sequince.steps.mutation.sweeps import Mixing, SweepingMutation, count_different
 
 _FRESH, _LOCAL, _DIFFERENCE = range(3)
 _LEAST_SHARE = 0.05
@@ -148,7 +148,7 @@ def _training_set(others: Array, reference: Reference) -> tuple[Array, Array, Ar
     ndim, size = others.shape
     stride = math.ceil(size / max(_MOST_FITTED_POINTS, 4 * ndim**2))
     points, weights = others[:, ::stride], reference.weights[::stride] + 1e-30
-    num_different = backend.count(xp.any(points[:, 1:] != points[:, :-1], axis=0)) + 1
+    num_different = count_different(points.T)
     # Later targets grow out of the best particles. A fit that neglects them leaves them stuck,
     # which cost a quarter of a nat on a funnel, so each halving of rank gets the same extra weight.
     order = xp.argsort(-reference.log_likelihood[::stride], stable=False)
@@ -216,7 +216,7 @@ class _Kernel:
         whitened = self._crank_nicolson(labels.whitened, step, noise, first)
         within = backend.choose_columns(self._mixture.unwhiten(whitened), component)
         across = chains.position.T / self._units + self._difference(
-            steps[_DIFFERENCE], noise[0, :], first, second
+            steps[_DIFFERENCE], noise, first, second
         )
         proposed = xp.where(is_difference, across, within)
 
@@ -248,9 +248,15 @@ class _Kernel:
         xp, (size, ndim) = self._xp, self._companions.shape
         rows = xp.astype(xp.concat([first, second]) * size, self._index_dtype)
         ends = xp.take(self._companions, xp.minimum(rows, self._last_row), axis=0).T
+        differences = ends[:, : first.shape[0]] - ends[:, first.shape[0] :]
         # One step in ten is the whole difference, which carries a particle from mode to mode.
-        scale = xp.where(noise > 1.28, 1.0, step * (2.38 / math.sqrt(2 * ndim)) * xp.exp(noise / 2))
-        return scale * (ends[:, : first.shape[0]] - ends[:, first.shape[0] :])
+        jitter = noise[0, :]
+        scale = xp.where(
+            jitter > 1.28, 1.0, step * (2.38 / math.sqrt(2 * ndim)) * xp.exp(jitter / 2)
+        )
+        # Copies differ by nothing. Steps of every size then get a collapsed population moving.
+        blind = xp.exp(-12 * (first * 1024 % 1))
+        return xp.where(differences[0, :] == 0, blind * noise, scale * differences)
 
 
 def _shares(proposals: dict[str, Array]) -> Array:

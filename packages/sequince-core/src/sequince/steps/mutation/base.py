@@ -80,6 +80,10 @@ class Mutation(SMCStep):
         """Whether the kernel depends on the population, which must then be split."""
         return self._transform.depends_on_particles
 
+    def num_passes(self, particles: Array) -> Array:
+        """How many times each half is fitted and moved."""
+        return backend.integer(1, particles)
+
     @cached_property
     def _transform(self) -> Transform:
         return as_transform(self.transform)
@@ -148,12 +152,17 @@ class Mutation(SMCStep):
             done, moving, other, *rest = held
             return done + 1, other, *self._move_part(moving, other, *rest)
 
-        # Halves of one size can share a staged loop, which halves the time to compile.
+        def move_both(held: tuple[Any, ...]) -> tuple[Any, ...]:
+            # Halves of one size can share a staged loop, which halves the time to compile.
+            staged = None if size % 2 else whole.log_weights
+            _, *after = backend.while_loop(
+                lambda h: h[0] < 2, move_and_swap, (0, *held[1:]), staged
+            )
+            return held[0] - 1, *after
+
+        start = self.num_passes(whole.points.particles), front, back, context, key, tally
         _, front, back, context, key, tally = backend.while_loop(
-            lambda held: held[0] < 2,
-            move_and_swap,
-            (0, front, back, context, key, tally),
-            None if size % 2 else whole.log_weights,
+            lambda held: held[0] > 0, move_both, start, whole.log_weights
         )
         concat = backend.namespace(whole.log_weights).concat
         points = Points(*map(concat, zip(front.points, back.points, strict=True)))

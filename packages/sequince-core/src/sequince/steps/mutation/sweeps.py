@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from sequince import backend
-from sequince.arguments import require_count
+from sequince.arguments import require_between, require_count
 from sequince.backend import Array, Key
 from sequince.covariance import cholesky, weighted_moments
 from sequince.steps.mutation.base import Mutation, Reference
@@ -16,30 +16,40 @@ Sweep: TypeAlias = Callable[[Chains, Any, Key], tuple[Chains, Any, Key]]
 """One move of every chain. The second argument is whatever else the kernel carries."""
 
 _RANK_PIVOTS = 8
-_RANK_CORRELATION = 0.25
-_TRAVEL = 0.5
 _PATIENCE = 4
+_PASSES_AFTER_COLLAPSE = 20
 
 
 @dataclass(frozen=True, eq=False)
 class SweepingMutation(Mutation):
     """A mutation that repeats one sweep `num_steps` times, or by default until it has mixed.
 
-    The chains have mixed when the rank of the likelihood has a correlation below 0.25 with its
-    start, and they have gone half the squared distance between independent draws, both overall and
-    in every coordinate. Separate modes can put that distance out of reach, so it is waived after
-    4(d + 1) sweeps, or sooner once little of the answer remains. Reaching `max_steps` (by default
-    100 + 20d) with the ranks still correlated puts a warning on the result.
+    The chains have mixed when the rank of the likelihood has at most `correlation` with its start,
+    and the position at most its square root or a half, overall and in every coordinate. Separate
+    modes can put the second out of reach, so it is waived after 4(d + 1) sweeps, or sooner once
+    little of the answer remains. Reaching `max_steps` (by default 100 + 20d) with the ranks still
+    correlated puts a warning on the result.
     """
 
     num_steps: int | None = field(default=None, kw_only=True)
     max_steps: int | None = field(default=None, kw_only=True)
+    correlation: float = field(default=0.25, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_between("correlation", self.correlation, 0, 1)
         for name in ("num_steps", "max_steps"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
+
+    def num_passes(self, particles: Array) -> Array:
+        size, ndim = particles.shape
+        if self.num_steps is not None:
+            return super().num_passes(particles)
+        # Copies of a few points give no scale to propose or to measure mixing by. Each fit is then
+        # a little wider than the last, until the particles fill the target.
+        is_collapsed = count_different(particles) < min(2 * ndim + 8, size // 8)
+        return 1 + backend.integer(is_collapsed, particles) * _PASSES_AFTER_COLLAPSE
 
     def repeat(
         self,
@@ -66,7 +76,8 @@ class SweepingMutation(Mutation):
 
         def checked_sweep(held: tuple[Chains, Any, Key]) -> tuple[Chains, Any, Key]:
             chains, carried, key = sweep(*held)
-            return chains._replace(unmixed=is_unmixed(chains, patience)), carried, key
+            unmixed = is_unmixed(chains, self.correlation, patience)
+            return chains._replace(unmixed=unmixed), carried, key
 
         return backend.while_loop(
             lambda held: held[0].unmixed & (held[0].sweeps < limit),
@@ -74,6 +85,11 @@ class SweepingMutation(Mutation):
             (chains._replace(unmixed=backend.flag(True, like)), carried, key),
             like,
         )
+
+
+def count_different(position: Array) -> Array:
+    """The number of different rows, given that copies lie side by side."""
+    return backend.count(position[1:, 0] != position[:-1, 0]) + 1
 
 
 class Mixing:
@@ -88,12 +104,16 @@ class Mixing:
         factor = cholesky(covariance)
         whitener = xp.linalg.inv(factor) if whitener is None else whitener
         self._whitener = whitener / math.sqrt(2 * whitener.shape[0])
-        self._coordinate_precision = 0.5 / xp.sum(factor * factor, axis=1, keepdims=True)
+        self._coordinate_scales = 0.5**0.5 / xp.sqrt(xp.sum(factor * factor, axis=1, keepdims=True))
         # Counting the pivots below a value gives a coarse rank without a sort.
         stride = max(reference.weights.shape[0] // _RANK_PIVOTS, 1)
         self._pivots = reference.log_likelihood[::stride][:, None]
         self._start, self._start_ranks = start, self._ranks(start)
-        self._rank_spread = 2 * xp.var(self._start_ranks)
+        # Without resampling, some particles lie outside the target and may never move.
+        inside = xp.astype(start.log_density > -math.inf, factor.dtype) + 1e-30
+        self._shares = inside / xp.sum(inside)
+        deviations = self._start_ranks - self._shares @ self._start_ranks
+        self._rank_spread = 2 * (self._shares @ (deviations * deviations))
 
     def _ranks(self, chains: Chains) -> Array:
         is_above = chains.points.log_likelihood > self._pivots
@@ -107,7 +127,7 @@ class Mixing:
         # The caps keep a few long jumps from standing in for the chains that stayed put.
         return (
             xp.minimum(backend.sum_rows(whitened * whitened), backend.asarray(1 + 2 / ndim, steps)),
-            xp.minimum(steps * steps * self._coordinate_precision, backend.asarray(4.0, steps)),
+            xp.minimum(xp.abs(steps) * self._coordinate_scales, backend.asarray(2.0, steps)) ** 2,
         )
 
     def gain(self, before: Chains, after: Chains) -> Array:
@@ -120,12 +140,16 @@ class Mixing:
             + change * change / (self._rank_spread + 1)
         )
 
-    def is_unmixed(self, chains: Chains, patience: Array) -> Array:
-        xp, size = self._xp, chains.position.shape[0]
+    def is_unmixed(self, chains: Chains, correlation: float, patience: Array) -> Array:
         change = self._ranks(chains) - self._start_ranks
-        # A flat likelihood has ranks that never change, and a spread of zero.
-        ranks_remain = change @ change < (1 - _RANK_CORRELATION) * size * self._rank_spread
+        # The slack is for a flat likelihood, whose ranks never change.
+        ranks_remain = (
+            self._shares @ (change * change) + 1e-4 < (1 - correlation) * self._rank_spread
+        )
         whitened, by_coordinate = self._changes(self._start, chains)
-        each = xp.ones_like(whitened)
-        least = xp.minimum(whitened @ each, xp.min(by_coordinate @ each))
-        return ranks_remain | ((least < _TRAVEL * size) & (chains.sweeps < patience))
+        least = self._xp.minimum(
+            whitened @ self._shares, self._xp.min(by_coordinate @ self._shares)
+        )
+        return ranks_remain | (
+            (least < 1 - min(math.sqrt(correlation), 0.5)) & (chains.sweeps < patience)
+        )

@@ -1,4 +1,4 @@
-"""A mixture of ellipsoids fitted to a population, for the default mutation to propose from.
+"""A mixture of ellipsoids fitted to a population, to propose from.
 
 In the whitened coordinates of a component, at radius r, the density is proportional to
 
@@ -49,7 +49,7 @@ class Mixture(NamedTuple):
         return _transform(self.factors, whitened) + self.means[:, :, None]
 
     def log_terms(self, whitened: Array) -> Array:
-        """Each component's term of the density, shape (K, n), up to a shared constant."""
+        """Each component's term of the density, shape (K, n), times the unit ball's volume."""
         ndim = whitened.shape[1]
         falloff = _softplus(self.sharpness / 2 * _log_squared_radii(whitened))
         return self.log_peaks[:, None] - (1 + ndim / self.sharpness) * falloff
@@ -186,7 +186,10 @@ def with_radial_law(
     unit_mean = (xp.log(shape + 0.5615) + 0.5772) / sharpness - 1 / ndim
     scale = xp.exp(mean - unit_mean) * (1 + ndim / distinct)
     return mixture._replace(
-        factors=mixture.factors * scale, whiteners=mixture.whiteners / scale, sharpness=sharpness
+        log_peaks=mixture.log_peaks - ndim * xp.log(scale),
+        factors=mixture.factors * scale,
+        whiteners=mixture.whiteners / scale,
+        sharpness=sharpness,
     )
 
 

@@ -1,0 +1,39 @@
+"""Runs of the slow peers, kept by version and processor so that each is made only once."""
+
+import json
+import platform
+import re
+from pathlib import Path
+
+from harness import HERE, run_worker
+
+CACHE = HERE / "peer_runs.json"
+PEERS = {
+    "dynesty": "dynesty==3.2.0",
+    "nautilus": "nautilus-sampler==1.0.6",
+    "ultranest": "ultranest==4.6.3",
+    "blackjax": "blackjax==1.7.1",
+}
+
+
+def processor():
+    details = Path("/proc/cpuinfo")
+    named = details.exists() and re.search(r"model name\s*: (.*)", details.read_text())
+    return named[1] if named else platform.processor()
+
+
+def _read():
+    return json.loads(CACHE.read_text()) if CACHE.exists() else {}
+
+
+def peer_runs(peer, problem, run_if_missing):
+    """At least one seed, and as many as fit in five CPU seconds. None if they were never made."""
+    label = f"{PEERS[peer]} on {problem}, {processor()}"
+    if label not in _read() and run_if_missing:
+        request = {"sampler": peer, "problem": problem, "seconds": 5, "fewest_seeds": 1}
+        found = run_worker("worker_evidence.py", request, [PEERS[peer], "scipy"])
+        del found["module"]
+        entries = sorted((_read() | {label: found}).items())
+        lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(runs)}" for name, runs in entries)
+        CACHE.write_text(f"{{\n{lines}\n}}\n")
+    return _read().get(label)
