@@ -24,7 +24,7 @@ _PURPOSE_STRIDES = 0x6A09E667, 0xBB67AE85
 def as_key(key: Any) -> jax.Array:
     """The caller's key, or one made from an integer seed."""
     if not isinstance(key, jax.Array):
-        return random.start_stream(key, jnp.zeros(()), "key")
+        key = random.start_stream(key, jnp.zeros(()), "key")
     if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         if key.shape == ():
             return key

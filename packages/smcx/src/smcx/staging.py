@@ -60,7 +60,7 @@ class Callback:
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         jaxpr = with_fast_normals(self.program.jaxpr)
-        results = jax.core.eval_jaxpr(jaxpr, self.constants, *jax.tree.leaves(arguments))
+        results = jax.core.eval_jaxpr(jaxpr, [], *self.constants, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(self.output), results)
 
 
@@ -86,12 +86,13 @@ def stage(
             given = ", ".join(describe(example) for example in examples if example is not None)
             error.add_note(f"Raised while smcx traced {name}({given}).")
         raise
-    operations, has_rules = _summarize(closed.jaxpr)
-    structure = jax.tree.structure(output)
-    output = jax.tree.map(spec, output)
-    return Callback(
-        list(closed.consts), _Program(closed.jaxpr, output, (operations, structure), has_rules)
-    )
+    # The program outlives this call, so it must not hold on to the constants.
+    jaxpr = closed.jaxpr
+    jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    operations, has_rules = _summarize(jaxpr)
+    fingerprint = operations, jax.tree.structure(output)
+    program = _Program(jaxpr, jax.tree.map(spec, output), fingerprint, has_rules)
+    return Callback(list(closed.consts), program)
 
 
 def compiled(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:

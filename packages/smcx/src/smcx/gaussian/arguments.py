@@ -96,8 +96,8 @@ def evaluate(run: Callable[[], Posterior], terms: Terms, *, matrices: int) -> Po
         f"Filtering {len(emissions):,} steps of {size:,} states",
         "Filter the series in pieces.",
     )
-    is_widened = emissions.dtype == np.float64 and not jax.config.jax_enable_x64
-    with jax.enable_x64(is_widened or jax.config.jax_enable_x64):
+    is_widened = emissions.dtype == np.float64 and not jax.enable_x64.value
+    with jax.enable_x64(is_widened or jax.enable_x64.value):
         posterior = run()
         if not np.isfinite(np.asarray(posterior.marginal_loglik)):
             _explain(terms, posterior.log_evidence_increments)

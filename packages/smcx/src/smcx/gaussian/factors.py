@@ -146,7 +146,7 @@ def eliminate(factor: Factor, errors: Array, active: Array) -> Elimination:
     start = factor.loadings.T, factor.loadings[:, 0], errors
     pivots = jnp.arange(len(active)), active
     (rest, _, errors), (slopes, variances) = lax.scan(regress, start, pivots)
-    loadings = slopes + jnp.eye(*slopes.shape, dtype=slopes.dtype)
+    loadings = slopes + jnp.eye(len(active), len(columns), dtype=slopes.dtype)
     return Elimination(Factor(loadings, variances.T), rest.T, errors)
 
 
@@ -171,3 +171,16 @@ def covariance_matrix(moments: Array, deviations: Array) -> Array:
     is_linked = jnp.abs(diffuse) > (tolerance * own)[:, None] * own[None]
     is_infinite = is_free[:, None] & is_free[None] & is_linked
     return jnp.where(is_infinite, jnp.copysign(jnp.inf, diffuse), finite)
+
+
+def has_settled(before: Factor, after: Factor) -> Array:
+    """Whether a step changed a factor by no more than its own rounding error."""
+    moved = Factor(after.loadings - before.loadings, after.variances).deviations()
+    change, tolerance = jnp.abs(after.variances - before.variances), steady_tolerance(moved)
+    return jnp.all(
+        (change <= tolerance * after.variances) & (moved <= tolerance * after.deviations())
+    )
+
+
+def steady_tolerance(like: Array) -> float:
+    return 4 * float(jnp.finfo(like.dtype).eps)

@@ -125,7 +125,7 @@ def _solve(terms: Terms, diffuse: Array, *, smooth: bool) -> Any:
         offsets=None if offsets is None else jnp.broadcast_to(offsets, emissions.shape),
     )
     *moments, increments = solve(prior, matrices, observed, mean, vectors, smooth=smooth)
-    kind = GaussianSmootherPosterior if smooth else GaussianFilterPosterior
+    kind: Any = GaussianSmootherPosterior if smooth else GaussianFilterPosterior
     return kind(increments.sum(), *moments[:4], increments, *moments[4:])
 
 

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from smcx.data import Array
-from smcx.gaussian import update as gaussian
-from smcx.gaussian.factors import Factor
+from smcx.gaussian import smoothing
+from smcx.gaussian.factors import Factor, has_settled
 from smcx.gaussian.kernel import LARGEST_FUSED, SHORTEST_FUSED, as_one_kernel, product
-from smcx.gaussian.update import Spread, Trail, Update
+from smcx.gaussian.update import Spread, Update, condition, correct
 
 
 class Matrices(NamedTuple):
@@ -65,7 +65,9 @@ def solve(
             results = separately(*arguments)
         else:
             masks = arguments[2] if is_batched[2] else arguments[2][None]
-            together = jax.vmap(until_steady, (*axes[:2], None, *axes[3:]), axis_size=batch_size)
+            together: Any = jax.vmap(
+                until_steady, (*axes[:2], None, *axes[3:]), axis_size=batch_size
+            )
             results = lax.cond(
                 jnp.all(masks == masks[:1]),
                 lambda: together(*arguments[:2], masks[0], *arguments[3:]),
@@ -82,8 +84,14 @@ def solve(
     return values(prior, matrices, observed, mean, vectors)
 
 
+def _replaced(tree: Any, changed: dict[int, Array]) -> Any:
+    """`tree` with the leaves at some positions changed."""
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+
 def _derivative(function: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    leaves, structure = jax.tree.flatten(primals)
+    leaves = jax.tree.leaves(primals)
     moving = {
         index: tangent
         for index, tangent in enumerate(jax.tree.leaves(tangents))
@@ -91,7 +99,7 @@ def _derivative(function: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
     }
 
     def of_moving(changed: dict[int, Array]) -> Any:
-        return function(*structure.unflatten(changed.get(i, leaf) for i, leaf in enumerate(leaves)))
+        return function(*_replaced(primals, changed))
 
     return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
 
@@ -108,7 +116,7 @@ def _update(
         noise._replace(variances=jnp.where(is_first, 0, noise.variances)),
     )
     emission = state.mapped(matrices.observation, matrices.observation_noise)
-    return gaussian.condition(state, emission, observed, link=link)
+    return condition(state, emission, observed, link=link)
 
 
 def _recur(
@@ -121,19 +129,16 @@ def _recur(
     smooth: bool,
     reuse: bool,
 ) -> tuple[Array, ...]:
-    leaves, structure = jax.tree.flatten(matrices)
+    leaves = jax.tree.leaves(matrices)
     varying = {index: leaf for index, leaf in enumerate(leaves) if leaf.ndim == 3}
-
-    def at(current: dict[int, Array]) -> Matrices:
-        return structure.unflatten(current.get(i, leaf) for i, leaf in enumerate(leaves))
 
     def step(carry: tuple[Any, ...], entry: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:
         (mean, last, is_steady, seen_last), (time, current, seen, row) = carry, entry
-        model = at(current)
+        model = _replaced(matrices, current)
 
         def recompute(last: Update) -> tuple[Update, Array]:
             update = _update(last.filtered, model, seen, time == 0, link=smooth)
-            return update, reuse and (time > 0) & gaussian.is_steady(last.filtered, update.filtered)
+            return update, reuse and (time > 0) & has_settled(last.filtered, update.filtered)
 
         if reuse:
             is_same = is_steady & jnp.all(seen == seen_last)
@@ -150,16 +155,16 @@ def _recur(
                 jnp.abs(predicted), jnp.abs(model.observation).T
             )
 
-        mean, increment = gaussian.correct(update, predicted, residual, magnitude)
+        mean, increment = correct(update, predicted, residual, magnitude)
         moments = predicted, update.predicted_covariance, mean, update.filtered_covariance
-        backward = update.link and (Trail.of(update, update.link, residual), is_same)
+        backward = update.link and (smoothing.Trail.of(update, update.link, residual), is_same)
         return (mean, update, is_steady, seen), (moments, increment, backward)
 
-    first = at({index: leaf[0] for index, leaf in varying.items()})
+    first = _replaced(matrices, {index: leaf[0] for index, leaf in varying.items()})
     shapes = _update.eval_shape(prior, first, observed[0], jnp.asarray(True), link=smooth)
     blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
     start = mean, blank._replace(filtered=prior), jnp.asarray(False), observed[0]
     entries = jnp.arange(len(observed)), varying, observed, vectors
     _, (moments, increments, backward) = lax.scan(step, start, entries)
-    smoothed = gaussian.smooth(moments[2], *backward, in_place=reuse) if smooth else ()
+    smoothed = smoothing.smooth(moments[2], *backward, in_place=reuse) if smooth else ()
     return *moments, *smoothed, increments

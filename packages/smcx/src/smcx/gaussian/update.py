@@ -1,4 +1,4 @@
-"""The one Gaussian update under every Kalman filter, and the backward pass that undoes its order.
+"""The one Gaussian update under every Kalman filter.
 
 Write the emission and the state over the same independent sources. Regressing on the observed
 entries, one at a time, conditions the state; regressing on the state's own entries then leaves it
@@ -10,7 +10,7 @@ the new sources. Unlike the usual smoother gain, that inverts no covariance and 
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -146,97 +146,3 @@ def correct(
     is_ruled_out = lax.cond(update.is_certain.any(), is_impossible, lambda: False)
     increment = update.log_scale - 0.5 * jnp.sum((innovations * update.inverse_deviations) ** 2)
     return mean + effects[count:], jnp.where(is_ruled_out, -jnp.inf, increment)
-
-
-class Trail(NamedTuple):
-    """What the backward pass needs from one step."""
-
-    shift: Array
-    slopes: Array
-    variances: Array
-    packed: Array
-    """The link's noise, with the filtered loadings in place of its mirrored half."""
-
-    @classmethod
-    def of(cls, update: Update, link: Link, residual: Array) -> "Trail":
-        loadings, variances = update.filtered
-        packed = jnp.where(_above_diagonal(loadings)[None], loadings[None], link.noise)
-        return cls(product(residual, link.gain), link.slopes, variances, packed)
-
-    def factor(self) -> Factor:
-        identity = jnp.eye(len(self.slopes), dtype=self.slopes.dtype)
-        return Factor(
-            jnp.where(_above_diagonal(identity), self.packed[0], identity), self.variances
-        )
-
-    def noise(self) -> Array:
-        return jnp.where(_above_diagonal(self.slopes)[None], self.packed.mT, self.packed)
-
-
-def _above_diagonal(matrix: Array) -> Array:
-    return ~jnp.tri(len(matrix), dtype=bool)
-
-
-def smooth(means: Array, trails: Trail, repeats: Array, *, in_place: bool) -> tuple[Array, Array]:
-    """Smoothed means and covariances, from the filtered means and each step's trail.
-
-    `repeats`, if given, marks the steps whose update is that of the step before. With `in_place`
-    the covariances overwrite the trails, since fresh memory costs more than a repeated step.
-    """
-
-    def congruent(moments: Array, matrix: Array) -> Array:
-        return jnp.stack([product(product(matrix.T, moment), matrix) for moment in moments])
-
-    def step(carry: tuple[Array, ...], entry: tuple[Any, ...]) -> tuple[Any, Any]:
-        (shift, moments, covariance, is_steady, store), (time, mean, trail, is_repeat) = (
-            carry,
-            entry,
-        )
-        if in_place:
-            trail = trail._replace(packed=lax.dynamic_index_in_dim(store, time, keepdims=False))
-        factor = trail.factor()
-
-        def recompute() -> tuple[Array, ...]:
-            earlier = trail.noise() + congruent(moments, trail.slopes)
-            matrix = covariance_matrix(congruent(moments, factor.loadings), factor.deviations())
-            return earlier, matrix, repeats is not None and _is_unchanged(moments, earlier)
-
-        if repeats is None:
-            moments, covariance, _ = recompute()
-        else:
-            reused = moments, covariance, True
-            moments, covariance, is_steady = lax.cond(is_steady, lambda: reused, recompute)
-            is_steady &= is_repeat
-        if in_place:
-            store = lax.dynamic_update_slice_in_dim(store, covariance[None, None], time, 0)
-        smoothed = mean + product(shift, factor.loadings), None if in_place else covariance
-        shift = trail.shift + product(shift, trail.slopes)
-        return (shift, moments, covariance, is_steady, store), smoothed
-
-    identity = jnp.eye(means.shape[1], dtype=means.dtype)
-    moments = trails.variances[-1][:, :, None] * identity[None]
-    store, trails = (trails.packed, trails._replace(packed=None)) if in_place else (None, trails)
-    last = jnp.zeros_like(means[-1]), moments, identity, jnp.asarray(False), store
-    entries = jnp.arange(len(means)), means, trails, repeats
-    (*_, store), (smoothed, covariances) = lax.scan(step, last, entries, reverse=True)
-    return smoothed, store[:, 0] if in_place else covariances
-
-
-def _is_unchanged(before: Array, after: Array) -> Array:
-    identity = jnp.eye(after.shape[1], dtype=bool)[None]
-    deviations = jnp.sqrt(jnp.where(identity, after, 0).sum(axis=1))
-    slack = _steady_tolerance(after) * deviations[:, :, None] * deviations[:, None]
-    return jnp.all(jnp.abs(after - before) <= slack)
-
-
-def is_steady(before: Factor, after: Factor) -> Array:
-    """Whether a step changed a factor by no more than its own rounding error."""
-    moved = Factor(after.loadings - before.loadings, after.variances).deviations()
-    change, tolerance = jnp.abs(after.variances - before.variances), _steady_tolerance(moved)
-    return jnp.all(
-        (change <= tolerance * after.variances) & (moved <= tolerance * after.deviations())
-    )
-
-
-def _steady_tolerance(like: Array) -> float:
-    return 4 * float(jnp.finfo(like.dtype).eps)
