@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from sequince.batched import BatchedLogDensity
 from sequince.checkpoints import CheckpointWriter, read_checkpoint
 from sequince.config import SMCConfig
 from sequince.context import StepContext
@@ -53,6 +54,7 @@ __all__ = [
     "AffineTransform",
     "ArgumentError",
     "BatchEvaluator",
+    "BatchedLogDensity",
     "BoundedTransform",
     "CheckpointError",
     "CheckpointWriter",
