@@ -132,7 +132,8 @@ def split_quick(key: Key) -> tuple[Key, Key]:
     import jax
 
     words = jax.random.key_data(key)
-    if words.shape != (2,):
+    # JAX 0.10 cannot compile Philox for several devices.
+    if words.shape != (2,) or jax.device_count() > 1:
         return tuple(jax.random.split(key))
     # On a CPU, Philox is three times as fast as JAX's default, and its key has the same two words.
     quick, following = jax.random.split(jax.random.wrap_key_data(words, impl="philox4x32"))
