@@ -116,8 +116,11 @@ def kalman_filters(quick: bool) -> None:
     cases = kalman_cases(fixed if quick else [*fixed, ("seasonal", 13)])
     kalman_table("Kalman, warm, complete float64 data", cases, ["smcx", "dynamax", "cuthbert"])
     if not quick:
-        others = [*product(("gaps", "varying", "float32"), (4, 32)), ("vmap", 1), ("vmap", 4)]
+        others = [*product(("varying", "float32"), (4, 32)), ("vmap", 1), ("vmap", 4)]
         kalman_table("Kalman, warm, other settings", kalman_cases(others), ["dynamax"])
+        # dynamax gives NaN for a series with gaps.
+        gaps = kalman_cases([("gaps", 4), ("gaps", 32)])
+        kalman_table("Kalman, warm, a tenth of the entries missing", gaps, ["cuthbert"])
 
 
 def plain_calls() -> None:

@@ -40,21 +40,19 @@ def with_statsmodels(model: list[Any], smooth: bool) -> Any:
     if transition.ndim == 3:
         transition = np.moveaxis(np.concatenate([transition, transition[:1]]), 0, -1)
         design = np.moveaxis(design, 0, -1)
-    batch = emissions if emissions.ndim == 3 else emissions[None]
-    system = kalman_smoother.KalmanSmoother(len(error), len(mean))
-    system.bind(batch[0].copy())
-    system["transition"], system["state_cov"], system["selection"] = transition, noise, prior
-    system["design"], system["obs_cov"] = design, error
-    system.initialize_known(mean, prior)
-    system.smoother_output = kalman_smoother.SMOOTHER_STATE | kalman_smoother.SMOOTHER_STATE_COV
 
-    def run():
-        for series in batch[::-1]:
-            system.endog[:] = series.T
-            loglik = (system.smooth() if smooth else system.filter()).llf
-        return loglik
+    def build(series):
+        system = kalman_smoother.KalmanSmoother(len(error), len(mean))
+        system.bind(series.copy())
+        system["transition"], system["state_cov"] = transition, noise
+        system["selection"] = np.eye(len(mean), dtype=mean.dtype)
+        system["design"], system["obs_cov"] = design, error
+        system.initialize_known(mean, prior)
+        system.smoother_output = kalman_smoother.SMOOTHER_STATE | kalman_smoother.SMOOTHER_STATE_COV
+        return system
 
-    return run
+    systems = [build(series) for series in (emissions if emissions.ndim == 3 else [emissions])]
+    return lambda: [(system.smooth() if smooth else system.filter()).llf for system in systems]
 
 
 def by_smcx(smooth: bool, *model: Any) -> Any:

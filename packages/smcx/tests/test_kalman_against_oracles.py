@@ -97,6 +97,7 @@ def test_singular_covariances_agree_with_statsmodels(seed):
 
 
 @pytest.mark.parametrize(("size", "count"), [(16, 16), (20, 3), (2, 20)])
+@pytest.mark.slow
 def test_large_models_that_settle_between_gaps(size, count):
     model = random_model(0, size, count, 400, gaps=0)
     model["emissions"][[150, 151, 399], 0] = np.nan
@@ -161,6 +162,7 @@ def plain_model(transition, noise, design, variance, emissions, prior=None):
     }
 
 
+@pytest.mark.slow
 def test_a_diffuse_seasonal_model_agrees_with_statsmodels():
     season = np.vstack([-np.ones(11), np.eye(10, 11)])
     transition = scipy.linalg.block_diag([[1, 1], [0, 1]], season)
@@ -219,7 +221,7 @@ def test_each_coordinate_may_have_its_own_units(seed):
     )
 
 
-@pytest.mark.parametrize("diffuse", [False, True])
+@pytest.mark.parametrize("diffuse", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_gradients_match_finite_differences(x64, diffuse):
     model = random_model(4, length=12)
     # Entries that are exactly zero, and a singular covariance, must keep their derivatives.
@@ -244,6 +246,7 @@ def test_gradients_match_finite_differences(x64, diffuse):
         ), name
 
 
+@pytest.mark.slow
 def test_derivatives_do_not_stop_at_a_steady_covariance(x64):
     series = np.random.default_rng(6).normal(size=100)
 

@@ -127,6 +127,7 @@ def test_a_bearing_across_the_branch_cut(run, tolerance):
 
 
 @both
+@pytest.mark.slow
 def test_gradients_through_closures_under_vmap(x64, run):
     def loglik(scale):
         mean, prior, _, noise, look, error, emissions = CURVED

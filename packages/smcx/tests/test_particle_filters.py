@@ -75,7 +75,11 @@ def is_unbiased(logliks, truth):
     return abs(ratios.mean() - 1) < 4 * scipy.stats.sem(ratios) < 0.06
 
 
-@pytest.mark.parametrize("inputs", [None, np.array([2.0, -1, 1.5])], ids=["free", "driven"])
+@pytest.mark.parametrize(
+    "inputs",
+    [pytest.param(None, marks=pytest.mark.slow), np.array([2.0, -1, 1.5])],
+    ids=["free", "driven"],
+)
 @pytest.mark.parametrize("run", MODELS)
 def test_likelihoods_are_unbiased_at_any_threshold_and_with_gaps(run, inputs):
     def loglik(key, emissions, threshold):
@@ -93,6 +97,7 @@ def test_likelihoods_are_unbiased_at_any_threshold_and_with_gaps(run, inputs):
     assert np.isnan(replicates(keys, emissions, 500.0)).all()
 
 
+@pytest.mark.slow
 def test_the_unbiasedness_test_rejects_a_dropped_correction():
     emissions, wrong = np.c_[SERIES, SERIES], lambda emission, *states: log_transition(*states)
 
@@ -292,7 +297,7 @@ def step(carry, time, emission, *rest):
     )
 
 
-@pytest.mark.parametrize("inputs", [None, [2, -1, 1.5]])
+@pytest.mark.parametrize("inputs", [pytest.param(None, marks=pytest.mark.slow), [2, -1, 1.5]])
 def test_a_custom_kernel_is_unbiased(inputs):
     emissions = np.c_[SERIES, SERIES / 2]
     run = jax.vmap(
@@ -317,7 +322,7 @@ def test_a_custom_kernel_gets_each_time_and_is_checked():
         smcx.run_particle_filter(KEY, initialize, lambda *given: (0.0, step(*given)[1]), SERIES)
 
 
-@pytest.mark.parametrize("driven", [False, True])
+@pytest.mark.parametrize("driven", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_liu_west_recovers_two_parameters(driven):
     """x[t] = x[t-1] / 2 + params + noise, so the exact posterior is a Kalman filter's."""
     truth, inputs = jnp.array([1.0, -0.5]), np.sin(np.arange(100.0)) if driven else None

@@ -26,6 +26,7 @@ def test_mean_counts(resample):
 
 
 @schemes
+@pytest.mark.slow
 def test_float32_never_picks_a_zero_weight(resample):
     rng = np.random.default_rng(0)
     weights = np.float32(rng.random(10**6) * (rng.random(10**6) < 0.5))

@@ -67,6 +67,7 @@ def walk(key, state, log_density, tilt=1):
 
 
 @pytest.mark.parametrize(("steps", "tilt"), [(None, 1), (10, 1), (10, 2)])
+@pytest.mark.slow
 def test_mutation_callbacks_are_right_only_if_invariant(steps, tilt):
     options = {"mutation_init_fn": start, "mutation_step_fn": lambda *given: walk(*given, tilt)}
     runs = [smcx.temper(s, *gaussian(2), 1000, num_mcmc_steps=steps, **options) for s in range(15)]
@@ -84,8 +85,9 @@ def test_an_integer_is_an_exact_number_of_sweeps():
 
 @pytest.mark.parametrize(
     "mutation",
-    [RandomWalk(covariance=0.05, num_steps=20), pytest.param("adaptive", marks=pytest.mark.slow)],
+    [RandomWalk(covariance=0.05, num_steps=20), "adaptive"],
 )
+@pytest.mark.slow
 def test_a_core_mutation(mutation):
     runs = [smcx.temper(seed, *gaussian(2), 1000, mutation=mutation) for seed in range(10)]
     assert agrees([run.marginal_loglik for run in runs], 2 * LOG_Z, 0.2)
