@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 import array_api_compat
 import numpy as np
 
+from sequince.fused import fusable
 from sequince.records import register_with_jax
 
 Array: TypeAlias = Any
@@ -147,6 +148,12 @@ def special(name: str, array: Array) -> Array:
     return asarray(getattr(import_module("scipy.special"), name)(to_numpy(array)), array)
 
 
+@fusable
+def take_rows(array: Array, indices: Array) -> Array:
+    return namespace(array).take(array, indices, axis=0)
+
+
+@fusable
 def where_rows(mask: Array, new: Array, old: Array) -> Array:
     """The rows of `new` where `mask` holds, and of `old` elsewhere."""
     if new.ndim == 1:

@@ -14,10 +14,12 @@ from typing import TypeAlias
 from sequince import backend, random
 from sequince.arguments import choose
 from sequince.backend import Array, Key
+from sequince.fused import fusable
 
 Resampler: TypeAlias = Callable[[Key, Array, int], tuple[Array, Key]]
 
 
+@fusable
 def systematic(key: Key, weights: Array, num_samples: int) -> tuple[Array, Key]:
     """Evenly spaced points with one random offset."""
     before = _mass_before(weights) * num_samples
@@ -25,6 +27,7 @@ def systematic(key: Key, weights: Array, num_samples: int) -> tuple[Array, Key]:
     return _indices(_points_before(before, offset), weights, num_samples), key
 
 
+@fusable
 def stratified(key: Key, weights: Array, num_samples: int) -> tuple[Array, Key]:
     """One independent point in each of `num_samples` equal strata."""
     xp = backend.namespace(weights)

@@ -93,10 +93,9 @@ class ParticleState(Record):
 
     def take(self, indices: Array) -> Self:
         """The particles at `indices`, with everything that they carry."""
-        xp = backend.namespace(self.particles)
         carried = self.array_fields()
         del carried["metadata"]
-        return self.replace(**backend.map_arrays(lambda a: xp.take(a, indices, axis=0), carried))
+        return self.replace(**backend.map_arrays(lambda a: backend.take_rows(a, indices), carried))
 
     def __repr__(self) -> str:
         return f"ParticleState(particles={self.particles.dtype}{list(self.particles.shape)})"

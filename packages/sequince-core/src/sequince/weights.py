@@ -7,6 +7,7 @@ import numpy as np
 
 from sequince import backend
 from sequince.backend import Array
+from sequince.fused import fusable
 
 _LOG_ESS_TOLERANCE = 1e-4
 _MAX_SEARCH_STEPS = 60
@@ -25,6 +26,7 @@ def relative_weights(log_weights: Array) -> Array:
     return backend.namespace(log_weights).exp(_shifted(log_weights)[0])
 
 
+@fusable
 def log_normalize(log_weights: Array) -> tuple[Array, Array]:
     """Log weights that sum to one, and the log of their former sum.
 
@@ -47,6 +49,7 @@ def normalize(log_weights: Array) -> Array:
     return weights / backend.namespace(weights).sum(weights, axis=-1, keepdims=True)
 
 
+@fusable
 def ess(log_weights: Array) -> Array:
     """The effective sample size (Σw)² / Σw²."""
     xp = backend.namespace(log_weights)
