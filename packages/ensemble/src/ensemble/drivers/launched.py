@@ -5,6 +5,7 @@ learn whether the proposals need compacting, unless the density has `batch_where
 sweep is a fixed list of launches, which the back end may capture and replay.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from ensemble.executors import Evaluator
 from ensemble.kernels.sweep import FAULT, INVALID, choose_moves
 from ensemble.moves import CustomMove, MoveMixture
 from ensemble.workspace import History, Workspace, read_only
-from sequince.backend import to_numpy
+from sequince.backend import Array, to_numpy
 from sequince.kernels import Backend, Kernel, launch
 
 _SWEEPS_BETWEEN_CHECKS = 256
@@ -29,6 +30,9 @@ class LaunchDriver:
     ) -> None:
         self._device, self._work, self._mixture, self._evaluator = device, work, mixture, evaluator
         self._table = to_numpy(work.moves)
+        # Each walker counts its own acceptances, so that a sweep needs no sum over the walkers.
+        self._tallies = device.empty((len(mixture.moves), len(work.order)), np.int32)
+        self._tallies[...] = 0
         self._sweeps = [self._plan(index) for index in range(len(mixture.moves))]
 
     def advance(self, nsweeps: int, history: History, thin: int) -> None:
@@ -41,8 +45,16 @@ class LaunchDriver:
                     latest = work.positions, work.logdensities, work.accepted, work.blobs, move
                     for rows, row in zip(history, latest, strict=True):
                         rows[sweep // thin] = row
+            self._count(moves)
             if work.status[FAULT]:
                 return
+
+    def _count(self, moves: list[int]) -> None:
+        for move, nsweeps in Counter(moves).items():
+            tally = self._tallies[move]
+            self._work.attempts[move] += nsweeps * len(tally)
+            self._work.acceptances[move] += tally.sum()
+            tally[...] = 0
 
     def _next_moves(self, count: int) -> list[int]:
         moves = np.zeros(count, np.int64)
@@ -71,7 +83,7 @@ class LaunchDriver:
             propose_group(add_launch, work, row, start, stop)
             steps.append(self._evaluation(index, stop - start))
             accept_group(add_launch, work, start, stop)
-        steps.append(partial(_count, work, index))
+        add_launch(_tally, len(work.order), (work.accepted, self._tallies[index]))
         needs_host = isinstance(move, CustomMove) or self._evaluator.density.batch_where is None
         return sweep if needs_host else self._device.capture(sweep)
 
@@ -85,6 +97,6 @@ class LaunchDriver:
         return lambda: compacted() if work.status[INVALID] else whole()
 
 
-def _count(work: Workspace, move: int) -> None:
-    work.attempts[move] += len(work.accepted)
-    work.acceptances[move] += work.accepted.sum()
+def _tally(walker: int, accepted: Array, tally: Array) -> None:
+    if accepted[walker]:
+        tally[walker] += 1
