@@ -96,7 +96,9 @@ def test_a_core_mutation(mutation):
 @pytest.mark.slow
 def test_a_mutation_that_runs_on_the_host():
     rng = np.random.default_rng(0)
-    mutation = MetropolisHastings(lambda x, *_: (x + 0.2 * rng.normal(size=x.shape), 0.0))
+    mutation = MetropolisHastings(
+        lambda x, *rest: (x + 0.2 * rng.normal(size=x.shape), 0.0, rest[-1])
+    )
     runs = [
         smcx.temper(s, *gaussian(2), 1000, mutation=mutation, num_mcmc_steps=10) for s in range(10)
     ]

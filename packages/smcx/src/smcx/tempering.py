@@ -13,7 +13,7 @@ import numpy as np
 from sequince import ParticleState, SequentialMonteCarlo, SMCResult, StepContext
 from sequince.arguments import require_between, require_count, require_memory
 from sequince.errors import ArgumentError, ConfigurationError
-from sequince.steps import Step, StepResult
+from sequince.steps import Group, Step, StepResult
 from sequince.steps.mutation import Chains, Reference, Space, SweepingMutation
 from sequince.targets import power
 from sequince.tempering import make_standard_bayesian_smc
@@ -265,14 +265,18 @@ def _call(callback: Callback, *arguments: PyTree) -> PyTree:
     return callback(*arguments)
 
 
+def _needs_host(smc: SequentialMonteCarlo, state: ParticleState) -> bool:
+    try:
+        Group(smc.config.steps).validate_functional_configuration(smc.config, state)
+    except ConfigurationError:
+        return True
+    return False
+
+
 def _run(recipe: _Recipe, particles: Array, key: Array) -> SMCResult:
     smc, target, metadata = recipe.build()
     state = ParticleState(particles)
-    try:
-        for step in smc.config.steps:
-            if hasattr(step, "validate_functional_configuration"):
-                step.validate_functional_configuration(smc.config, state)
-    except ConfigurationError:
+    if _needs_host(smc, state):
         return smc.run(state, rng=key, metadata=metadata)
     iterate = partial(_iterate, recipe) if isinstance(recipe.mutation, str) else None
 
