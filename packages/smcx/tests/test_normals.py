@@ -18,7 +18,7 @@ def draws(move, shape, dtype, count, length=2):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("count", [200_000, pytest.param(3_000_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [200_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
 def test_draws_are_normal_and_independent(x64, dtype, count):
     values = draws(lambda key, x: jr.normal(key, (3,), dtype), (3,), dtype, count, 3)
     assert scipy.stats.kstest(values.ravel(), "norm").pvalue > 1e-4

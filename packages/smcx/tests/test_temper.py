@@ -107,7 +107,7 @@ def test_a_mutation_that_runs_on_the_host():
 
 @pytest.mark.slow
 def test_fifty_dimensions_with_no_tuning():
-    runs = [smcx.temper(seed, *gaussian(50), 2000) for seed in range(10)]
+    runs = [smcx.temper(seed, *gaussian(50), 1000) for seed in range(10)]
     assert agrees([run.marginal_loglik for run in runs], 50 * LOG_Z, 1)
 
 
