@@ -21,21 +21,21 @@ def compile_rows(function: Any, dtype: Any) -> Any:
 def _compile_rows(function: Any, dtype: Any) -> Any:
     def rows(points_address: Any, values_address: Any, size: int, ndim: int) -> int:
         points = numba.carray(points_address, (size, ndim), dtype)
+        flat = numba.carray(points_address, (size * ndim,), dtype)
         values = numba.carray(values_address, (size,), np.float64)
-        point = np.empty(ndim, dtype)
+        # One copy of the whole group costs far less than a copy of each point.
+        original, failed = flat.copy(), False
         try:
             for row in range(size):
-                for axis in range(ndim):
-                    point[axis] = points[row, axis]
-                values[row] = function(point)
-                changed = False
-                for axis in range(ndim):
-                    changed |= point[axis] != points[row, axis]
-                if changed:
-                    return 0
+                values[row] = function(points[row])
         except Exception:
-            return 0
-        return 1
+            failed = True
+        for index in range(len(flat)):
+            failed |= flat[index] != original[index]
+        if failed:
+            for index in range(len(flat)):
+                flat[index] = original[index]
+        return 0 if failed else 1
 
     if function.targetoptions.get("forceobj"):
         return None

@@ -78,7 +78,7 @@ def _sweeps(
                 yield _PROPOSE
             if not _propose_and_evaluate(work, move, start, stop, addresses[move]):
                 yield _EVALUATE_VALID if work.status[INVALID] else stop - start + move * nwalkers
-            accept_group(_launch, work, start, stop)
+            accept_group(_launch, work, start, stop, sweep == nsweeps - 1)
             if work.status[FAULT]:
                 return
         _count(work, move)

@@ -78,7 +78,10 @@ def propose_group(launch: Any, work: Workspace, row: Array, start: int, stop: in
     launch(propose, size, arguments)
 
 
-def accept_group(launch: Any, work: Workspace, start: int, stop: int) -> None:
+def accept_group(
+    launch: Any, work: Workspace, start: int, stop: int, keep_candidates: bool = True
+) -> None:
+    """Candidates can be left out of a sweep that nobody will see, unless an error quotes them."""
     proposed = work.log_hastings, work.words, work.valid, work.values
     outcome = work.accepted, work.candidate_logdensities, work.acceptance_probabilities
     launch(
@@ -88,8 +91,5 @@ def accept_group(launch: Any, work: Workspace, start: int, stop: int) -> None:
     )
     new = work.proposals, work.values, work.proposal_blobs
     old = work.positions, work.logdensities, work.blobs
-    launch(
-        commit,
-        stop - start,
-        (start, work.order, work.accepted, *new, *old, work.candidates, work.status),
-    )
+    walkers = start, int(keep_candidates), work.order, work.accepted
+    launch(commit, stop - start, (*walkers, *new, *old, work.candidates, work.status))

@@ -2,8 +2,8 @@
 
 These are kernels, and not library calls, so that the order of every sum is fixed: the fit has the
 same bits under every executor and BLAS. `moments[0]` ends as the total of all chunks; its first d
-rows are products and its last two are sums and scratch. `fit` holds the lower factor L, then the
-mean, then the reciprocal of L's diagonal. `fit[0, 0]` is zero if the fit failed.
+rows are products, the next is sums and the rest are scratch. `fit` holds the lower factor L, then
+the mean, then the reciprocal of L's diagonal. `fit[0, 0]` is zero if the fit failed.
 """
 
 from typing import Any
@@ -32,15 +32,20 @@ def sum_chunk(
     for row in range(ndim + 1):
         for column in range(ndim):
             sums[row, column] = 0.0
-    offset = sums[ndim + 1]
-    for index in range(chunk * size // chunks, (chunk + 1) * size // chunks):
+    offset, other_offset = sums[ndim + 1], sums[ndim + 2]
+    first, last = chunk * size // chunks, (chunk + 1) * size // chunks
+    # Two walkers at a time halve the writes. An odd one is paired with the origin, which adds zero.
+    for pair in range((last - first + 1) >> 1):
+        index = first + 2 * pair
         point = positions[order[outside(index, start, stop)]]
+        partner = positions[order[outside(index + 1 if index + 1 < last else 0, start, stop)]]
         for row in range(ndim):
             value = np.float64(point[row]) - origin[row]
-            offset[row] = value
-            sums[ndim, row] += value
+            other = np.float64(partner[row]) - origin[row]
+            offset[row], other_offset[row] = value, other
+            sums[ndim, row] += value + other
             for column in range(row + 1):
-                sums[row, column] += value * offset[column]
+                sums[row, column] += value * offset[column] + other * other_offset[column]
 
 
 def add_chunks(entry: int, moments: Array) -> None:

@@ -61,7 +61,7 @@ def crank_nicolson(
 
     Z is inverse gamma given x, so that the step is reversible for a Student t with ν = `freedom`.
     `variate` is a gamma draw of shape (ν + d)/2. With ν = ∞, Z = 1; with ρ = `step` = 1 as well,
-    y is an independent draw from N(μ, L L'). `noise[0]` is w, and `noise[1]` is scratch.
+    y is an independent draw from N(μ, L L'). `noise[0]` is w, and the other rows are scratch.
     """
     ndim = np.int64(len(x))
     if not fit[0, 0] > 0.0:
@@ -70,21 +70,20 @@ def crank_nicolson(
     before = np.float64(0.0)
     for row in range(ndim):
         total = x[row] - fit[ndim, row]
+        drawn = fit[row, row] * noise[0, row]
         for column in range(row):
             total -= fit[row, column] * white[column]
+            drawn += fit[row, column] * noise[0, column]
         white[row] = total * fit[ndim + 1, row]
+        noise[2, row] = drawn
         before += white[row] * white[row]
     kept = np.sqrt(1.0 - step * step)
     spread = step * np.sqrt(0.5 * (freedom + before) / variate) if freedom < np.inf else step
     after = np.float64(0.0)
     for row in range(ndim):
         latest = kept * white[row] + spread * noise[0, row]
-        white[row] = latest
         after += latest * latest
-        total = fit[row, row] * latest
-        for column in range(row):
-            total += fit[row, column] * white[column]
-        y[row] = fit[ndim, row] + total
+        y[row] = fit[ndim, row] + (kept * (x[row] - fit[ndim, row]) + spread * noise[2, row])
     if freedom < np.inf:
         return 0.5 * (freedom + ndim) * np.log1p((after - before) / (freedom + before))
     return 0.5 * (after - before)

@@ -223,6 +223,7 @@ def decide(
 def commit(
     item: int,
     start: int,
+    keep_candidates: int,
     order: Array,
     accepted: Array,
     proposals: Array,
@@ -238,8 +239,9 @@ def commit(
     if status[HALTED] != 0:
         return
     walker = order[start + item]
-    for axis in range(positions.shape[1]):
-        candidates[walker, axis] = proposals[item, axis]
+    if keep_candidates != 0 or status[FAULT] != 0:
+        for axis in range(positions.shape[1]):
+            candidates[walker, axis] = proposals[item, axis]
     if accepted[walker]:
         logdensities[walker] = values[item]
         for axis in range(positions.shape[1]):
