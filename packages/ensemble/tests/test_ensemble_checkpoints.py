@@ -3,6 +3,8 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count
 
 import numpy as np
 import pytest
@@ -38,6 +40,7 @@ def test_save_and_load_give_the_same_bits(
     loaded = en.load(tmp_path, density)
     assert_same(en.snapshot(loaded), en.snapshot(state))
     assert_same(en.sample(loaded, 20), en.sample(state, 20))
+    en.save(loaded, tmp_path)
     assert_same(en.snapshot(loaded), en.snapshot(state))
 
 
@@ -62,8 +65,10 @@ def test_save_overwrites_nothing_else(start, normal, tmp_path):
     en.run(normal, start, 5, seed=0, checkpoint=tmp_path / "chain")
     en.save(en.step(en.initialize(0, normal, start), 5), tmp_path / "later")
     en.save(en.initialize(1, normal, start), tmp_path / "other")
+    en.save(en.initialize(0, normal, start + 1), tmp_path / "other start")
+    en.save(en.initialize(0, lambda x: normal(x - 1), start), tmp_path / "other density")
     (tmp_path / "notes").write_text("mine")
-    for name in "chain", "later", "other", "notes":
+    for name in "chain", "later", "other", "other start", "other density", "notes":
         with pytest.raises(CheckpointError):
             en.save(en.initialize(0, normal, start), tmp_path / name)
     with pytest.raises(CheckpointError, match="no chain"):
@@ -94,6 +99,34 @@ def test_a_run_resumes_and_extends(start, normal, tmp_path, assert_same, thin):
         assert_same([*chain, chain.blobs], [*whole, whole.blobs])
     assert len(calls) <= 8
     np.testing.assert_array_equal(extended.acceptance_rates, whole.acceptance_rates)
+
+
+@pytest.mark.parametrize("executor", [en.SerialExecutor(), en.KernelExecutor()])
+@pytest.mark.parametrize("thin", [1, 7])
+def test_a_run_resumes_at_any_stage_of_its_warm_up(
+    start, normal, tmp_path, assert_same, thin, executor
+):
+    start = 1e4 + 1e-6 * start
+    start[::4, 0] *= -1
+    batches, interruptions = count(), {1, 3, 150, 151, 290, 500}
+
+    def density(x):
+        if next(batches) in interruptions:
+            raise KeyboardInterrupt
+        return np.where(x[:, 0] > -100, normal(x), -np.inf), x[:, 1]
+
+    options = {"seed": 0, "vectorized": True, "thin": thin, "blobs": True, "names": list("abc")}
+    for nsweeps in [25] * 3 + [26, 50, 60, 75, 101, *range(130, 601, 47)]:
+        with suppress(KeyboardInterrupt):
+            resumed = en.run(
+                density, start, nsweeps, executor=executor, checkpoint=tmp_path, **options
+            )
+    whole, saved = en.run(density, start, 600, **options), en.read_chain(tmp_path)
+    assert set(whole.move_indices[75 // thin : 100 // thin]) == {1}
+    assert whole.logdensities[-1].min() > -15
+    for chain in resumed, saved:
+        assert_same([*chain, chain.blobs], [*whole, whole.blobs])
+        assert (chain.names, chain.thin) == (("a", "b", "c"), thin)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import scipy.signal
 import scipy.stats
 
 import ensemble as en
-from sequince import ArgumentError, ReliabilityWarning
+from sequince import ArgumentError, DensityError, ReliabilityWarning
 from sequince.testing import KnownTarget
 
 short_runs = pytest.mark.filterwarnings("ignore::sequince.ReliabilityWarning")
@@ -42,15 +42,42 @@ def test_half_normal_with_walkers_that_start_outside():
     assert_mean([result.samples().mean() for result in results], 0.7979, 0.02)
 
 
-def test_recovery_from_a_tiny_ball_off_the_mode():
+@pytest.mark.parametrize("outside", [-np.inf, -1e300])
+def test_walkers_far_outside_a_box_are_brought_in(outside):
+    def density(x):
+        return np.where((np.abs(x) < 1).all(axis=1), 0, outside), 2 * x
+
+    moments = []
+    for seed in range(12):
+        start = ball(seed, 25, np.zeros(4), 100)
+        start[3] = 0.9
+        result = en.run(density, start, 2500, seed=seed, vectorized=True, blobs=True)
+        assert np.abs(result.positions).max() < 1
+        np.testing.assert_array_equal(result.blobs, 2 * result.positions)
+        moments.append(np.mean(result.samples() ** 2))
+    assert_mean(moments, 1 / 3, 0.01)
+
+
+def test_a_nan_met_on_the_way_in_is_an_error(start):
+    start[0] = 1000
+    with pytest.raises(DensityError, match="nan for walker 0"):
+        en.run(lambda x: 0 if x[0] < 10 else np.nan if x[0] < 999 else -np.inf, start, 9, seed=0)
+
+
+@pytest.mark.parametrize(
+    ("nwalkers", "centre"),
+    [(48, [4.0] * 10), (32, [30, -30] * 5), (64, [30, -30] * 5), (64, [3000, -3000] * 5)],
+)
+def test_recovery_from_a_tiny_ball_off_the_mode(nwalkers, centre):
     target, moments = KnownTarget(10, correlation=0.95), []
     whiten = np.linalg.inv(target.mixing).T
     for seed in range(10):
-        start = ball(seed, 48, np.full(10, 4.0))
+        start = ball(seed, nwalkers, centre)
         result = en.run(
-            lambda x: -0.5 * ((x @ whiten) ** 2).sum(1), start, 2500, seed=seed, vectorized=True
+            lambda x: -0.5 * ((x @ whiten) ** 2).sum(1), start, 3000, seed=seed, vectorized=True
         )
-        assert 0 < result.burn_in < 1250
+        assert 0 < result.burn_in < 1500
+        assert (result.move_indices[1500:] == 0).mean() > 0.6
         moments.append(np.mean((result.samples() @ whiten) ** 2))
     assert_mean(moments, 1, 0.03)
 
@@ -81,7 +108,7 @@ def test_the_default_move_needs_only_twice_as_many_walkers_as_dimensions(normal,
 
 @short_runs
 @pytest.mark.parametrize("thin", [1, 3, 50])
-def test_run_is_sample_with_the_default_move(start, normal, assert_same, thin):
+def test_from_a_good_start_run_is_sample_with_the_default_move(start, normal, assert_same, thin):
     state = en.initialize(4, normal, start, move=en.default_move(21, 3))
     result = en.run(normal, start, 203, seed=4, thin=thin)
     assert_same(result, en.sample(state, 203, thin=thin))
@@ -95,6 +122,8 @@ def test_names_and_summary(start, normal):
     np.testing.assert_array_equal(result["1e3"], result.samples()[:, 1])
     assert result.samples(discard=100).shape == (500 * 21, 3)
     assert [line.split()[0] for line in result.summary().splitlines()[2:5]] == list(result.names)
+    with pytest.raises(ArgumentError, match="below the 600 recorded sweeps"):
+        result.samples(discard=600)
     for names in ["a", "b"], ["a", "b", "a"], "abc":
         with pytest.raises(ArgumentError, match="3 distinct names"):
             en.run(normal, start, 10, seed=0, names=names)
@@ -119,7 +148,40 @@ def test_a_run_that_is_still_on_its_way_warns():
     target = KnownTarget(10, correlation=0.95)
     start = ball(0, 64, 30 * (-1.0) ** np.arange(10))
     with pytest.warns(ReliabilityWarning, match="too short"):
-        en.run(target.log_density, start, 600, seed=0, vectorized=True)
+        result = en.run(target.log_density, start, 150, seed=0, vectorized=True)
+    # It ended on DE alone, and the state goes on with the whole mixture.
+    assert set(result.move_indices[-25:]) == {1}
+    assert set(en.sample(result.state, 100).move_indices) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("nsweeps", [1500, 8000])
+def test_an_improper_density_is_reported(start, nsweeps):
+    with pytest.warns(ReliabilityWarning) as caught:
+        result = en.run(lambda x: -(x[:, 0] ** 2), start, nsweeps, seed=0, vectorized=True)
+    assert all(warning.category is ReliabilityWarning for warning in caught)
+    assert "[1, 2]. The density may be improper" in result.problems[0]
+    assert not result.effective_sample_size[1:].any()
+
+
+@pytest.mark.parametrize("walker", [0, 1, 302, 499])
+def test_one_trapped_walker_among_many_is_seen(walker):
+    chain = np.random.default_rng(0).normal(size=(400, 500, 2)) * [1e6, 1]
+    assert not en.diagnose(chain).problems
+    chain[:, walker, 1] += 60
+    assert "too short" in en.diagnose(chain).problems[0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "centre", "scale"), [(np.float32, 1e4, 0.1), (float, 2459000.5, 1e-4)]
+)
+def test_a_narrow_density_far_from_zero_keeps_its_digits(start, normal, dtype, centre, scale):
+    initial = (centre + scale * start).astype(dtype)
+    result = en.run(lambda x: normal((x - centre) / scale), initial, 3000, seed=0, vectorized=True)
+    printed = [float(line.split()[1]) for line in result.summary().splitlines()[2:5]]
+    errors = scale / np.sqrt(result.effective_sample_size)
+    assert (np.abs(result.samples().mean(axis=0) - centre) < 4 * errors).all()
+    np.testing.assert_allclose(printed, result.samples().mean(axis=0), 0, scale / 100)
+    assert result.positions.dtype == dtype
 
 
 def test_a_stuck_walker_is_named(start, normal):

@@ -16,7 +16,7 @@ from ensemble.moves import (
     StretchMove,
 )
 from ensemble.positions import validate_positions
-from ensemble.results import Result
+from ensemble.results import NamedChain, Result
 from ensemble.sampler import (
     Chain,
     CurrentState,
@@ -44,6 +44,7 @@ __all__ = [
     "InvalidStateError",
     "KernelExecutor",
     "MoveMixture",
+    "NamedChain",
     "Philox",
     "PoolExecutor",
     "Result",

@@ -1,8 +1,8 @@
 """Saving an ensemble so that it resumes to the same bits, and the chain that grows beside it.
 
 A checkpoint is a `sequince.storage.CheckpointFolder` of kind "ensemble". Its head is what
-`export_state` returns, with an entry "run" that is None unless `run` wrote it. Each segment holds
-the fields of `History` for some consecutive recorded sweeps.
+`export_state` returns, with an entry "run" that is None unless `run` wrote it, and then "warm_up"
+too. Each segment holds the fields of `History` for some consecutive recorded sweeps.
 """
 
 from typing import Any
@@ -14,7 +14,8 @@ from ensemble.executors import Executor
 from ensemble.generators import Philox, Threefry
 from ensemble.kernels.sweep import MOVE, SWEEP
 from ensemble.moves import Move, MoveMixture, as_mixture, describe, rebuild
-from ensemble.sampler import Chain, as_chain, build_state, seek
+from ensemble.results import NamedChain
+from ensemble.sampler import as_chain, build_state, seek
 from ensemble.state import EnsembleState, require_state
 from ensemble.workspace import History
 from sequince.arguments import require_memory
@@ -49,6 +50,7 @@ def export_state(state: EnsembleState) -> dict[str, Any]:
         "move_index": int(work.status[MOVE]),
         "generator": [type(rng).__name__, rng.seed, rng.address],
         "mixture": describe(state.mixture),
+        "origin": state.origin,
     }
 
 
@@ -72,6 +74,7 @@ def restore_state(
     for name in _SAVED_ARRAYS:
         getattr(state.work, name)[...] = state.device.asarray(arrays[name])
     state.work.status[MOVE] = saved["move_index"]
+    state.origin = saved["origin"]
     seek(state, saved["sweep_count"])
     return state
 
@@ -81,8 +84,7 @@ def save(state: EnsembleState, path: PathLike) -> None:
     head, folder = export_state(state), CheckpointFolder(path, KIND)
     if folder.exists():
         old = folder.read_head()
-        same = all(old[key] == head[key] for key in ("generator", "mixture"))
-        same &= old["arrays"]["positions"].shape == head["arrays"]["positions"].shape
+        same = all(old[key] == head[key] for key in ("generator", "mixture", "origin"))
         if old["run"] is not None or not same or old["sweep_count"] > head["sweep_count"]:
             raise CheckpointError(
                 f"{folder.path} holds a chain, another ensemble or a later state, which saving "
@@ -145,7 +147,7 @@ def _require_same_density(folder: CheckpointFolder, state: EnsembleState, arrays
         )
 
 
-def read_chain(path: PathLike) -> Chain:
+def read_chain(path: PathLike) -> NamedChain:
     """The sweeps that `run` has saved so far. It is safe to call while the run goes on."""
     folder = CheckpointFolder(path, KIND)
     head = folder.read_head()
@@ -158,7 +160,8 @@ def read_chain(path: PathLike) -> Chain:
     )
     history = History(*(np.empty((rows, *array.shape), array.dtype) for array in latest))
     read_history(folder, history, np.asarray)
-    return as_chain(history, arrays["walker_ids"], head["blob_shape"])
+    chain = as_chain(history, arrays["walker_ids"], head["blob_shape"])
+    return NamedChain(**vars(chain), **head["run"])
 
 
 def require_run(folder: CheckpointFolder, head: Any) -> dict[str, Any]:

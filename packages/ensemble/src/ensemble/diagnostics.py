@@ -20,6 +20,7 @@ TIMES_NEEDED = 50
 _MOST_WALKERS = 128
 _BLOCKS_IN_ALL = 2**14
 _CHECKS_FOR_MOVEMENT = 100
+_MOST_GROWTH = 1e4
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +52,25 @@ def autocorrelation_time(chain: Any) -> Any:
     return times if values.ndim == 3 else float(times[0])
 
 
+def _some_walkers(positions: Array) -> Array:
+    """Evenly spaced walkers, among them the one that keeps farthest from the rest."""
+    stride = -(-positions.shape[1] // _MOST_WALKERS)
+    if stride == 1:
+        return positions
+    # One walker trapped in a far mode can outweigh thousands in the bulk.
+    means = positions[:: -(-len(positions) // 4)].mean(axis=0, dtype=float).T.copy()
+    offsets = np.abs(means - means.mean(axis=1, keepdims=True))
+    scores = offsets / (offsets.mean(axis=1, keepdims=True) + np.finfo(float).tiny)
+    return positions[:, int(scores.max(axis=0).argmax()) % stride :: stride]
+
+
+# The walkers of an improper density overflow. Its times are then inf.
+@np.errstate(over="ignore", invalid="ignore")
 def _times(positions: Array) -> Array:
-    nsweeps, nwalkers, ndim = positions.shape
+    nsweeps, _, ndim = positions.shape
     if nsweeps < 4:
         return np.full(ndim, np.inf)
-    chosen = positions[:, :: -(-nwalkers // _MOST_WALKERS)]
+    chosen = _some_walkers(positions)
     length = max(1, nsweeps * chosen.shape[1] // _BLOCKS_IN_ALL)
     chosen = chosen[nsweeps % length :]
     # Offsets from a point of the chain, in units of its spread, neither cancel nor overflow.
@@ -89,13 +104,21 @@ def diagnose(chain: Any) -> Diagnostics:
     ids = on_host(getattr(chain, "walker_ids", range(nwalkers)), "walker_ids").astype(np.int64)
     late = positions[nsweeps // 2 :]
     times, stuck, burn_in = _times(late), _stuck(late), nsweeps // 2
+    runaway = _runaway(late)
+    times[runaway] = np.inf
     if hasattr(chain, "logdensities") and nsweeps:
         logdensities = on_host(chain.logdensities, "logdensities")
         stuck |= logdensities[-1] == -np.inf
         burn_in = int(min(burn_in, _settling_time(logdensities) + 5 * times.max()))
     kept = nsweeps - burn_in
     problems = []
-    if not kept >= TIMES_NEEDED * times.max():
+    if runaway.any():
+        problems.append(
+            f"The walkers have not stopped spreading or shrinking in coordinates "
+            f"{np.flatnonzero(runaway).tolist()}. The density may be improper: check that it "
+            "depends on them, and has a finite integral."
+        )
+    elif not kept >= TIMES_NEEDED * times.max():
         problems.append(
             f"The run is too short to trust: {kept} recorded sweeps follow burn-in, and the "
             f"autocorrelation time is at least {times.max():.3g}. Run until they are "
@@ -116,11 +139,23 @@ def _settling_time(logdensities: Array) -> int:
     The lowest waits for stragglers, and the mean for a tight start to spread out.
     """
     stride = -(-len(logdensities) // 256)
-    rows = np.maximum(logdensities[::stride], -1e290)
-    traces = np.stack([rows.min(axis=1), rows.mean(axis=1), rows.max(axis=1)], axis=1)
+    rows = logdensities[::stride]
+    with np.errstate(over="ignore"):
+        traces = np.stack([rows.min(axis=1), rows.mean(axis=1), rows.max(axis=1)], axis=1)
+    traces = np.maximum(traces, -1e290)
     sides = np.sign(traces - np.median(traces[len(traces) // 2 :], axis=0))
     crossed = sides * sides[0] <= 0
     return stride * int(np.where(crossed.any(axis=0), crossed.argmax(axis=0), len(rows)).max())
+
+
+@np.errstate(all="ignore")
+def _runaway(positions: Array) -> Array:
+    """Coordinates whose spread changes by orders of magnitude. An exponential trend leaves only a
+    few sweeps that count, which looks like a short autocorrelation time."""
+    if not len(positions):
+        return np.zeros(positions.shape[2], bool)
+    first, last = np.ptp(positions[[0, -1]].transpose(0, 2, 1).copy(), axis=2)
+    return (last > _MOST_GROWTH * first) | (first > _MOST_GROWTH * last) | np.isinf(last)
 
 
 def _stuck(positions: Array) -> Array:

@@ -3,7 +3,7 @@
 import math
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -19,6 +19,7 @@ from ensemble.recording import Recorder
 from ensemble.results import Result, as_names
 from ensemble.sampler import as_chain, current_state, initialize
 from ensemble.state import EnsembleState
+from ensemble.warm_up import WarmUp, choose_moves
 from ensemble.workspace import History, allocate_history
 from sequince.arguments import require_count
 from sequince.backend import to_numpy
@@ -63,7 +64,8 @@ def run(
 
     `logdensity` takes one point, or with `vectorized` a batch. `checkpoint` is a folder: the chain
     is saved there as it grows, and if it exists the run goes on from it, to `nsweeps` in all.
-    A `ReliabilityWarning` reports a run that is too short, or a stuck walker.
+    With no `move`, a poor start is first brought to the bulk of the density; a move that you pass
+    is used as it is. A `ReliabilityWarning` reports each reason to doubt the chain.
     """
     thin = require_count("thin", thin)
     nsweeps = require_count("nsweeps", nsweeps, thin)
@@ -77,7 +79,9 @@ def run(
         head = folder.read_head()
         _require_same_run(folder, head, settings, as_generator(seed), shape, bool(blobs), nsweeps)
         state = resume(folder, head, logdensity, move, executor, initial)
+        warm_up = None if head["warm_up"] is None else WarmUp(**head["warm_up"])
     else:
+        warm_up = WarmUp() if move is None else None
         move = default_move(*shape) if move is None else move
         state = initialize(
             seed, logdensity, initial, move=move, executor=executor, blobs=bool(blobs)
@@ -91,9 +95,9 @@ def run(
         listeners: list[Callable[[int], object]] = [bar.update]
         if folder is not None:
             read_history(folder, history, state.device.asarray)
-            recorder = stack.enter_context(Recorder(folder, state, history, settings))
+            recorder = stack.enter_context(Recorder(folder, state, history, settings, warm_up))
             listeners.append(lambda _: recorder.note())
-        _advance_in_blocks(state, history, done, nsweeps, thin, listeners)
+        _advance_in_blocks(state, history, _stages(state, warm_up, nsweeps), thin, listeners)
     return _result(state, history, settings)
 
 
@@ -126,30 +130,45 @@ def _require_same_run(
         )
 
 
+def _stages(state: EnsembleState, warm_up: WarmUp | None, nsweeps: int) -> Iterator[int]:
+    """The sweep counts to advance to. Between them the warm-up checks on the ensemble."""
+    if warm_up is None:
+        yield nsweeps
+        return
+    if warm_up.travelling:
+        choose_moves(state, travelling=True)
+    while warm_up.next_check < nsweeps:
+        yield warm_up.next_check
+        warm_up.check(state)
+    yield nsweeps
+    if warm_up.travelling:
+        choose_moves(state, travelling=False)
+
+
 def _advance_in_blocks(
     state: EnsembleState,
     history: History,
-    done: int,
-    nsweeps: int,
+    stops: Iterable[int],
     thin: int,
     listeners: list[Callable[[int], object]],
 ) -> None:
     """Sweep in blocks that are short enough to report on. They have no effect on the chain."""
-    size = 1
-    while done < nsweeps:
-        count, started = min(size, nsweeps - done), time.perf_counter()
-        due = thin - done % thin
-        if count < due:
-            state.advance(count)
-        else:
-            # A block either ends at the next recorded sweep, or starts just after one.
-            count = count if due == thin else due
-            state.advance(count, History(*(rows[done // thin :] for rows in history)), due)
-        done += count
-        seconds_each = max(time.perf_counter() - started, 1e-9) / count
-        size = max(1, min(8 * size, int(_SECONDS_PER_BLOCK / seconds_each)))
-        for listener in listeners:
-            listener(count)
+    size, done = 1, current_state(state).sweep_count
+    for stop in stops:
+        while done < stop:
+            count, started = min(size, stop - done), time.perf_counter()
+            due = thin - done % thin
+            if count < due:
+                state.advance(count)
+            else:
+                # A block either ends at the next recorded sweep, or starts just after one.
+                count = count if due == thin else due
+                state.advance(count, History(*(rows[done // thin :] for rows in history)), due)
+            done += count
+            seconds_each = max(time.perf_counter() - started, 1e-9) / count
+            size = max(1, min(8 * size, int(_SECONDS_PER_BLOCK / seconds_each)))
+            for listener in listeners:
+                listener(count)
 
 
 def _result(state: EnsembleState, history: History, settings: dict[str, Any]) -> Result:

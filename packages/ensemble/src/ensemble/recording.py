@@ -6,6 +6,7 @@ from typing import Any
 
 from ensemble.checkpoints import export_state
 from ensemble.state import EnsembleState
+from ensemble.warm_up import WarmUp
 from ensemble.workspace import History
 from sequince.backend import to_numpy
 from sequince.storage import CheckpointFolder
@@ -24,7 +25,9 @@ class Recorder:
         state: EnsembleState,
         history: History,
         settings: dict[str, Any],
+        warm_up: WarmUp | None,
     ) -> None:
+        self._warm_up = warm_up
         self._folder, self._state, self._history, self._settings = folder, state, history, settings
         self._head = self._export()
         self._sweeps_saved = self._head["sweep_count"]
@@ -52,7 +55,8 @@ class Recorder:
             self._wait()
 
     def _export(self) -> dict[str, Any]:
-        return export_state(self._state) | {"run": self._settings}
+        warm_up = None if self._warm_up is None else dict(vars(self._warm_up))
+        return export_state(self._state) | {"run": self._settings, "warm_up": warm_up}
 
     def _wait(self) -> None:
         if self._writing is not None:

@@ -84,6 +84,7 @@ def initialize(
     mixture = as_mixture(StretchMove() if move is None else move)
     positions = as_positions(initial, "initial")
     require_full_rank(positions, "initial")
+    blobs = bool(blobs) if isinstance(blobs, np.bool_) else blobs
     has_blobs = blobs is not False and blobs is not None
     if has_blobs and (blobs is True) != (logdensities is None):
         raise ArgumentError("Pass blobs=True alone, or the start's blobs with its logdensities.")

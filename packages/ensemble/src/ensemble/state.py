@@ -1,11 +1,13 @@
 """The state of one ensemble: what it owns, and when it may be used."""
 
 import math
+import zlib
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ensemble.densities import WROTE_TO_ARGUMENT, blob_shape_of, store
+from ensemble.densities import WROTE_TO_ARGUMENT, Evaluated, blob_shape_of, store
 from ensemble.errors import InvalidStateError
 from ensemble.executors import Evaluator, Executor, KernelExecutor
 from ensemble.generators import CounterGenerator
@@ -57,7 +59,8 @@ class EnsembleState:
         self.views = Workspace(*map(read_only, work))
         self._no_history = allocate_history(device, work, 0)
         self.replace(positions, values, blobs)
-        self._refuse_bad_values("at the start")
+        self.origin = zlib.crc32(positions.tobytes() + to_numpy(work.logdensities).tobytes())
+        """Tells this ensemble from another with the same settings."""
         self._driver = self._make_driver()
 
     def _make_driver(self) -> "CompiledDriver | LaunchDriver":
@@ -76,7 +79,7 @@ class EnsembleState:
             raise InvalidStateError(self._unusable)
         return self._work
 
-    def evaluate(self, positions: Array) -> tuple[Array, Any]:
+    def evaluate(self, positions: Array) -> Evaluated:
         """The log densities and blobs of host positions, on the host."""
         vectorized = self.evaluator.density.vectorized
         try:
@@ -90,16 +93,31 @@ class EnsembleState:
             return np.array(values, float), blobs
         return to_numpy(values), to_numpy(blobs) if backend.is_array(blobs) else blobs
 
+    def flatten(self, evaluated: Evaluated) -> tuple[Array, Array]:
+        """New host arrays of the values, and of the blobs with a row for each."""
+        size = len(evaluated[0])
+        values, blobs = np.empty(size), np.empty((size, self._work.blobs.shape[1]))
+        store(evaluated, values, blobs)
+        return values, blobs
+
     def replace(self, positions: Array, logdensities: Array, blobs: Any) -> None:
         """Take new walkers from host arrays, and forget the last transition."""
         work = self.work
-        values, flat_blobs = np.empty(work.logdensities.shape), np.empty(work.blobs.shape)
-        store((logdensities, blobs), values, flat_blobs)
+        values, flat_blobs = self.flatten((logdensities, blobs))
         work.positions[...] = work.candidates[...] = self.device.asarray(positions)
         work.logdensities[...] = work.candidate_logdensities[...] = self.device.asarray(values)
         work.blobs[...] = self.device.asarray(flat_blobs)
         work.accepted[...] = work.acceptance_probabilities[...] = 0
         work.status[MOVE] = -1
+        if not (values < np.inf).all():
+            self._refuse_bad_values("at the start")
+
+    def reweight(self, weights: Sequence[float]) -> None:
+        """Choose among the same moves by other weights. `mixture` keeps the first ones."""
+        mixture = MoveMixture(self.mixture.moves, weights, schedule=self.mixture.schedule)
+        self.work.moves[...] = self.device.asarray(mixture.table(*self.work.positions.shape))
+        # A driver may hold its own copy of the table.
+        self._driver = self._make_driver()
 
     def advance(self, nsweeps: int, history: History | None = None, thin: int = 1) -> None:
         """Make whole sweeps, and write every `thin`th to `history`."""
