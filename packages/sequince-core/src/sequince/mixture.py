@@ -1,11 +1,12 @@
 """A mixture of ellipsoids fitted to a population, to propose from.
 
-In the whitened coordinates of a component, at radius r, the density is proportional to
+In the whitened coordinates of a component, the direction is uniform and the radius has
 
-    (1 + r^p)^-(1 + d/p),    so that    P(radius < r) = (1 + r^-p)^(-d/p).
+    P(radius < r) = (1 + r^-p)^(-k/p),    so the density is ∝ r^(k-d) (1 + r^p)^-(1 + k/p).
 
-With p = 2 this is a Student-t, and as p grows it becomes a uniform ball, which is what nested
-sampling's targets resemble. The tails are always a power law, and a radius takes one uniform draw.
+With k = d and p = 2 this is a Student-t, and as p grows it becomes a uniform ball, which is what
+nested sampling's targets resemble. A smaller k adds mass at the centre, as a normal distribution
+needs in many dimensions. The tails are always a power law, and a radius takes one uniform draw.
 
 Points are columns here, shape (d, n): NumPy is several times faster along a long last axis.
 """
@@ -25,6 +26,8 @@ Components: TypeAlias = dict[str, Any]
 _MOST_COMPONENTS = 24
 _POINTS_PER_COMPONENT = 20
 _FIT_DEGREES_OF_FREEDOM = 10.0
+_INNER_SHARE = 0.45
+"""The part of the variance of log r that the inner tail is given, if a flat centre has less."""
 _STARVED = 0.15
 """A component with less than this part of an equal share is spare."""
 _SHARED = 0.8
@@ -39,6 +42,9 @@ class Mixture(NamedTuple):
     log_peaks: Array
     """The log of each component's weight over its volume."""
     sharpness: Array
+    """p."""
+    inner_power: Array
+    """k."""
 
     def whiten(self, points: Array) -> Array:
         """(d, n) points in the coordinates of every component, shape (K, d, n)."""
@@ -50,18 +56,19 @@ class Mixture(NamedTuple):
 
     def log_terms(self, whitened: Array) -> Array:
         """Each component's term of the density, shape (K, n), times the unit ball's volume."""
-        ndim = whitened.shape[1]
-        falloff = _softplus(self.sharpness / 2 * _log_squared_radii(whitened))
-        return self.log_peaks[:, None] - (1 + ndim / self.sharpness) * falloff
+        ndim, power = whitened.shape[1], self.inner_power
+        log_radii = 0.5 * _log_squared_radii(whitened)
+        falloff = (1 + power / self.sharpness) * _softplus(self.sharpness * log_radii)
+        return self.log_peaks[:, None] + (power - ndim) * log_radii - falloff
 
-    def radius_quantile(self, log_radius: Array, ndim: int) -> Array:
+    def radius_quantile(self, log_radius: Array) -> Array:
         xp = backend.namespace(log_radius)
-        return xp.exp(-ndim / self.sharpness * _softplus(-self.sharpness * log_radius))
+        return xp.exp(-self.inner_power / self.sharpness * _softplus(-self.sharpness * log_radius))
 
-    def radius(self, quantile: Array, ndim: int) -> Array:
+    def radius(self, quantile: Array) -> Array:
         xp = backend.namespace(quantile)
         eps = float(xp.finfo(quantile.dtype).eps)
-        exponent = -self.sharpness / ndim * xp.log(quantile * (1 - 2 * eps) + eps)
+        exponent = -self.sharpness / self.inner_power * xp.log(quantile * (1 - 2 * eps) + eps)
         return xp.exp(-(exponent + xp.log(-xp.expm1(-exponent))) / self.sharpness)
 
 
@@ -178,15 +185,16 @@ def with_radial_law(
     # Points that the fit has not seen lie further out, and are more scattered.
     variance = shares @ (log_radii - mean) ** 2 + 1 / distinct
     # The lines below invert these two approximately, which costs efficiency but never accuracy:
-    # log r has variance 1/d² + (ψ'(1) + ψ'(1 + d/p))/p², and mean (ψ(d/p) - ψ(1))/p.
-    excess = xp.clip(variance - 1 / ndim**2, 0.1 / ndim**2, None)
+    # log r has variance 1/k² + (ψ'(1) + ψ'(1 + k/p))/p², and mean (ψ(k/p) - ψ(1))/p.
+    power = 1 / xp.sqrt(xp.clip(_INNER_SHARE * variance, 1 / ndim**2, None))
+    excess = xp.clip(variance - 1 / power**2, 0.1 / ndim**2, None)
     sharpness = xp.sqrt(2.2 / excess)
-    sharpness = xp.clip(xp.sqrt((1.645 + 1 / (ndim / sharpness + 0.6)) / excess), 1.0, None)
-    shape = ndim / sharpness
-    unit_mean = (xp.log(shape + 0.5615) + 0.5772) / sharpness - 1 / ndim
+    sharpness = xp.clip(xp.sqrt((1.645 + 1 / (power / sharpness + 0.6)) / excess), 1.0, None)
+    unit_mean = (xp.log(power / sharpness + 0.5615) + 0.5772) / sharpness - 1 / power
     scale = xp.exp(mean - unit_mean) * (1 + ndim / distinct)
     return mixture._replace(
-        log_peaks=mixture.log_peaks - ndim * xp.log(scale),
+        log_peaks=mixture.log_peaks - ndim * xp.log(scale) + xp.log(power / ndim),
+        inner_power=power,
         factors=mixture.factors * scale,
         whiteners=mixture.whiteners / scale,
         sharpness=sharpness,
@@ -198,7 +206,9 @@ def _with_unit_radius(components: Components) -> Mixture:
     weights = components["weights"] / xp.sum(components["weights"])
     factors = cholesky(components["covariances"])
     log_peaks = xp.log(weights) - xp.sum(xp.log(xp.linalg.diagonal(factors)), axis=1)
-    return Mixture(weights, components["means"], factors, xp.linalg.inv(factors), log_peaks, None)
+    return Mixture(
+        weights, components["means"], factors, xp.linalg.inv(factors), log_peaks, None, None
+    )
 
 
 def _expectation(mixture: Mixture, points: Array) -> tuple[Array, Array, Array]:

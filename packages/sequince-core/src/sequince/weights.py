@@ -94,14 +94,19 @@ def temperature_increment(
         high = xp.where(miss <= 0, search.high, search.guess)
         newton = search.guess - miss / slope
         guess = xp.where((low < newton) & (newton < high), newton, (low + high) / 2)
-        is_done = (xp.abs(miss) < _LOG_ESS_TOLERANCE) | (low == high)
+        guess = xp.minimum(guess, log_limit)
+        is_done = (xp.abs(miss) < _LOG_ESS_TOLERANCE) | (low == log_limit)
         guess = xp.where(is_done, search.guess, guess)
         return _Search(low, high, guess, xp.where(is_done, 0.0, miss), search.count + 1)
 
     # The search is in log δ, because a likelihood of -1e300 needs a δ near 1e-300.
     log_limit = xp.log(limit)
     lowest = backend.asarray(math.log(xp.finfo(gaps.dtype).smallest_normal), gaps)
-    start = _Search(lowest, log_limit, log_limit, xp.ones_like(lowest), backend.integer(0, gaps))
+    # For small δ, the loss is δ² times the variance.
+    variance = weights @ (gaps - weights @ gaps) ** 2
+    first = xp.minimum((wanted - xp.log(variance)) / 2, log_limit)
+    first = xp.where(first > lowest, first, xp.minimum(lowest / 2, log_limit))
+    start = _Search(lowest, log_limit + 9, first, xp.ones_like(lowest), backend.integer(0, gaps))
     found = backend.while_loop(
         lambda search: (search.miss != 0) & (search.count < _MAX_SEARCH_STEPS), improve, start, gaps
     )

@@ -32,9 +32,7 @@ class ImportanceProposal:
     def draw(self, generator: np.random.Generator, size: int) -> Array:
         num_components, ndim = self.mixture.means.shape
         quantiles, in_fringe = generator.random(size), generator.random(size) < _FRINGE
-        radii = np.where(
-            in_fringe, self._fringe.radius(quantiles, ndim), self.mixture.radius(quantiles, ndim)
-        )
+        radii = np.where(in_fringe, self._fringe.radius(quantiles), self.mixture.radius(quantiles))
         points = generator.standard_normal((ndim, size))
         points *= radii / np.linalg.norm(points, axis=0)
         labels = generator.choice(num_components, size, p=self.mixture.weights)

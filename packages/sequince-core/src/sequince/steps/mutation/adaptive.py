@@ -239,10 +239,10 @@ class _Kernel:
         radius = xp.sqrt(backend.sum_rows(whitened * whitened) + 1e-30)
         kept = xp.sqrt((1 - step * step) * ndim) / radius
         direction = kept * whitened + step * noise
-        walked = self._mixture.radius_quantile(xp.log(radius), ndim) + step * (2 * draws - 1)
+        walked = self._mixture.radius_quantile(xp.log(radius)) + step * (2 * draws - 1)
         reflected = 1 - xp.abs(1 - xp.abs(walked))
         length = xp.sqrt(backend.sum_rows(direction * direction) + 1e-30)
-        return direction * (self._mixture.radius(reflected, ndim) / length)
+        return direction * (self._mixture.radius(reflected) / length)
 
     def _difference(self, step: Array, noise: Array, first: Array, second: Array) -> Array:
         xp, (size, ndim) = self._xp, self._companions.shape
