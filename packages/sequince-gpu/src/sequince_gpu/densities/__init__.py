@@ -1,0 +1,9 @@
+"""A plain Python log density of one point, as a kernel over a batch.
+
+`statements` and `expressions` walk the function's source, `operations` gives NumPy's operations
+their meaning, and `program` collects the resulting loops as one portable kernel.
+"""
+
+from sequince_gpu.densities.batching import batched
+
+__all__ = ["batched"]

@@ -1,0 +1,274 @@
+"""Evaluating a density's expressions: at once where they are known, or else as kernel code."""
+
+import ast
+import builtins
+import math
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from sequince import backend
+from sequince.kernels import is_on_host
+from sequince_gpu.densities import operations
+from sequince_gpu.densities.operations import FUNCTIONS
+from sequince_gpu.densities.program import (
+    BOOL,
+    Lazy,
+    Number,
+    Program,
+    Variable,
+    as_number,
+    is_array,
+    is_known,
+)
+from sequince_gpu.errors import TranslationError
+
+_OPERATORS: dict[type, tuple[Callable[..., Any], Any]] = {
+    ast.Add: (operator.add, np.add),
+    ast.Sub: (operator.sub, np.subtract),
+    ast.Mult: (operator.mul, np.multiply),
+    ast.Div: (operator.truediv, np.divide),
+    ast.FloorDiv: (operator.floordiv, np.floor_divide),
+    ast.Mod: (operator.mod, np.remainder),
+    ast.Pow: (operator.pow, np.power),
+    ast.MatMult: (operator.matmul, np.matmul),
+    ast.BitAnd: (operator.and_, np.bitwise_and),
+    ast.BitOr: (operator.or_, np.bitwise_or),
+    ast.BitXor: (operator.xor, np.bitwise_xor),
+    ast.USub: (operator.neg, np.negative),
+    ast.UAdd: (operator.pos, np.positive),
+    ast.Invert: (operator.invert, np.invert),
+    ast.Not: (operator.not_, np.logical_not),
+    ast.Lt: (operator.lt, np.less),
+    ast.LtE: (operator.le, np.less_equal),
+    ast.Gt: (operator.gt, np.greater),
+    ast.GtE: (operator.ge, np.greater_equal),
+    ast.Eq: (operator.eq, np.equal),
+    ast.NotEq: (operator.ne, np.not_equal),
+}
+_METHODS = {"sum", "prod", "mean", "max", "min", "all", "any", "dot"}
+_DATA_METHODS = {"std", "var", "reshape", "ravel", "flatten", "astype", "copy", "diagonal"}
+# Calls of these on known values are made once. Anything else might be random, or have an effect.
+_PURE = {
+    id(value)
+    for module in (math, np, np.linalg, special)
+    for name in dir(module)
+    if not name.startswith(("_", "save", "set", "put", "copyto", "place", "fill"))
+    and callable(value := vars(module).get(name))
+} | set(map(id, (*FUNCTIONS, range, round, bool, tuple, list, slice)))
+
+
+class Expressions:
+    """The names of one call of a function. `inline(function, arguments, keywords)` makes a call."""
+
+    def __init__(self, program: Program, function: Any, inline: Callable[..., Any]) -> None:
+        self.program, self._function, self._inline = program, function, inline
+        self.names: dict[str, Any] = {}
+
+    def place(self, node: Any, name: str = "") -> tuple[Any, ...]:
+        return self._function.__code__, ast.dump(node, include_attributes=True), name
+
+    @contextmanager
+    def blaming(self, node: Any) -> Iterator[None]:
+        try:
+            yield
+        except TranslationError:
+            raise
+        except (
+            TypeError,
+            ValueError,
+            LookupError,
+            ArithmeticError,
+            NameError,
+            AttributeError,
+        ) as e:
+            filename = self._function.__code__.co_filename
+            raise TranslationError.at(filename, node.lineno, f"{str(e).rstrip('. ')}.") from e
+
+    def value(self, node: Any) -> Any:
+        with self.blaming(node):
+            value = self._value(node)
+        if isinstance(value, Lazy):
+            # Elements are written later, from another line.
+            return Lazy(value.shape, self._blamed(value.at, node))
+        if backend.is_array(value) and not isinstance(value, np.ndarray | np.generic):
+            return np.asarray(value) if is_on_host(value) else backend.to_numpy(value)
+        return value
+
+    def _blamed(self, at: Callable[..., Any], node: Any) -> Callable[..., Any]:
+        def element(*indices: Any) -> Any:
+            with self.blaming(node):
+                return at(*indices)
+
+        return element
+
+    def condition(self, node: Any) -> Any:
+        """A bool if it is known, and otherwise a Number."""
+        value = self.value(node)
+        return bool(value) if is_known(value) else Number(as_number(value).cast(BOOL), BOOL)
+
+    def _value(self, node: Any) -> Any:
+        match node:
+            case ast.Constant(constant):
+                return constant
+            case ast.Name(name):
+                return self._look_up(name)
+            case ast.Tuple(parts) | ast.List(parts):
+                return (tuple if isinstance(node, ast.Tuple) else list)(map(self.value, parts))
+            case ast.Slice(lower, upper, step):
+                bounds = [part and self.value(part) for part in (lower, upper, step)]
+                if not is_known(bounds):
+                    raise TypeError("a slice's bounds must not change; use a loop")
+                return slice(*bounds)
+            case ast.Attribute(owner, name):
+                return self._attribute(self.value(owner), name)
+            case ast.Subscript(owner, key):
+                return self._subscript(self.value(owner), self.value(key))
+            case ast.UnaryOp(operation, operand):
+                return self.operate(operation, self.value(operand))
+            case ast.BinOp(left, operation, right):
+                return self.operate(operation, self.value(left), self.value(right))
+            case ast.Compare(left, [operation], [right]):
+                return self.operate(operation, self.value(left), self.value(right))
+            case ast.Compare(left, signs, rights):
+                links = zip([left, *rights], signs, rights, strict=False)
+                pairs: list[ast.expr] = [
+                    ast.copy_location(ast.Compare(a, [sign], [b]), node) for a, sign, b in links
+                ]
+                return self._value(ast.copy_location(ast.BoolOp(ast.And(), pairs), node))
+            case ast.BoolOp(operation, [first, *rest]):
+                others = ast.copy_location(ast.BoolOp(operation, rest), node)
+                branches = (others, first) if isinstance(operation, ast.And) else (first, others)
+                return self._select(node, first, *branches) if rest else self.value(first)
+            case ast.IfExp(test, chosen, other):
+                return self._select(node, test, chosen, other)
+            case ast.GeneratorExp(element, [source]) | ast.ListComp(element, [source]):
+                return self._comprehension(element, source)
+            case ast.Call(function, arguments, keywords):
+                named = {keyword.arg: self.value(keyword.value) for keyword in keywords}
+                return self._call(self.value(function), list(map(self.value, arguments)), named)
+        raise TypeError(f"{ast.unparse(node)} is not supported")
+
+    def _look_up(self, name: str) -> Any:
+        function = self._function
+        if name in self.names:
+            value = self.names[name]
+            if not isinstance(value, Variable):
+                return value
+            if value.is_set and not value.lost_array:
+                return self.program.load(value)
+        if name in self.names or name in function.__code__.co_varnames:
+            raise NameError(
+                f"{name} has no value here. An array lasts only to the end of its branch or loop"
+            )
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        if name in cells:
+            return cells[name].cell_contents
+        for scope in function.__globals__, vars(builtins):
+            if name in scope:
+                return scope[name]
+        raise NameError(f"{name} is not defined")
+
+    def _attribute(self, owner: Any, name: str) -> Any:
+        if is_known(owner) and not (isinstance(owner, np.ndarray) and name in _METHODS):
+            return getattr(owner, name)
+        if name in _METHODS:
+            return _Method(getattr(np, name), owner)
+        array = self.program.as_lazy(owner)
+        if name == "T":
+            return Lazy(array.shape[::-1], lambda *indices: array.at(*indices[::-1]))
+        sizes = {"shape": array.shape, "size": math.prod(array.shape), "ndim": len(array.shape)}
+        if name not in sizes:
+            raise AttributeError(f".{name} is not supported")
+        return sizes[name]
+
+    def _subscript(self, owner: Any, key: Any) -> Any:
+        if is_known(key) and not isinstance(owner, Lazy | Number):
+            return owner[key]
+        return operations.subscript(self.program, owner, key)
+
+    def operate(self, operation: Any, *operands: Any) -> Any:
+        if isinstance(operation, ast.Is | ast.IsNot):
+            return (operands[0] is operands[1]) == isinstance(operation, ast.Is)
+        if type(operation) not in _OPERATORS:
+            raise TypeError(f"the operator {type(operation).__name__} is not supported")
+        plain, ufunc = _OPERATORS[type(operation)]
+        is_sequence = [isinstance(operand, tuple | list) for operand in operands]
+        # Python joins and repeats lists, where NumPy would add and multiply their elements.
+        is_pythons = any(is_sequence) and not any(
+            isinstance(x, Lazy | np.ndarray) for x in operands
+        )
+        if is_known(operands) or is_pythons:
+            with np.errstate(all="ignore"):
+                return plain(*operands)
+        return FUNCTIONS[ufunc](self.program, *operands)
+
+    def _select(self, node: Any, test: Any, chosen: Any, other: Any) -> Any:
+        if is_known(condition := self.condition(test)):
+            return self.value(chosen if condition else other)
+        result = self.program.variable(self.place(node))
+        for head, branch in (f"if {condition.code}", chosen), ("else", other):
+            with self.program.block(head):
+                self.program.store(result, self.value(branch))
+        return self.program.load(result)
+
+    def _comprehension(self, element: Any, source: ast.comprehension) -> Lazy:
+        if source.ifs:
+            raise TypeError("a comprehension cannot filter; write `a if test else b`")
+        rows = operations.rows_of(self.program, self.value(source.iter))
+        frozen = {
+            name: self.program.load(value) if _is_loadable(value) else value
+            for name, value in self.names.items()
+        }
+
+        def at(row: Any) -> Number:
+            inner = copy(self)
+            inner.names = frozen | dict(self.unpack(source.target, rows.at(row)))
+            return as_number(inner.value(element))
+
+        return Lazy(rows.shape, at)
+
+    def unpack(self, target: Any, value: Any) -> list[tuple[str, Any]]:
+        """The names that assigning `value` to `target` binds, with their values."""
+        if isinstance(target, ast.Name):
+            return [(target.id, value)]
+        if not isinstance(target, ast.Tuple | ast.List):
+            raise TypeError("only names can be assigned to; arrays cannot be changed")
+        if not is_array(value):
+            raise TypeError("a number cannot be unpacked")
+        size = value.shape[0] if isinstance(value, Lazy) else len(value)
+        if size != len(target.elts):
+            raise ValueError(f"{size} values cannot be unpacked into {len(target.elts)} names")
+        parts = value
+        if isinstance(value, Lazy):
+            parts = map(operations.rows_of(self.program, value).at, range(size))
+        pairs = zip(target.elts, parts, strict=True)
+        return [bound for inner, part in pairs for bound in self.unpack(inner, part)]
+
+    def _call(self, function: Any, arguments: list[Any], keywords: dict[Any, Any]) -> Any:
+        if isinstance(function, _Method):
+            function, arguments = function.function, [function.owner, *arguments]
+        is_foldable = id(function) in _PURE and function not in (zip, enumerate)
+        if isinstance(getattr(function, "__self__", None), np.ndarray):
+            is_foldable = function.__name__ in _DATA_METHODS
+        if is_foldable and is_known([*arguments, *keywords.values()]):
+            with np.errstate(all="ignore"):
+                return function(*arguments, **keywords)
+        if id(function) in _PURE and function in FUNCTIONS:
+            return FUNCTIONS[function](self.program, *arguments, **keywords)
+        return self._inline(function, arguments, keywords)
+
+
+class _Method:
+    def __init__(self, function: FunctionType, owner: Any) -> None:
+        self.function, self.owner = function, owner
+
+
+def _is_loadable(value: Any) -> bool:
+    return isinstance(value, Variable) and value.is_set and not value.lost_array

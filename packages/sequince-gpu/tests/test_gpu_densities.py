@@ -1,0 +1,239 @@
+import inspect
+import math
+import pickle
+import textwrap
+
+import numpy as np
+import pandas as pd
+import pytest
+from density_examples import EXAMPLES, READINGS, gaussian
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+from sequince import ArgumentError, DensityError, ParticleState, make_standard_bayesian_smc
+from sequince_gpu import TranslationError, batched
+from sequince_gpu.densities.statements import as_kernel
+from sequince_gpu.translation import define
+
+POINTS = np.random.default_rng(1).normal(size=(301, 3)) * 1.2
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_batch_has_the_values_that_python_gives(name):
+    function = EXAMPLES[name]
+    density, expected = batched(function), [function(point) for point in POINTS]
+    np.testing.assert_allclose(density(POINTS), expected, rtol=1e-11)
+    assert [density.scalar(point) for point in POINTS] == density(POINTS).tolist()
+
+
+def filled(templates, *parts):
+    return st.builds(lambda template, *values: template.format(*values), templates, *parts)
+
+
+NUMBERS = st.recursive(
+    st.sampled_from(["a", "b", "x[0]", "x[-1]", "2", "-0.5", "v.sum()"]),
+    lambda inner: filled(
+        st.sampled_from(
+            [
+                "({} + {})",
+                "({} - {})",
+                "max({}, {})",
+                "({0} if {0} < {1} < 1 else -{1})",
+                "np.sum(v * {} - {})",
+                "sum([{} + q for q in v]) + {}",
+                "({} and {})",
+            ]
+        ),
+        inner,
+        inner,
+    ),
+    max_leaves=4,
+)
+STATEMENTS = st.recursive(
+    filled(st.sampled_from(["a = {}", "b += {}", "a, b = b, {}", "if a > b: return {}"]), NUMBERS),
+    lambda inner: filled(
+        st.sampled_from(
+            [
+                "{0}\n{1}",
+                "if x[1] < {3}:\n{2}\n{1}",
+                "if a < {3}:\n    b = a\nelse:\n{2}",
+                "for w in v:\n{2}\n    if w > {3}: break\n    a = a + w\n{1}",
+            ]
+        ),
+        inner,
+        inner,
+        inner.map(lambda text: textwrap.indent(text, "    ")),
+        NUMBERS,
+    ),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(STATEMENTS)
+def test_random_programs_keep_their_meaning(statements):
+    body = f"a, b = 0, x[2]\nv = x * b\n{statements}\nreturn a - 3 * b + v[0]"
+    function = define(f"def f(x):\n{textwrap.indent(body, '    ')}\n", "f", {"np": np})
+    kernel, data = as_kernel(function, 3)
+    values = np.empty(8)
+    for item in range(8):
+        kernel(item, values, POINTS, [True], 0, *data)
+    np.testing.assert_allclose(values, [function(x) for x in POINTS[:8]], 1e-10, 1e-10)
+
+
+@pytest.mark.parametrize("size", [1, 7, 100_003])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_masked_rows_are_left_alone(size, dtype):
+    rng = np.random.default_rng(size)
+    points, mask = rng.normal(size=(size, 3)).astype(dtype), np.arange(size) % 3 != 1
+    values = np.full(size, 7.0)
+    batched(gaussian).batch_where(values, points, mask)
+    expected = np.where(mask, -0.5 * (points.astype(float) ** 2).sum(axis=1), 7.0)
+    np.testing.assert_allclose(values, expected, rtol=1e-14)
+
+
+def test_any_ordinary_batch_gives_the_same_values():
+    density, whole = batched(gaussian), np.arange(6).reshape(2, 3)
+    for form in whole, whole.tolist(), pd.DataFrame(whole), whole.astype(np.float32):
+        assert density(form).tolist() == [-2.5, -25.0]
+    assert density(whole.astype(np.float32)).dtype == np.float32
+    assert pickle.loads(pickle.dumps(density))(whole).tolist() == [-2.5, -25.0]
+
+
+def test_jax_arrays_come_back_as_jax_arrays_but_cannot_be_traced():
+    import jax
+
+    points = jax.numpy.ones((2, 3))
+    values = batched(gaussian)(points)
+    assert isinstance(values, jax.Array)
+    assert values.tolist() == [-1.5, -1.5]
+    with pytest.raises(ArgumentError, match="cannot be traced"):
+        jax.jit(batched(gaussian).__call__)(points)
+
+
+def test_data_is_read_once_by_each_density():
+    data = np.ones(3)
+
+    def function(x):
+        return x @ data
+
+    first = batched(function)
+    assert first.scalar([1, 2, 3]) == 6
+    data[:] = 2
+    assert first(np.array([[1.0, 2, 3]])) == 6
+    assert batched(function).scalar([1, 2, 3]) == 12
+
+
+def test_an_index_out_of_range_is_an_error_that_shows_the_point():
+    density = batched(lambda x: READINGS[int(x[0])])
+    assert density(np.array([[-7.0], [6.0]])).tolist() == READINGS[[0, 6]].tolist()
+    with pytest.raises(DensityError, match=r"nan at \[7.0\]"):
+        density(np.array([[1.0], [7.0]]))
+
+
+def test_tempering_finds_the_evidence_with_translated_densities():
+    prior = batched(lambda x: gaussian(x) - 1.5 * math.log(2 * math.pi))
+    likelihood = batched(lambda x: -2 * np.sum((x - 1) ** 2))
+    smc, _, metadata = make_standard_bayesian_smc(prior, likelihood)
+    starts = np.random.default_rng(0).normal(size=(10, 500, 3))
+    runs = [smc.run(ParticleState(x), rng=i, metadata=metadata) for i, x in enumerate(starts)]
+    ratios = np.exp([run.log_evidence() - 3 * (-0.4 - 0.5 * math.log(5)) for run in runs])
+    assert abs(ratios.mean() - 1) < 4 * stats.sem(ratios) < 0.2
+
+
+def calls_scipy(x):
+    return stats.norm.logpdf(x).sum()  # here
+
+
+def draws(x):
+    return x[0] + np.random.default_rng().normal()  # here
+
+
+def writes(x):
+    x[0] = 1  # here
+    return x[1]
+
+
+def shifts_in_place(x):
+    x -= 1  # here
+    return x[1]
+
+
+def prints(x):
+    print(x)  # here
+    return x[0]
+
+
+def returns_an_array(x):
+    return -(x**2)  # here
+
+
+def forgets_to_return(x):  # noqa: RET503
+    if x[0] > 0:  # here
+        return 0.0
+
+
+def mismatches(x):
+    return np.sum(x - READINGS)  # here
+
+
+def unpacks_too_few(x):
+    a, b = x  # here
+    return a + b
+
+
+def reads_past_the_end(x):
+    return x[3]  # here
+
+
+def masks(x):
+    chosen = x[x > 0]  # here
+    return chosen.sum()
+
+
+def updates_an_array_in_a_loop(x):
+    for _ in range(2):
+        x = x * 2  # here
+    return x[0]
+
+
+def keeps_an_array_from_a_branch(x):
+    if x[0] > 0:  # noqa: SIM108
+        y = x + 1
+    else:
+        y = x - 1
+    return y[0]  # here
+
+
+def recurses(x):
+    return recurses(x)  # here
+
+
+def takes_a_base(x):
+    return math.log(x[0], 2)  # here
+
+
+@pytest.mark.parametrize(
+    "function",
+    [value for value in list(globals().values()) if inspect.isfunction(value)
+     and "# here" in inspect.getsource(value)],
+)  # fmt: skip
+def test_python_that_cannot_be_translated_is_refused_with_its_line(function):
+    lines, first = inspect.getsourcelines(function)
+    (line,) = [first + offset for offset, text in enumerate(lines) if "# here" in text]
+    with pytest.raises(TranslationError, match=rf'test_gpu_densities.py", line {line}: .*\n.*here'):
+        batched(function)(POINTS)
+
+
+def test_other_bad_input_is_named():
+    with pytest.raises(ArgumentError, match="must be callable"):
+        batched(3)
+    with pytest.raises(TranslationError, match="sum is not supported"):
+        batched(np.sum)(POINTS)
+    with pytest.raises(TranslationError, match="source was not found"):
+        batched(eval("lambda x: x[0]"))(POINTS)
+    with pytest.raises(ArgumentError, match=r"shape \(n, d\)"):
+        batched(gaussian)(POINTS[0])
+    with pytest.raises(ArgumentError, match=r"shape \(301,\)"):
+        batched(gaussian).batch(np.empty(3), POINTS)

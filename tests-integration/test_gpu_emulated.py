@@ -1,0 +1,61 @@
+"""The GPU script's own checks and timings, on an emulated device. Each kernel that they launch is
+also compiled for sm_90."""
+
+import emulated_device
+import gpu_checks
+import gpu_timings
+import numpy as np
+import pytest
+from density_examples import gaussian
+
+import ensemble
+from sequince.kernels import helpers_of
+from sequince_gpu import batched, cuda, fused
+
+pytestmark = pytest.mark.nvrtc
+
+
+@pytest.fixture
+def cupy():
+    with emulated_device.installed() as stand_in:
+        yield stand_in
+
+
+@pytest.mark.parametrize("name", ["streams", "densities", "fused", "ensemble-invariance"])
+def test_checks_pass(cupy, name):
+    gpu_checks.CHECKS[name](cupy, True)
+
+
+def test_every_kernel_of_ensemble_follows_the_cpu_in_both_precisions(cupy, monkeypatch):
+    from ensemble.drivers import stages
+
+    seen, translate = set(), cuda.translate
+    monkeypatch.setattr(cuda, "translate", lambda k, types: seen.add(k) or translate(k, types))
+    gpu_checks.trajectories(cupy, True)
+    used = {f for f in vars(stages).values() if getattr(f, "__module__", "").count(".kernels.")}
+    used = {function for function in used if function.__module__.startswith("ensemble")}
+    assert len(used) > 8
+    assert used <= {helper for kernel in seen for helper in helpers_of(kernel)}
+
+
+def test_a_sweep_is_recorded_once_and_then_replayed(cupy):
+    initial = cupy.asarray(np.random.default_rng(0).normal(size=(515, 3)))
+    state = ensemble.step(gpu_checks.start(batched(gaussian), initial), 2)
+    before = emulated_device.RawKernel.launched
+    ensemble.step(state, 300)
+    assert emulated_device.RawKernel.launched == before
+    assert ensemble.current_state(state).sweep_count == 302
+    assert ensemble.current_state(state).attempts.tolist() == [302 * 515]
+
+
+def test_a_wrong_fused_kernel_fails_its_check(cupy, monkeypatch):
+    monkeypatch.setitem(fused.KERNELS, "stratified", fused.KERNELS["systematic"])
+    with pytest.raises(AssertionError, match="stratified"):
+        gpu_checks.fused_kernels(cupy, True)
+
+
+@pytest.mark.parametrize(("name", "count"), [("stretch", 4), ("primitives", 29), ("nested", 4)])
+def test_timings_reach_their_verdicts(cupy, name, count):
+    lines = list(gpu_timings.TIMINGS[name](cupy, True))
+    assert len(lines) == count
+    assert "meets" in lines[-1] or "MISSES" in lines[-1]

@@ -1,0 +1,273 @@
+"""Checks of results on a device. Each takes CuPy or a stand-in, and whether to be small."""
+
+import contextlib
+import itertools
+import math
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import problems
+from density_examples import EXAMPLES, gaussian
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+
+import ensemble
+import sequince
+from sequince import backend, random, resamplers, steps, weights
+from sequince.kernels import launch
+from sequince.kernels.random import below, fill_words, gamma, normal_pair, permute, uniform
+from sequince.testing import KnownTarget, assert_invariant
+from sequince_gpu import batched, fused, to_cuda
+
+DTYPES = np.float32, np.float64
+MOVES = {
+    "stretch": ensemble.StretchMove(),
+    "differential": ensemble.DEMove(),
+    "snooker": ensemble.DESnookerMove(),
+    "gaussian": ensemble.GaussianReplacementMove(),
+    "crank-nicolson": ensemble.CrankNicolsonMove(),
+}
+MOVES["mixture"] = ensemble.MoveMixture(list(MOVES.values()), [1] * len(MOVES))
+
+
+def host(array):
+    return array.get() if hasattr(array, "get") else np.asarray(array)
+
+
+def switched_on(names):
+    """Have the core use exactly these fused kernels."""
+    return mock.patch.dict(fused.SWITCHED_ON, {n: fused.KERNELS[n] for n in names}, clear=True)
+
+
+def start(density, positions, move=None, rng=1):
+    return ensemble.initialize(
+        rng, density, positions, move=move, executor=ensemble.KernelExecutor()
+    )
+
+
+def _variates(item, stream, words, column_bits, integers, floats):
+    w0, w1, w2 = words[item, 0], words[item, 1], words[item, 2]
+    k0, k1 = stream[0], stream[1]
+    integers[item, 0] = below(w0, 1_000_003)
+    integers[item, 1] = permute(item, np.int64(len(words)), column_bits, k0, k1, k0, k1)
+    floats[item, 0] = uniform(w0)
+    floats[item, 1], floats[item, 2] = normal_pair(w1, w2)
+    floats[item, 3] = gamma(stream, np.uint64(item), 1, 2.5)
+
+
+def streams(cupy, small):
+    """Integers and uniforms equal the CPU's bit for bit, and normals and gammas to rounding."""
+    sizes = 1, 131, 20_001 if small else 2**20 + 1
+    for generator, size in itertools.product((ensemble.Philox, ensemble.Threefry), sizes):
+        results = []
+        for xp in np, cupy:
+            stream = xp.asarray(generator(2**70 + 5).partition(3).stream())
+            words, integers = xp.empty((size, 4), np.uint64), xp.empty((size, 2), np.int64)
+            floats = xp.empty((size, 4), np.float64)
+            launch(fill_words, size, stream, words)
+            launch(_variates, size, stream, words, size.bit_length() // 2, integers, floats)
+            results.append([host(a) for a in (words, integers, floats[:, 0], floats[:, 1:])])
+        for expected, found in list(zip(*results, strict=True))[:3]:
+            assert_array_equal(found, expected)
+        assert_allclose(results[1][3], results[0][3], rtol=1e-13)
+
+
+def densities(cupy, small):
+    """Translated densities have the values that Python gives."""
+    for (name, function), dtype in itertools.product(EXAMPLES.items(), DTYPES):
+        if small and dtype == np.float32 and name != "gaussian":
+            continue
+        points = (np.random.default_rng(1).normal(size=(301, 3)) * 1.2).astype(dtype)
+        values = batched(function)(cupy.asarray(points))
+        assert isinstance(values, cupy.ndarray)
+        expected = [function(point.astype(float)) for point in points]
+        assert_allclose(
+            host(values), expected, rtol=1e-11 if dtype == np.float64 else 2e-7, err_msg=name
+        )
+
+
+def _bounded(x):
+    return gaussian(x) if x[0] > -1.5 else -np.inf
+
+
+def trajectories(cupy, small):
+    """Every move follows the CPU's trajectory, through graphs and through plain launches."""
+    translated = batched(_bounded)
+    launched = sequince.BatchedLogDensity(translated.scalar, translated.batch)
+    for (name, move), dtype in itertools.product(MOVES.items(), DTYPES):
+        size = 515 if small else 20_001
+        initial = np.random.default_rng(2).uniform(-1, 1, (size, 3)).astype(dtype)
+        reference = start(translated, initial, move)
+        expected = ensemble.sample(reference, 12, thin=3)
+        for density in translated, launched:
+            state = start(density, cupy.asarray(initial), move)
+            chain = ensemble.sample(state, 12, thin=3)
+            assert isinstance(chain.positions, cupy.ndarray)
+            assert_array_equal(host(chain.accepted), expected.accepted, name)
+            assert_array_equal(host(chain.move_indices), expected.move_indices, name)
+            tolerance = 1e4 * np.finfo(dtype).eps if dtype == np.float32 else 1e-9
+            assert_allclose(host(chain.positions), expected.positions, 0, tolerance, err_msg=name)
+            for count in "attempts", "acceptances":
+                found, wanted = (ensemble.current_state(s) for s in (state, reference))
+                assert_array_equal(host(getattr(found, count)), getattr(wanted, count), name)
+    state = start(batched(lambda x: np.log(1.5 - x[0])), cupy.asarray(initial))
+    with np.testing.assert_raises_regex(sequince.DensityError, "returned nan for walker"):
+        ensemble.step(state, 50)
+
+
+def _weight_cases(rng, size):
+    spread = rng.normal(size=size)
+    yield spread
+    yield 30 * spread - 1e3
+    yield np.where((np.arange(size) // 3000) % 2 + (rng.random(size) < 0.5) > 0, -np.inf, spread)
+    yield np.where(np.arange(size) == size // 2, 0.0, -np.inf)
+    yield np.full(size, -np.inf)
+
+
+def _check_weights(cupy, log_weights):
+    on_device, rounding = cupy.asarray(log_weights), 16 * np.finfo(log_weights.dtype).eps
+    with np.errstate(invalid="ignore"):
+        wide = log_weights.astype(float)
+        expected = *weights.log_normalize(wide), weights.ess(wide)
+    found = *fused.log_normalize(on_device), fused.ess(on_device)
+    for value, exact in zip(found, expected, strict=True):
+        assert (value.dtype, value.shape) == (log_weights.dtype, np.shape(exact))
+        assert_allclose(host(value), exact, rounding, rounding)
+
+
+def _check_resampling(cupy, shares, count):
+    on_device = cupy.asarray(shares)
+    key = partial(random.key_for_iteration, count, 0, on_device)
+    for name in "systematic", "stratified":
+        found = host(fused.KERNELS[name](key(), on_device, count)[0])
+        expected = host(getattr(resamplers, name)(key(), on_device, count)[0])
+        assert (shares[found] > 0).all()
+        assert (np.diff(found) >= 0).all()
+        # A point within rounding of a boundary can fall on either side of it.
+        assert np.count_nonzero(found != expected) <= count // 10**6, name
+
+
+def _check_rows(cupy, rng, shape, dtype):
+    new, old = (rng.uniform(-99, 99, shape).astype(dtype) for _ in range(2))
+    mask, indices = rng.random(shape[0]) < 0.3, rng.integers(-shape[0], shape[0], shape[0] + 2)
+    on_device = [cupy.asarray(array) for array in (mask, new, old)]
+    found = fused.take_rows(on_device[1], cupy.asarray(indices, "i4" if new.ndim > 1 else "i8"))
+    assert_array_equal(host(found), new[indices], strict=True)
+    expected = backend.where_rows(mask, new, old)
+    assert_array_equal(host(fused.where_rows(*on_device)), expected, strict=True)
+
+
+@switched_on(())
+def fused_kernels(cupy, small):
+    """Each fused kernel agrees with the plain array code, on awkward weights and sizes."""
+    rng = np.random.default_rng(3)
+    for size, dtype in itertools.product((1, 77, 2048, 9001 if small else 3_000_001), DTYPES):
+        for log_weights in _weight_cases(rng, size):
+            _check_weights(cupy, log_weights.astype(dtype))
+            shares = (3 * weights.normalize(log_weights)).astype(dtype)
+            # CuPy flushes float32's subnormal numbers to zero.
+            shares[shares < np.finfo(dtype).smallest_normal] = 0
+            for count in {size, size // 3 + 5}:
+                _check_resampling(cupy, shares, count)
+        for bad in np.nan, np.inf:
+            _check_weights(cupy, np.append(np.full(size - 1, -np.inf), bad).astype(dtype))
+        for shape in (size,), (size, 10):
+            _check_rows(cupy, rng, shape, dtype)
+
+
+def dlpack(cupy, small):
+    """CUDA arrays of PyTorch and JAX are shared, not copied, and their results come back alike."""
+    import jax
+    import torch
+
+    points = np.random.default_rng(4).normal(size=(64, 3)).astype(np.float32)
+    tensor, array = (
+        torch.asarray(points, device="cuda"),
+        jax.device_put(points, jax.devices("gpu")[0]),
+    )
+    density = batched(gaussian)
+    for foreign, address in (tensor, tensor.data_ptr()), (array, array.unsafe_buffer_pointer()):
+        assert to_cuda(foreign).data.ptr == address
+        values = density(foreign)
+        assert type(values) is type(foreign)
+        assert_allclose(backend.to_numpy(values), density(points), rtol=1e-6)
+        chain, expected = (ensemble.sample(start(density, x), 3) for x in (foreign, points))
+        assert_allclose(host(chain.positions), expected.positions, atol=1e-5)
+
+
+def ensemble_invariance(cupy, small):
+    target = KnownTarget(4, skewed=True)
+    unmixing = np.linalg.inv(target.mixing)
+
+    def log_density(x):
+        z = unmixing @ x
+        return gaussian(2 * np.log1p(z / 2) + 0.5) if np.all(z > -2) else -np.inf
+
+    def moved(move, points, seed):
+        state = start(density, cupy.asarray(points), move, seed)
+        return host(ensemble.current_state(ensemble.step(state, 5)).positions)
+
+    density = batched(log_density)
+    for name in ["stretch"] if small else MOVES:
+        assert_invariant(partial(moved, MOVES[name]), target, size=100 if small else 4000)
+
+
+def mutation_invariance(cupy, small):
+    def moved(smc, points, seed):
+        state = sequince.ParticleState(cupy.asarray(points))
+        return host(smc.run(state, rng=seed, num_steps=1).state.particles)
+
+    target = KnownTarget(5, skewed=True)
+    half = lambda x: target.log_density(x) / 2  # noqa: E731
+    for mutation in steps.RandomWalk(num_steps=5), steps.AdaptiveMutation(num_steps=3):
+        smc = sequince.SequentialMonteCarlo(
+            [steps.UseTarget(sequince.Posterior(half, half)), mutation]
+        )
+        assert_invariant(partial(moved, smc), target)
+
+
+def _nested(problem, state, seed):
+    smc, _, metadata = sequince.make_nested_sampling_smc(problem.log_prior, problem.log_likelihood)
+    return smc.run(state, rng=seed, metadata=metadata).as_nested_sampling_result().log_evidence
+
+
+def _tempered(problem, state, seed):
+    scheme = list(resamplers.RESAMPLERS)[seed % 4]
+    densities = problem.log_prior, problem.log_likelihood
+    smc, _, metadata = sequince.make_standard_bayesian_smc(*densities, resampling=scheme)
+    return smc.run(state, rng=seed, metadata=metadata).log_evidence()
+
+
+def _waste_free(problem, state, seed):
+    target = sequince.TemperedPosterior(problem.log_prior, problem.log_likelihood)
+    chains = steps.WasteFree(steps.RandomWalk("adapted", num_steps=1), chain_length=20)
+    pipeline = [steps.AdaptiveTempering(target), steps.AdaptGaussianProposal(), chains]
+    return sequince.SequentialMonteCarlo(pipeline).run(state, rng=seed).log_evidence()
+
+
+def _evidence(estimate, is_fused, cupy, small):
+    """The estimates of a known evidence are unbiased."""
+    problem = problems.gaussian(2, cupy)
+    with switched_on(fused.KERNELS) if is_fused else contextlib.nullcontext():
+        starts = (problem.draw(seed, 4000 if small else 40_000) for seed in range(12))
+        logs = [estimate(problem, sequince.ParticleState(x), i) for i, x in enumerate(starts)]
+    ratios = np.exp(np.array(logs) - problem.log_evidence)
+    mean, error = ratios.mean(), stats.sem(ratios)
+    yield f"evidence over the exact value: {mean:.4f} ± {error:.4f}"
+    assert math.fabs(mean - 1) < 4 * error < 0.4
+
+
+CHECKS = {
+    "streams": streams,
+    "densities": densities,
+    "trajectories": trajectories,
+    "fused": fused_kernels,
+    "dlpack": dlpack,
+    "ensemble-invariance": ensemble_invariance,
+    "mutation-invariance": mutation_invariance,
+    "nested-evidence": partial(_evidence, _nested, False),
+    "nested-evidence-fused": partial(_evidence, _nested, True),
+    "tempered-evidence": partial(_evidence, _tempered, False),
+    "waste-free-evidence": partial(_evidence, _waste_free, False),
+}
