@@ -82,6 +82,33 @@ def test_recovery_from_a_tiny_ball_off_the_mode(nwalkers, centre):
     assert_mean(moments, 1, 0.03)
 
 
+def test_a_fit_with_unknown_noise_leaves_no_walker_behind():
+    # From a poor guess the walkers first raise the noise, and then must all come down a funnel.
+    design = np.c_[np.linspace(0, 10, 50), np.ones(50)]
+    data = design @ [3, 1000] + np.random.default_rng(0).normal(0, 0.1, 50)
+    best, (residual,), *_ = np.linalg.lstsq(design, data, rcond=None)
+
+    def density(x):
+        squares = ((x[:, :2] @ design.T - data) ** 2).sum(axis=1)
+        return -0.5 * squares * np.exp(-2 * x[:, 2]) - 50 * x[:, 2]
+
+    moments = []
+    for seed in range(12):
+        result = en.run(density, ball(seed, 32, [1, 1, 0]), 1500, seed=seed, vectorized=True)
+        moments.append([result["x0"].mean(), result["x1"].mean(), np.exp(2 * result["x2"]).mean()])
+    assert_mean(moments, [*best, residual / 46], [1e-3, 1e-3, 1e-4])
+
+
+@short_runs
+def test_a_wide_mode_of_low_density_keeps_its_walkers(normal):
+    def density(x):
+        return np.logaddexp(normal(x / 1e-4) + 5 * np.log(1e4), normal(x - 50))
+
+    start = np.r_[ball(0, 40, [0] * 5, 1e-4), ball(1, 24, [50] * 5, 1)]
+    result = en.run(density, start, 300, seed=0, vectorized=True)
+    assert (result.positions[-1, :, 0] > 25).sum() == 24
+
+
 @short_runs
 @pytest.mark.parametrize("name", ["banana", "heavy tails"])
 def test_curved_and_heavy_tailed_targets(normal, name):

@@ -75,21 +75,29 @@ def _times(positions: Array) -> Array:
     chosen = chosen[nsweeps % length :]
     # Offsets from a point of the chain, in units of its spread, neither cancel nor overflow.
     origin = chosen[-1, 0].astype(float)
-    spread = np.abs(chosen[:: -(-len(chosen) // 16)] - origin).max(axis=(0, 1))
+    blocks = _offsets(chosen.reshape(-1, length, *chosen.shape[1:]).mean(1, dtype=float), origin)
+    points = _offsets(chosen[:: max(1, length // 2)], origin)
+    spread = np.abs(points).max(axis=(1, 2), keepdims=True)
     spread[spread == 0] = 1
-    blocks = chosen.reshape(-1, length, *chosen.shape[1:]).mean(axis=1, dtype=float)
-    blocks = (blocks - origin) / spread
-    mean = blocks.mean(axis=(0, 1))
-    variance = np.square((chosen[:: max(1, length // 4)] - origin) / spread - mean).mean((0, 1))
-    series = np.ascontiguousarray((blocks - mean).T)
-    size = 1 << (2 * len(blocks) - 1).bit_length()
+    mean = blocks.mean(axis=(1, 2), keepdims=True)
+    variance = np.square((points - mean) / spread).mean(axis=(1, 2))
+    series, count = (blocks - mean) / spread, blocks.shape[2]
+    size = 1 << (2 * count - 1).bit_length()
     spectrum = np.fft.rfft(series, size)
     power = (spectrum.real**2 + spectrum.imag**2).mean(axis=1)
-    covariances = np.fft.irfft(power, size)[:, : len(blocks) // 2 * 2] / len(blocks)
+    covariances = np.fft.irfft(power, size)[:, : count // 2 * 2] / count
     pairs = covariances[:, ::2] + covariances[:, 1::2]
     total = 2 * np.maximum(np.minimum.accumulate(pairs, axis=1), 0).sum(axis=1) - covariances[:, 0]
-    varies = (variance > 0) & (chosen[-1] != chosen[0]).any(axis=0) | (np.ptp(blocks, 0) > 0).any(0)
+    varies = (chosen[-1] != chosen[0]).any(axis=0) | (blocks != blocks[..., :1]).any(axis=(1, 2))
+    varies &= (variance > 0) & np.isfinite(total)
     return np.divide(length * total, variance, out=np.full(ndim, np.inf), where=varies)
+
+
+def _offsets(positions: Array, origin: Array) -> Array:
+    """With axes (coordinate, walker, sweep), since NumPy is slow along a short last axis."""
+    offsets = np.array(positions.T, float, order="C")
+    offsets -= origin[:, None, None]
+    return offsets
 
 
 def diagnose(chain: Any) -> Diagnostics:

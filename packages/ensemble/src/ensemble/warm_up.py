@@ -6,6 +6,8 @@ that disc keeps it thin, and the ensemble creeps. DE alone thickens it and gathe
 So at fixed sweeps the ensemble is checked, and while it is *travelling* it makes only DE sweeps.
 Each such verdict needs the median log density to pass the previous one's by a fixed margin. For a
 bounded density that can happen only finitely often, and from then on the chain is Markov.
+
+A check also fetches walkers that are outside the support, or that the others have left behind.
 """
 
 import math
@@ -22,6 +24,8 @@ _LEAST_DISTANCE = 2.0
 """In the ensemble's own standard deviations. A wide start that only contracts stays below it."""
 _OUTSIDE = -1e29
 """Many densities return -1e30 or -1e300 in place of -inf."""
+_GAP_PER_DIMENSION = 20.0
+"""To hold any mass so far down in log density, a region must be 10⁸ times wider on every axis."""
 _MOST_HALVINGS = 40
 
 
@@ -32,24 +36,30 @@ class WarmUp:
     next_check: int = 0
     travelling: bool = False
     record: float = -math.inf
-    previous: Array | None = None
+    positions: Array | None = None
+    values: Array | None = None
+    """The walkers and their log densities at the last check."""
 
     def check(self, state: EnsembleState) -> None:
         """Call this after `next_check` sweeps."""
-        _bring_inside(state)
-        positions = np.array(to_numpy(state.work.positions), float)
-        level = float(np.median(np.maximum(to_numpy(state.work.logdensities), _OUTSIDE)))
+        work, ndim = state.work, state.work.positions.shape[1]
+        _bring_in(state, to_numpy(work.logdensities) < _OUTSIDE, _OUTSIDE)
+        values = np.maximum(to_numpy(work.logdensities), _OUTSIDE)
+        level = float(np.median(values))
+        if self.values is not None:
+            _bring_in(state, _stragglers(self.values, values, level, ndim), level)
+        positions = np.array(to_numpy(work.positions), float)
         # The margin is the standard deviation of a Gaussian's log density.
         travelling = (
-            self.previous is not None
-            and level > self.record + math.sqrt(positions.shape[1] / 2)
-            and _distance(self.previous, positions) > _LEAST_DISTANCE
+            self.positions is not None
+            and level > self.record + math.sqrt(ndim / 2)
+            and _distance(self.positions, positions) > _LEAST_DISTANCE
         )
-        if travelling or self.previous is None:
+        if travelling or self.positions is None:
             self.record = level
         if travelling != self.travelling:
             choose_moves(state, travelling)
-        self.travelling, self.previous = travelling, positions
+        self.travelling, self.positions, self.values = travelling, positions, values
         self.next_check += max(_SHORTEST_INTERVAL, self.next_check // 8)
 
 
@@ -71,25 +81,31 @@ def _distance(before: Array, after: Array) -> float:
     return math.sqrt(len(before)) * math.hypot(*weights)
 
 
-def _bring_inside(state: EnsembleState) -> None:
-    """Halve the way from each walker outside the support to one within, until it is in too.
+def _stragglers(before: Array, after: Array, level: float, ndim: int) -> Array:
+    """Walkers far below a settled bulk, which are not catching up with it."""
+    gap, behind = _GAP_PER_DIMENSION * (ndim + 1), level - after
+    settled = level - np.median(before) < gap
+    return settled & (behind > gap) & (after - before < behind / 2)
 
-    A move must land inside in one jump, which from far away or in many dimensions it never does.
+
+def _bring_in(state: EnsembleState, lost: Array, level: float) -> None:
+    """Halve the way from each lost walker to one at `level` or above, until it is there too.
+
+    A move must get there in one jump, which from far away or in many dimensions it never does.
     """
-    work = state.work
-    outside = to_numpy(work.logdensities) < _OUTSIDE
-    if outside.all() or not outside.any():
+    if lost.all() or not lost.any():
         return
+    work = state.work
     positions, values, blobs = (
         np.array(to_numpy(array)) for array in (work.positions, work.logdensities, work.blobs)
     )
-    walkers = np.flatnonzero(outside)
-    points, goals = positions[walkers], positions[np.resize(np.flatnonzero(~outside), len(walkers))]
+    walkers, leaders = np.flatnonzero(lost), np.flatnonzero(values >= level)
+    points, goals = positions[walkers], positions[np.resize(leaders, len(walkers))]
     for _ in range(_MOST_HALVINGS):
         points = points / 2 + goals / 2
         new_values, new_blobs = state.flatten(state.evaluate(points))
         # NaN counts as found, so that `replace` reports it.
-        found = ~(new_values < _OUTSIDE)
+        found = ~(new_values < level)
         moved = walkers[found]
         positions[moved], values[moved] = points[found], new_values[found]
         blobs[moved] = new_blobs[found]

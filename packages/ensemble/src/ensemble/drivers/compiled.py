@@ -1,12 +1,15 @@
 """Sweeps on the CPU, in one compiled generator that yields whenever it needs Python.
 
 Resuming a generator costs a fraction of a call with thirty arrays. With a Numba density it yields
-only between sweeps, so that Ctrl-C works.
+only between sweeps, so that Ctrl-C works, and less often if they are quick.
 """
 
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from ensemble.drivers.groups import evaluate_valid, prepare_evaluation, propose_custom
 from ensemble.drivers.stages import accept_group, deal_groups, group_bounds, propose_group
@@ -31,6 +34,7 @@ from sequince.kernels.cpu import compile_for
 
 # Requests. Any other is to evaluate a whole group, and is its size plus move × walkers.
 _PAUSE, _PROPOSE, _EVALUATE_VALID = -1, -2, -3
+_QUICK_SECONDS, _QUICK_SWEEPS = 1e-3, 16
 
 
 class CompiledDriver:
@@ -38,10 +42,11 @@ class CompiledDriver:
         self, work: Workspace, mixture: MoveMixture, evaluator: Evaluator, no_history: History
     ) -> None:
         self._work, self._evaluator = work, evaluator
-        self._fixed = work, mixture.period, evaluator.addresses
+        pacer = _Pacer()
+        self._fixed = work, mixture.period, evaluator.addresses, pacer.sweeps
         self._sweeps = compile_for(_sweeps, *self._fixed, no_history, 0, 1)
         self._handlers: dict[int, Callable[[], object]] = {
-            _PAUSE: int,
+            _PAUSE: pacer.adjust,
             _PROPOSE: partial(_propose, work, mixture),
             _EVALUATE_VALID: partial(_evaluate_valid, work, evaluator),
         }
@@ -57,6 +62,17 @@ class CompiledDriver:
             handlers[request]()
 
 
+class _Pacer:
+    """How many sweeps the compiled loop makes between pauses."""
+
+    def __init__(self) -> None:
+        self.sweeps, self._last = np.ones(1, np.int64), -np.inf
+
+    def adjust(self) -> None:
+        last, self._last = self._last, time.perf_counter()
+        self.sweeps[0] = _QUICK_SWEEPS if self._last - last < _QUICK_SECONDS else 1
+
+
 def _propose(work: Workspace, mixture: Any) -> None:
     propose_custom(mixture.moves[work.status[MOVE]], work, work.status[START], work.status[STOP])
 
@@ -66,7 +82,13 @@ def _evaluate_valid(work: Workspace, evaluator: Evaluator) -> None:
 
 
 def _sweeps(
-    work: Workspace, period: int, addresses: Array, history: History, nsweeps: int, thin: int
+    work: Workspace,
+    period: int,
+    addresses: Array,
+    pace: Array,
+    history: History,
+    nsweeps: int,
+    thin: int,
 ) -> Iterator[int]:
     nwalkers = len(work.order)
     for sweep in range(nsweeps):
@@ -84,7 +106,7 @@ def _sweeps(
         _count(work, move)
         if len(history.move_indices) and (sweep + 1) % thin == 0:
             _record(work, history, sweep // thin)
-        if addresses[move]:
+        if addresses[move] and sweep % pace[0] == 0:
             yield _PAUSE
 
 
