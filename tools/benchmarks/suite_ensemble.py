@@ -64,6 +64,17 @@ def efficiency(quick):
     print_table("Effective samples in 1,000 density calls", header, rows)
 
 
+def recovery(quick):
+    sizes = [(10, 32), (10, 64)] + [(30, 128)] * (not quick)
+    cases = [(f"Gaussian {ndim}", nwalkers, 30, 5_000) for ndim, nwalkers in sizes]
+    rows = [
+        [*case[:2], *(f"{sweeps:.0f}" for sweeps in row)]
+        for case, row in zip(cases, measure("arrival", cases), strict=True)
+    ]
+    header = "target", "walkers", "run", "stretch"
+    print_table("Sweeps to arrive from a tiny ball (inf: not in 5,000)", header, rows)
+
+
 def overheads(quick):
     cases = [[10_000 if quick else 60_000]]
     ((ours, theirs),) = measure("saving", cases)
@@ -92,4 +103,5 @@ def overheads(quick):
 def main(quick):
     speed(quick)
     efficiency(quick)
+    recovery(quick)
     overheads(quick)

@@ -159,6 +159,24 @@ def efficiency(name, nwalkers, nsweeps, seed):
     return [1000 / emcee.autocorr.integrated_time(chain, tol=0).max() for chain in chains]
 
 
+def arrival(name, nwalkers, offset, nsweeps):
+    """Sweeps until the median log density is that of exact draws: the default, then stretch.
+
+    Each is the median of five seeds.
+    """
+    density, draw = target(name)
+    exact = draw(np.random.default_rng(0), 10_000)
+    ndim, sweeps = exact.shape[1], np.empty((5, 2))
+    for seed, column in np.ndindex(sweeps.shape):
+        noise = np.random.default_rng(seed).standard_normal((nwalkers, ndim))
+        start = offset * (-1) ** np.arange(ndim) + 1e-6 * noise
+        move = ensemble.StretchMove() if column else None
+        result = ensemble.run(density, start, nsweeps, seed=seed, vectorized=True, move=move)
+        arrived = np.median(result.logdensities, axis=1) > np.median(density(exact))
+        sweeps[seed, column] = arrived.argmax() if arrived.any() else np.inf
+    return np.median(sweeps, axis=0).tolist()
+
+
 def saving(nsweeps):
     """Time with a saved chain over time without: ours, then emcee's."""
     start = normal_start(32)
