@@ -1,14 +1,18 @@
 """The GPU script's own checks and timings, on an emulated device. Each kernel that they launch is
 also compiled for sm_90."""
 
+from functools import partial
+
 import emulated_device
 import gpu_checks
 import gpu_timings
 import numpy as np
+import problems
 import pytest
 from density_examples import gaussian
 
 import ensemble
+from sequince import ParticleState, backend, make_standard_bayesian_smc
 from sequince.kernels import helpers_of
 from sequince_gpu import batched, cuda, fused
 
@@ -46,6 +50,27 @@ def test_a_sweep_is_recorded_once_and_then_replayed(cupy):
     assert emulated_device.RawKernel.launched == before
     assert ensemble.current_state(state).sweep_count == 302
     assert ensemble.current_state(state).attempts.tolist() == [302 * 515]
+
+
+def test_a_pipeline_gives_the_same_evidence_with_fused_kernels(cupy, monkeypatch):
+    used = set()
+
+    def through_device(name, *arguments):
+        # The core makes plain arrays of the stand-in's, so they are moved for each call.
+        result = fused.KERNELS[name](*backend.map_arrays(cupy.asarray, arguments))
+        used.update([name] * (result is not NotImplemented))
+        return backend.map_arrays(np.asarray, result)
+
+    problem = problems.gaussian(2)
+    smc, _, metadata = make_standard_bayesian_smc(
+        problem.log_prior, problem.log_likelihood, mutation="random-walk"
+    )
+    run = partial(smc.run, ParticleState(problem.draw(0, 300)), rng=0, metadata=metadata)
+    expected = run().log_evidence()
+    for name in fused.KERNELS:
+        monkeypatch.setitem(fused.SWITCHED_ON, name, partial(through_device, name))
+    assert run().log_evidence() == pytest.approx(expected, abs=1e-9)
+    assert used >= {"log_normalize", "systematic", "take_rows", "where_rows"}
 
 
 def test_a_wrong_fused_kernel_fails_its_check(cupy, monkeypatch):

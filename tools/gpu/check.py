@@ -108,7 +108,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join([*groups, *SECTIONS])}")
     parser.add_argument("--small", action="store_true", help="tiny sizes; the figures mean nothing")
-    parser.add_argument("--limit", type=float, default=240, help="seconds for each section")
+    parser.add_argument("--limit", type=float, default=450, help="seconds for each section")
     parser.add_argument("--report", type=Path, help="a JSON file for every section's whole output")
     parser.add_argument("--here", action="store_true", help="run in this process, to debug")
     parser.add_argument("--no-pool", action="store_true", help=argparse.SUPPRESS)

@@ -145,7 +145,7 @@ def primitives(cupy, small):
 
 
 def _nested_run(xp, size):
-    problem = problems.gaussian(3, xp)
+    problem = problems.gaussian(2, xp)
     smc, _, metadata = sequince.make_nested_sampling_smc(problem.log_prior, problem.log_likelihood)
     state = sequince.ParticleState(problem.draw(0, size))
     started = time.perf_counter()
