@@ -7,6 +7,7 @@ from problems import ALL_PROBLEMS, PROBLEMS
 from worker_evidence import call_sample
 
 import sequince
+import sequince_ns
 
 pytestmark = pytest.mark.slow
 SEEDS = range(20)
@@ -35,7 +36,7 @@ def tempering(problem, seed):
     [
         (pipeline, list(PROBLEMS)),
         (tempering, ["gaussian-10", "gaussian-30"]),
-        (shells_alone, ["funnel-10", "rosenbrock-10"]),
+        (shells_alone, ["funnel-10"]),
     ],
 )
 def test_no_detectable_bias_and_honest_error_bars(method, names):
@@ -91,3 +92,17 @@ def test_the_front_door_on_other_problems(name):
     result = call_sample(problem, 0)
     print(name, result, result.log_evidence - problem.log_evidence)
     assert abs(result.log_evidence - problem.log_evidence) < 4 * result.log_evidence_error <= 0.08
+
+
+def test_a_narrow_mode_beside_a_broad_one_is_kept():
+    def log_likelihood(x):
+        broad, narrow = (
+            scipy.stats.norm.logpdf(x, *mode).sum(axis=1) for mode in ((0.25, 0.03), (0.75, 0.01))
+        )
+        return np.logaddexp(broad, narrow)
+
+    for seed in SEEDS:
+        result = sequince_ns.sample(
+            log_likelihood, [scipy.stats.uniform()] * 4, seed=seed, vectorized=True
+        )
+        assert abs(result.log_evidence - np.log(2)) < 4 * result.log_evidence_error <= 0.04

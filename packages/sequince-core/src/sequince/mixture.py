@@ -21,13 +21,14 @@ from sequince.backend import Array
 from sequince.covariance import cholesky
 
 Components: TypeAlias = dict[str, Any]
-"""A fit, which the next starts from: `weights` and `isolation` (K,), `means` and `covariances`."""
+"""A fit, which the next starts from. See `from_moments`."""
 
 _MOST_COMPONENTS = 24
 _POINTS_PER_COMPONENT = 20
 _FIT_DEGREES_OF_FREEDOM = 10.0
 _INNER_SHARE = 0.45
 """The part of the variance of log r that the inner tail is given, if a flat centre has less."""
+_EVEN_SHARE = 0.3
 _STARVED = 0.15
 """A component with less than this part of an equal share is spare."""
 _SHARED = 0.8
@@ -91,11 +92,21 @@ def initial_components(points: Array, size: int) -> Components:
     ndim = points.shape[0]
     rows = np.linspace(0, points.shape[1] - 1, size).astype(int)
     weights = backend.full(size, 1 / size, points)
+    means = backend.contiguous(xp.take(points.T, backend.from_numpy(rows, points), axis=0))
+    covariances = xp.ones_like(weights)[:, None, None] * backend.identity(ndim, points)
+    return from_moments(weights, means, covariances)
+
+
+def from_moments(weights: Array, means: Array, covariances: Array) -> Components:
+    """Components of shapes (K,), (K, d) and (K, d, d), before `refine` has looked at any points."""
     return {
         "weights": weights,
-        "isolation": xp.ones_like(weights),
-        "means": backend.contiguous(xp.take(points.T, backend.from_numpy(rows, points), axis=0)),
-        "covariances": xp.ones_like(weights)[:, None, None] * backend.identity(ndim, points),
+        "means": means,
+        "covariances": covariances,
+        # The responsibility that a component's points give it, and the point furthest from all.
+        "isolation": backend.namespace(weights).ones_like(weights),
+        "stray": means[0, :],
+        "has_stray": backend.flag(False, weights),
     }
 
 
@@ -111,7 +122,8 @@ def refine(components: Components, points: Array, weights: Array, distinct: Arra
     """
     xp = backend.namespace(points)
     ndim = points.shape[0]
-    shares, damping, _ = _expectation(_with_unit_radius(components), points)
+    shares, damping, squared = _expectation(_with_unit_radius(components), points)
+    remoteness = xp.min(squared, axis=0)
     # Each component keeps a trace of its last fit, which is all that an empty one has.
     trace = 0.01 / distinct
     pull = shares * damping * weights
@@ -125,7 +137,9 @@ def refine(components: Components, points: Array, weights: Array, distinct: Arra
         xp.sum(pulled) + few**2
     )
     whitener = xp.linalg.inv(cholesky(pooled))
-    sizes = (xp.sum((whitener @ scatter) * whitener, axis=(1, 2)) / ndim + trace) / pulled
+    spreads = xp.sum((whitener @ scatter) * whitener, axis=(1, 2)) / ndim
+    # Copies of one point have no spread, so each component counts half a point at the pooled size.
+    sizes = (spreads + 0.5 / distinct) / (pulled + 0.5 / distinct)
     borrowed = few * ndim / 2
     covariances = scatter + borrowed * sizes[:, None, None] * pooled
     mass = xp.sum(shares * weights, axis=1) + trace
@@ -134,41 +148,48 @@ def refine(components: Components, points: Array, weights: Array, distinct: Arra
         "means": means,
         "covariances": covariances / (pulled + borrowed)[:, None, None],
         "isolation": (shares * shares) @ weights / mass,
+        "stray": xp.take(points, xp.argmax(remoteness)[None], axis=1)[:, 0],
+        "has_stray": xp.max(remoteness) > 5 * ndim + 25,
     }
 
 
 def reassign_spare(components: Components, direction: Array) -> tuple[Components, Array]:
-    """Give half of the bulkiest component to a spare one, if there is one, and say if there was.
+    """Put a spare component to better use, if there is one, and say whether there was.
 
-    A component is spare if it has next to no points, or if it shares its points with a neighbour
-    while another component is far sparser. The cut is across `direction`, a standard normal
-    vector, drawn towards the longest axis.
+    A component that overlaps others goes to a stray point, which may be all that is known of a
+    small mode. Failing that it takes half of the sparsest component, if that is far sparser or it
+    has next to no points itself. The cut is across `direction`, a standard normal vector, drawn
+    towards the longest axis.
     """
     weights, means, covariances = (components[name] for name in ("weights", "means", "covariances"))
     xp = backend.namespace(weights)
-    size = weights.shape[0]
+    size, ndim = means.shape
     labels = backend.arange(size, weights)
     log_volumes = xp.sum(xp.log(xp.linalg.diagonal(cholesky(covariances))), axis=1)
     sparseness = log_volumes - xp.log(weights)
-    densest = xp.where(components["isolation"] < _SHARED, sparseness, math.inf)
-    gap = xp.max(sparseness) - xp.min(densest)
-    is_redundant = (labels == xp.argmin(densest)) & (gap > means.shape[1])
-    is_starved = (labels == xp.argmin(weights)) & (weights < _STARVED / size)
-    is_starved = is_starved | (is_redundant & ~xp.any(is_starved))
-    bulk = xp.where(is_starved, -math.inf, xp.log(weights) + log_volumes)
-    is_split = (labels == xp.argmax(bulk)) & xp.any(is_starved)
+    is_shared = components["isolation"] < _SHARED
+    is_starved = is_shared & (weights < _STARVED / size)
+    need = xp.where(is_starved, -math.inf, xp.where(is_shared, sparseness, math.inf))
+    candidate = (labels == xp.argmin(need)) & is_shared
+    # Cutting a component of a few points would only give two of fewer.
+    room = xp.where(candidate | (weights < _STARVED / size), -math.inf, sparseness)
+    to_stray = candidate & components["has_stray"]
+    to_half = candidate & ~to_stray & (xp.max(room) > xp.min(need) + ndim)
+    is_split = (labels == xp.argmax(room)) & xp.any(to_half)
+
     chosen = xp.astype(is_split, weights.dtype)
     covariance = xp.sum(xp.where(is_split[:, None, None], covariances, 0.0), axis=0)
     along = covariance @ direction
     offset = 0.8 * along / xp.sqrt(xp.where(xp.any(is_split), direction @ along, 1.0))
-    signs = chosen - xp.astype(is_starved, weights.dtype)
-    changed = is_split | is_starved
+    signs = chosen - xp.astype(to_half, weights.dtype)
+    halves = is_split | to_half
+    moved = xp.where(halves[:, None], chosen @ means + signs[:, None] * offset, means)
     halved = covariance - offset[:, None] * offset
     return components | {
-        "weights": xp.where(changed, chosen @ weights / 2, weights),
-        "means": xp.where(changed[:, None], chosen @ means + signs[:, None] * offset, means),
-        "covariances": xp.where(changed[:, None, None], halved, covariances),
-    }, xp.any(is_starved)
+        "weights": xp.where(halves, chosen @ weights / 2, weights),
+        "means": xp.where(to_stray[:, None], components["stray"], moved),
+        "covariances": xp.where(halves[:, None, None], halved, covariances),
+    }, xp.any(to_stray | to_half)
 
 
 def with_radial_law(
@@ -192,8 +213,14 @@ def with_radial_law(
     sharpness = xp.clip(xp.sqrt((1.645 + 1 / (power / sharpness + 0.6)) / excess), 1.0, None)
     unit_mean = (xp.log(power / sharpness + 0.5615) + 0.5772) / sharpness - 1 / power
     scale = xp.exp(mean - unit_mean) * (1 + ndim / distinct)
+    # A small mode needs more than its share of the proposals, or its few particles never move.
+    evened = (1 - _EVEN_SHARE) * mixture.weights + _EVEN_SHARE / mixture.weights.shape[0]
     return mixture._replace(
-        log_peaks=mixture.log_peaks - ndim * xp.log(scale) + xp.log(power / ndim),
+        weights=evened,
+        log_peaks=mixture.log_peaks
+        + xp.log(evened / mixture.weights)
+        - ndim * xp.log(scale)
+        + xp.log(power / ndim),
         inner_power=power,
         factors=mixture.factors * scale,
         whiteners=mixture.whiteners / scale,

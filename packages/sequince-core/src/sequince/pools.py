@@ -171,9 +171,11 @@ def _as_number(value: Any, point: Array, name: str) -> float:
     number = None if isinstance(value, tuple) else as_real_array(value, np.empty(0), name)
     if number is None or number.size != 1:
         got = "a tuple" if number is None else f"shape {number.shape}"
+        remedy = "Sum its terms, or if it takes a batch, pass vectorized=True."
+        if number is None:
+            remedy = "Return the value alone, or pass blobs=True where that is an option."
         raise DensityError(
-            f"{name} returned {got} at {point.tolist()}; expected one number. Sum its terms, or "
-            "if it takes a batch, pass vectorized=True."
+            f"{name} returned {got} at {point.tolist()}; expected one number. {remedy}"
         )
     return number.item()
 

@@ -66,7 +66,7 @@ def sample(
         progress: Show a progress bar if standard error is a terminal.
     """
     prior = prior if isinstance(prior, Prior) else Prior(prior)
-    size = _population_size(num_particles, prior.ndim, is_refined=precision is not None)
+    size = _population_size(num_particles, prior.ndim)
     transform = proposal_coordinates(prior, periodic)
     evaluate = BatchEvaluator(log_likelihood, vectorized=vectorized, pool=pool)
     # The particles are the prior's standard normal coordinates. A prior then needs no density or
@@ -117,8 +117,9 @@ def sample(
     return _announced(result)
 
 
-def _population_size(num_particles: int | None, ndim: int, *, is_refined: bool) -> int:
-    default = max(1000 if is_refined else 2000, 50 * ndim)
+def _population_size(num_particles: int | None, ndim: int) -> int:
+    # With 1,000, one run in 15 loses a mode with a hundredth of another's volume.
+    default = max(2000, 50 * ndim)
     fewest = AdaptiveMutation.fewest_particles(ndim)
     size = (
         default if num_particles is None else require_count("num_particles", num_particles, fewest)

@@ -94,12 +94,7 @@ def fit_proposal(
 
 def _one_component(points: Array, weights: Array) -> Components:
     mean, covariance = weighted_moments(points.T, weights)
-    return {
-        "weights": np.ones(1),
-        "isolation": np.ones(1),
-        "means": mean[None],
-        "covariances": covariance[None],
-    }
+    return mixtures.from_moments(np.ones(1), mean[None], covariance[None])
 
 
 def _doubled(components: Components) -> Components:
@@ -107,9 +102,7 @@ def _doubled(components: Components) -> Components:
     variances, axes = np.linalg.eigh(components["covariances"])
     offsets = 0.8 * np.sqrt(variances[:, -1:]) * axes[:, :, -1]
     halved = components["covariances"] - offsets[:, :, None] * offsets[:, None, :]
-    return {
-        "weights": np.tile(components["weights"] / 2, 2),
-        "isolation": np.ones(2 * len(offsets)),
-        "means": np.concatenate([components["means"] + offsets, components["means"] - offsets]),
-        "covariances": np.concatenate([halved, halved]),
-    }
+    means = np.concatenate([components["means"] + offsets, components["means"] - offsets])
+    return mixtures.from_moments(
+        np.tile(components["weights"] / 2, 2), means, np.tile(halved, (2, 1, 1))
+    )
