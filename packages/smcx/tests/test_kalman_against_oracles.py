@@ -10,6 +10,7 @@ from statsmodels.tsa.statespace.initialization import Initialization
 from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 
 import smcx
+from sequince import ReliabilityWarning
 
 seeds = settings(max_examples=15, derandomize=True, deadline=None, database=None)
 
@@ -188,13 +189,32 @@ def test_the_smoother_is_stable_on_a_moving_average():
     assert_agree(smcx.kalman_smoother(**model), by_statsmodels(model), 1e-11)
 
 
-@pytest.mark.parametrize("unit", [1e-7, 1, 1e7])
-def test_diffuse_regression_in_any_units(unit):
+@pytest.mark.parametrize("unit", [1e-14, 1e-6, 1, 1e6, 1e14])
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_diffuse_regression_in_any_units(unit, dtype):
     rng = np.random.default_rng(2)
-    design, series = np.c_[np.ones(100), rng.normal(size=100)], rng.normal(size=100)
-    model = plain_model(np.eye(2), np.zeros((2, 2)), (design * [1, unit])[:, None], 1, series)
-    result = smcx.kalman_smoother(**model, diffuse=True)
-    assert_allclose(result.smoothed_means[0] * [1, unit], np.linalg.lstsq(design, series)[0])
+    design, series = np.c_[np.ones(30), rng.normal(size=(30, 2))], rng.normal(size=30)
+    model = plain_model(np.eye(3), np.zeros((3, 3)), (design * [1, unit, 1])[:, None], 1, series)
+    result = smcx.kalman_smoother(**{k: v.astype(dtype) for k, v in model.items()}, diffuse=True)
+    slopes, (squares,), *_ = np.linalg.lstsq(design, series)
+    loglik = -0.5 * (30 * np.log(2 * np.pi) + np.linalg.slogdet(design.T @ design)[1] + squares)
+    tolerance = 1000 * np.finfo(dtype).eps
+    assert_allclose(result.smoothed_means[0] * dtype([1, unit, 1]), slopes, atol=tolerance)
+    assert_allclose(result.marginal_loglik, loglik - np.log(unit), rtol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_a_diffuse_regressor_that_starts_near_zero(dtype):
+    design = np.c_[np.ones(30), np.exp(-((np.arange(30) - 20) ** 2) / 8), np.arange(30)]
+    series = np.random.default_rng(2).normal(size=30)
+    model = plain_model(np.eye(3), np.zeros((3, 3)), design[:, None], 1, series)
+    result = smcx.kalman_smoother(**{k: v.astype(dtype) for k, v in model.items()}, diffuse=True)
+    slopes = np.tile(np.linalg.lstsq(design, series)[0], (30, 1))
+    assert_allclose(result.smoothed_means, slopes, atol=1000 * np.finfo(dtype).eps)
+    covariances = np.tile(np.linalg.inv(design.T @ design), (30, 1, 1))
+    assert_allclose(result.smoothed_covariances, covariances, atol=1000 * np.finfo(dtype).eps)
+    with pytest.warns(ReliabilityWarning, match="state 1 starts so near zero"):
+        smcx.kalman_smoother(**model | {"transition_covariance": np.eye(3)}, diffuse=True)
 
 
 def test_a_direction_that_is_never_observed_stays_diffuse():

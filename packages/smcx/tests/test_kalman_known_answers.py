@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy.stats import multivariate_normal
 from statsmodels.datasets import nile
 
 import smcx
@@ -183,3 +184,44 @@ def test_too_much_memory_is_refused():
     eye = np.eye(1000)
     with pytest.raises(MemoryLimitError, match="GiB"):
         smcx.kalman_filter(eye[0], eye, eye, eye, eye[0], 1, np.zeros(10**6))
+
+
+@pytest.mark.parametrize(("noise", "variance", "value"), [(4e-7, 1, NAN), (0, 3e6, 0)])
+def test_a_slow_drift_in_float32_is_not_taken_for_a_steady_state(noise, variance, value):
+    steps = 100_000
+    result = smcx.kalman_smoother(0, 1, 1, noise, 1, variance, np.full(steps, value, np.float32))
+    last = 1 + (steps - 1) * noise if noise else 1 / (1 + steps / variance)
+    # Each step moves the variance by a few units of rounding, so it is resolved to about a sixth.
+    assert result.filtered_covariances[-1, 0, 0] - 1 == pytest.approx(last - 1, rel=0.2)
+    assert result.smoothed_covariances[-1, 0, 0] == result.filtered_covariances[-1, 0, 0]
+
+
+@pytest.mark.parametrize("unit", [1e-20, 1e20])
+def test_variances_beyond_float32_are_not_narrowed(unit):
+    series, variance = np.float32([unit, 2 * unit, 3 * unit]), unit**2
+    result = smcx.kalman_filter(0, variance, 1, variance, 1, variance, series)
+    assert result.marginal_loglik + 3 * np.log(unit) == pytest.approx(-5.231597971, abs=1e-6)
+
+
+def test_a_bad_model_is_refused_even_if_nothing_is_observed():
+    with pytest.raises(ArgumentError, match="transition_covariance"):
+        smcx.kalman_filter(0, 1, 1, -1, 1, 1, [NAN] * 3)
+
+
+def test_dates_are_not_numbers():
+    with pytest.raises(ArgumentError, match="emissions"):
+        smcx.kalman_filter(*LEVEL, pd.Series(pd.to_datetime(["2020-01-01", None])))
+
+
+def test_a_lagged_input_may_lack_its_first_row():
+    lagged = pd.Series([1.0, 2, 3]).shift()
+    result = smcx.kalman_filter(*LEVEL, [1, 3, 6], inputs=lagged, transition_input_matrix=1)
+    assert result.marginal_loglik == pytest.approx(-5.231597971, abs=1e-9)
+
+
+def test_a_jitted_function_may_close_over_the_model_and_the_data():
+    # XLA aborts the process if it folds a constant into the fused loop.
+    series = np.arange(8, dtype=np.float32)
+    compiled = jax.jit(lambda: smcx.kalman_smoother(*LEVEL, series).marginal_loglik)()
+    covariance = np.minimum.outer(series, series) + 1 + np.eye(8)
+    assert compiled == pytest.approx(multivariate_normal.logpdf(series, cov=covariance), rel=1e-5)

@@ -54,3 +54,8 @@ def test_the_logarithm_and_the_sine_are_accurate(x64):
     assert_allclose(
         normals._box_muller(-0.5, fractions, 10), -np.cos(np.pi * fractions), atol=2e-15
     )
+
+
+def test_a_uniform_that_rounds_to_one_gives_no_exact_zero(monkeypatch):
+    monkeypatch.setattr(normals, "_midpoint", lambda cell, width, dtype: jnp.ones(1, dtype))
+    assert normals.normal(jr.key(0), (1,), jnp.float32) != 0

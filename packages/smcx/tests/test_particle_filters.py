@@ -366,3 +366,18 @@ def test_a_liu_west_state_may_start_from_the_parameters():
         param_initial_state_sampler=lambda key, n, params: 2 * params,
     )
     assert_array_equal(result.filtered_particles, 2 * result.filtered_params)
+
+
+def test_only_the_series_that_must_stay_whole_does():
+    def start(key, count, input_0):
+        return jnp.zeros(count, int)
+
+    def move(key, state, input_t):
+        return state + input_t[0]
+
+    def density(emission, state, input_t):
+        return jnp.take(jnp.array([-1.0, -2, -4]), input_t[0]) - emission[0] ** 2 / 2.5e9
+
+    result = smcx.bootstrap_filter(0, start, move, density, [50_000] * 2, 4, inputs=[1, 2])
+    assert result.marginal_loglik == pytest.approx(-8)
+    assert result.filtered_particles[-1].tolist() == [2] * 4

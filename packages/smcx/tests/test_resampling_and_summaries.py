@@ -78,3 +78,10 @@ def test_bad_summaries_are_refused():
         smcx.weighted_mean(record, np.zeros(2))
     with pytest.raises(ArgumentError, match="result must"):
         smcx.weighted_mean(np.zeros(3))
+
+
+def test_large_log_weights_keep_their_differences():
+    log_weights = np.log([1, 3]) - 1e9
+    assert_allclose(smcx.normalize(log_weights), [0.25, 0.75], rtol=1e-6)
+    assert smcx.ess(log_weights) == pytest.approx(1.6)
+    assert_allclose(smcx.log_normalize([[-1e3, -1e3], [5, -np.inf]])[1], [np.log(2) - 1e3, 5])

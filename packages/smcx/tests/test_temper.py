@@ -127,3 +127,23 @@ def test_bad_models_are_named():
         smcx.temper(0, initial, prior, lambda x: jnp.log(x[0]), 1000)
     with pytest.raises(ConfigurationError, match="on the host"):
         jax.jit(lambda key: smcx.temper(key, *model, 1000))(jr.key(0))
+
+
+@pytest.mark.slow
+def test_mutation_states_may_be_dictionaries():
+    def exact_draw(key, state, logdensity):
+        precision = -jax.hessian(logdensity)(state["position"])[0, 0]
+        return {"position": jr.normal(key, (2,)) / precision**0.5}, {"acceptance_rate": 1.0}
+
+    result = smcx.temper(
+        0,
+        lambda key, count: jr.normal(key, (count, 2)),
+        lambda x: -x @ x / 2,
+        lambda x: -4 * x @ x,
+        4000,
+        num_mcmc_steps=1,
+        mutation_init_fn=lambda position, logdensity: {"position": position},
+        mutation_step_fn=exact_draw,
+    )
+    variances = np.asarray(smcx.weighted_variance(result))
+    assert variances == pytest.approx([1 / 9] * 2, rel=4 * (2 / 4000) ** 0.5)

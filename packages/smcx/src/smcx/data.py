@@ -1,5 +1,6 @@
 """Turning what people have into arrays, with time along the first axis."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sequince.errors import ArgumentError
+from sequince.errors import ArgumentError, DensityError
 from sequince.state import as_float_array
 
 Array: TypeAlias = Any
@@ -27,8 +28,8 @@ def as_array(name: str, value: ArrayLike) -> Array:
         raise ArgumentError(f"{name} must be an array of numbers; got None.")
     try:
         if hasattr(value, "isna"):
-            has_gaps = np.any(value.isna())
-            value = value.to_numpy(float, na_value=np.nan) if has_gaps else value.to_numpy()
+            is_gap, value = np.asarray(value.isna()), np.asarray(value)
+            value = np.where(is_gap, np.nan, value) if value.dtype == object else value
         if not isinstance(value, np.ndarray | jax.Array):
             value = np.asarray(value)
     except (TypeError, ValueError) as error:
@@ -59,18 +60,22 @@ def with_series(run: Callable[..., R], *series: Array) -> R:
     """Call `run` on the series as JAX arrays.
 
     Whole numbers become floats, since squaring a count of 50,000 overflows an int32 in silence. A
-    model that uses them as indices cannot be traced that way, and gets integers.
+    series that the model cannot be traced with that way, such as one of indices, stays whole.
     """
-    counts = [part for part in series if part is not None and part.dtype.kind != "f"]
 
-    def convert(part: Array, *, to_float: bool) -> Array:
-        if part is None:
-            return None
-        return jnp.asarray(part, float if to_float and part.dtype.kind != "f" else None)
+    def forms(part: Array) -> list[Array]:
+        if part is None or part.dtype.kind == "f":
+            return [None if part is None else jnp.asarray(part)]
+        floats, whole = jnp.asarray(part, float), jnp.asarray(part)
+        has_wrapped = isinstance(part, np.ndarray) and np.any(part.astype(whole.dtype) != part)
+        return [floats] if has_wrapped else [floats, whole]
 
-    try:
-        return run(*(convert(part, to_float=True) for part in series))
-    except (TypeError, IndexError):
-        if not counts:
+    *preferred, last = itertools.product(*map(forms, series))
+    for choice in preferred:
+        try:
+            return run(*choice)
+        except DensityError:
             raise
-    return run(*(convert(part, to_float=False) for part in series))
+        except (TypeError, IndexError, ValueError):
+            continue
+    return run(*last)

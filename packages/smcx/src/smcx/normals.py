@@ -63,7 +63,8 @@ def _by_philox(high: jax.Array, low: jax.Array) -> jax.Array:
             lax.mul(low, multiplier),
         )
     uniform, angle = _midpoint(low >> 1, 31, jnp.float32), _midpoint(high >> 9, 23, jnp.float32)
-    return _box_muller(jnp.log(uniform), angle, terms=6)
+    # Rounding up to one would give an exact zero, which a model may divide by.
+    return _box_muller(jnp.log(jnp.minimum(uniform, 1 - 2.0**-24)), angle, terms=6)
 
 
 def _by_splitmix(positions: jax.Array) -> jax.Array:

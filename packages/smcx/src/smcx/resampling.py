@@ -25,17 +25,19 @@ ResamplingFn: TypeAlias = Callable[[jax.Array, jax.Array, int], jax.Array]
 
 def log_normalize(log_weights: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """Log weights that sum to one along the last axis, and the log of their former sum."""
-    return weights.log_normalize(_as_weights("log_weights", log_weights))
+    centred, peak = _centred(log_weights)
+    normalized, total = weights.log_normalize(centred)
+    return normalized, total if peak is None else total + jnp.asarray(peak, total.dtype)
 
 
 def normalize(log_weights: ArrayLike) -> jax.Array:
     """Weights that sum to one along the last axis."""
-    return weights.normalize(_as_weights("log_weights", log_weights))
+    return weights.normalize(_centred(log_weights)[0])
 
 
 def ess(log_weights: ArrayLike) -> jax.Array:
     """The effective sample size (Σw)² / Σw², along the last axis."""
-    return weights.ess(_as_weights("log_weights", log_weights))
+    return weights.ess(_centred(log_weights)[0])
 
 
 def systematic(key: jax.Array, weights: ArrayLike, num_samples: int) -> jax.Array:
@@ -81,6 +83,15 @@ def _as_weights(name: str, values: ArrayLike) -> Array:
     if array.ndim == 0 or array.shape[-1] == 0:
         raise ArgumentError(f"{name} must have shape (num_particles,); got shape {array.shape}.")
     return jnp.asarray(array, None if array.dtype.kind == "f" else float)
+
+
+def _centred(log_weights: ArrayLike) -> tuple[Array, Array]:
+    """Host values less their peak, and the peak: narrowing large ones would lose their gaps."""
+    values, peak = as_array("log_weights", log_weights), None
+    if isinstance(values, np.ndarray) and values.ndim and values.size:
+        peak = np.nan_to_num(values.max(axis=-1).astype(float), posinf=0, neginf=0)
+        values = np.subtract(values, peak[..., None], dtype=np.result_type(values, 0.0))
+    return _as_weights("log_weights", values), peak
 
 
 def _resample(scheme: str, key: jax.Array, given: ArrayLike, num_samples: int) -> jax.Array:

@@ -1,7 +1,7 @@
 """Tempered SMC from per-particle callbacks, on the core's pipeline."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -127,24 +127,28 @@ class _Densities(NamedTuple):
         return jnp.where(prior == -jnp.inf, prior, prior + power(likelihood, temperature))
 
 
+def _field(tree: PyTree, name: str) -> Any:
+    return tree.get(name) if isinstance(tree, Mapping) else getattr(tree, name, None)
+
+
 def _stage_mutation(
     init: Callable[..., PyTree], step: Callable[..., Any], densities: _Densities, position: PyTree
 ) -> tuple[Callback, Callback]:
     def checked_state(name: str, returned: Any) -> PyTree:
-        if not hasattr(returned, "position"):
+        if _field(returned, "position") is None:
             raise ArgumentError(
                 f"{name} must return a state with a position; got {returned!r:.200}."
             )
-        matching(position, "the position")(name, returned.position)
+        matching(position, "the position")(name, _field(returned, "position"))
         return as_arrays(name, returned)
 
     def checked_step(name: str, returned: Any) -> tuple[PyTree, Array]:
         match returned:
-            case (state, info) if getattr(info, "acceptance_rate", None) is not None and (
-                jnp.shape(info.acceptance_rate) == ()
+            case (state, info) if (rate := _field(info, "acceptance_rate")) is not None and (
+                jnp.shape(rate) == ()
             ):
                 state = matching(first.output, "the initial state")(name, state)
-                return state, jnp.asarray(info.acceptance_rate, position.dtype)
+                return state, jnp.asarray(rate, position.dtype)
         raise ArgumentError(
             f"{name} must return (state, info), where info.acceptance_rate has shape (); "
             f"got {describe(as_arrays(name, returned))}."
@@ -187,7 +191,8 @@ class _CallbackMutation(SweepingMutation):
             key, used = jax.random.split(key)
             each = keys.for_particles(keys.root(used), len(chains.position))
             states, rates = jax.vmap(self.step, (0, 0, None))(each, states, temperature)
-            chains = chains._replace(position=states.position).counted(0, 1, rates.mean())
+            chains = chains._replace(position=_field(states, "position"))
+            chains = chains.counted(0, 1, rates.mean())
             # The kernel keeps only the sum of the densities, and the mixing test needs one of them.
             return (refreshed(chains) if self.num_steps is None else chains), states, key
 

@@ -49,12 +49,21 @@ def gather(given: Mapping[str, ArrayLike], emissions: ArrayLike, inputs: ArrayLi
         times = {"initial": None, "transition": length - 1, "observation": length}[stage]
         options = [shape] if times is None else [shape, (times, *shape)]
         terms[name] = with_shape(name, array, options, basis)
-    # Numbers and lists in the model follow the arrays, as they do in NumPy.
-    voters = [terms[name] for name in arrays if getattr(given[name], "dtype", None) == np.float64]
-    dtype = np.dtype(np.float32 if terms["emissions"].dtype == np.float32 and not voters else float)
+    is_narrow = terms["emissions"].dtype == np.float32 and not any(
+        _needs_float64(given[name], terms[name]) for name in arrays
+    )
+    dtype = np.dtype(np.float32 if is_narrow else float)
     if not is_plain_call():
         dtype = jax.dtypes.canonicalize_dtype(dtype)
     return {name: _cast(term, dtype) for name, term in terms.items()}
+
+
+def _needs_float64(given: ArrayLike, term: Array) -> bool:
+    """Numbers and lists follow the arrays, as in NumPy, unless they strain float32's range."""
+    if hasattr(given, "dtype") or not isinstance(term, np.ndarray):
+        return getattr(given, "dtype", None) == np.float64
+    sizes = np.abs(term[term != 0].astype(float))
+    return bool(np.any((sizes < 1e-30) | (sizes > 1e30)))
 
 
 def _cast(array: Array, dtype: Any) -> Array:

@@ -171,16 +171,3 @@ def covariance_matrix(moments: Array, deviations: Array) -> Array:
     is_linked = jnp.abs(diffuse) > (tolerance * own)[:, None] * own[None]
     is_infinite = is_free[:, None] & is_free[None] & is_linked
     return jnp.where(is_infinite, jnp.copysign(jnp.inf, diffuse), finite)
-
-
-def has_settled(before: Factor, after: Factor) -> Array:
-    """Whether a step changed a factor by no more than its own rounding error."""
-    moved = Factor(after.loadings - before.loadings, after.variances).deviations()
-    change, tolerance = jnp.abs(after.variances - before.variances), steady_tolerance(moved)
-    return jnp.all(
-        (change <= tolerance * after.variances) & (moved <= tolerance * after.deviations())
-    )
-
-
-def steady_tolerance(like: Array) -> float:
-    return 4 * float(jnp.finfo(like.dtype).eps)

@@ -18,7 +18,7 @@ LARGEST_FUSED = 40
 """The most states, and the most emissions, for which one kernel beats the libraries."""
 
 SHORTEST_FUSED = 8
-"""XLA aborts on a kernel with an unused argument, which unrolling a short loop can leave."""
+"""A shorter loop has too few steps to gain."""
 
 _LIBRARY_REDUCTION = 4096
 """XLA hands a sum over this many elements to a library."""
@@ -46,11 +46,16 @@ def product(left: Array, right: Array) -> Array:
 
 def as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function`, which must be neither batched nor differentiated afterwards."""
-    if not _CAN_FUSE or jax.default_backend() != "cpu":
+    # With several devices the arguments may be sharded, and a kernel cannot gather them.
+    if not _CAN_FUSE or jax.default_backend() != "cpu" or jax.device_count() > 1:
         return function(*arguments)
 
+    # XLA aborts the process on a kernel with an unused argument. The barrier stops it from copying
+    # constants inside, and returning every argument keeps in use those that the algebra cancels.
+    arguments = jax.lax.optimization_barrier(arguments)
     with _is_fusing(True):
-        (first, *others), structure = jax.tree.flatten(jax.jit(function)(*arguments))
+        results = jax.jit(lambda *given: (function(*given), given))(*arguments)
+    (first, *others), structure = jax.tree.flatten(results[0])
     # Tagging one result tags the call that made it.
     first = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
     return jax.tree.unflatten(structure, [first, *others])

@@ -14,10 +14,11 @@ import numpy as np
 
 from sequince.errors import ArgumentError
 from smcx.data import Array, ArrayLike, as_array
-from smcx.gaussian import arguments
+from smcx.gaussian import arguments, regressors
 from smcx.gaussian.arguments import Terms, from_time_zero
 from smcx.gaussian.posterior import GaussianFilterPosterior, GaussianSmootherPosterior
 from smcx.gaussian.recursion import Matrices, Vectors, solve
+from smcx.staging import is_plain_call
 
 
 def kalman_filter(
@@ -78,13 +79,31 @@ def _run(
             "inputs would have no effect. Pass transition_input_matrix or observation_input_matrix."
         )
     terms = arguments.gather(model, emissions, inputs)
+    if inputs is not None and "observation_input_matrix" not in terms:
+        # Nothing reads the first row, which a lagged series leaves empty.
+        rows = terms["inputs"]
+        terms["inputs"] = _namespace(rows).where(np.arange(len(rows))[:, None] == 0, 0, rows)
     mask = None if diffuse is False or diffuse is None else _as_mask(diffuse, terms)
     if mask is not None:
         covariance = terms["initial_covariance"]
-        xp = jnp if any(isinstance(a, jax.core.Tracer) for a in (mask, covariance)) else np
-        terms["initial_covariance"] = xp.where(mask[:, None] | mask[None], 0, covariance)
+        is_ignored = mask[:, None] | mask[None]
+        terms["initial_covariance"] = _namespace(mask, covariance).where(is_ignored, 0, covariance)
     run = partial(_solve, terms, mask, smooth=smooth)
-    return arguments.evaluate(run, terms, matrices=6 if smooth else 2)
+    posterior = arguments.evaluate(run, terms, matrices=6 if smooth else 2)
+    has_diffuse_regressors = mask is not None and terms["observation_matrix"].ndim == 3
+    if (
+        smooth
+        and has_diffuse_regressors
+        and is_plain_call()
+        and terms["transition_covariance"].any()
+    ):
+        regressors.warn_of_lost_digits(posterior.filtered_covariances)
+    return posterior
+
+
+def _namespace(*arrays: Array) -> Any:
+    """NumPy where possible, because JAX would narrow float64 here."""
+    return jnp if any(isinstance(array, jax.core.Tracer) for array in arrays) else np
 
 
 def _as_mask(diffuse: ArrayLike, terms: Terms) -> Array:
@@ -102,7 +121,8 @@ def _as_mask(diffuse: ArrayLike, terms: Terms) -> Array:
 def _solve(terms: Terms, diffuse: Array, *, smooth: bool) -> Any:
     mean, prior, transition_noise, observation_noise = arguments.prepare(terms)
     if diffuse is not None:
-        orders = [prior.variances, diffuse[None].astype(mean.dtype)]
+        log_units = regressors.log_units(terms["observation_matrix"], diffuse)
+        orders = [prior.variances, jnp.where(diffuse, jnp.exp(2 * log_units), 0)[None]]
         prior = prior._replace(variances=jnp.concatenate(orders))
     transition = terms["transition_matrix"]
     if transition.ndim == 3:
@@ -125,6 +145,22 @@ def _solve(terms: Terms, diffuse: Array, *, smooth: bool) -> Any:
         offsets=None if offsets is None else jnp.broadcast_to(offsets, emissions.shape),
     )
     *moments, increments = solve(prior, matrices, observed, mean, vectors, smooth=smooth)
+    if diffuse is not None:
+        # The likelihood is that of a flat prior in the caller's units.
+        is_seen = observed.any(axis=1)
+        increments = increments.at[is_seen.argmax()].add(
+            jnp.where(is_seen.any(), log_units.sum(), 0)
+        )
+    if smooth and diffuse is not None and matrices.observation.ndim == 3:
+        moments[4:] = regressors.with_constants_held(
+            moments[4],
+            moments[5],
+            terms["transition_matrix"],
+            terms["transition_covariance"],
+            vectors.drift,
+        )
+    # A bad model has a mean of NaN, which reaches no increment whose emission is missing.
+    increments = jnp.where(jnp.isnan(mean[0]), jnp.nan, increments)
     kind: Any = GaussianSmootherPosterior if smooth else GaussianFilterPosterior
     return kind(increments.sum(), *moments[:4], increments, *moments[4:])
 

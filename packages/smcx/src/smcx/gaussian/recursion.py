@@ -14,8 +14,9 @@ from jax import lax
 
 from smcx.data import Array
 from smcx.gaussian import smoothing
-from smcx.gaussian.factors import Factor, has_settled
+from smcx.gaussian.factors import Factor
 from smcx.gaussian.kernel import LARGEST_FUSED, SHORTEST_FUSED, as_one_kernel, product
+from smcx.gaussian.steady import Watch, are_factors_near
 from smcx.gaussian.update import Spread, Update, condition, correct
 
 
@@ -133,18 +134,23 @@ def _recur(
     varying = {index: leaf for index, leaf in enumerate(leaves) if leaf.ndim == 3}
 
     def step(carry: tuple[Any, ...], entry: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:
-        (mean, last, is_steady, seen_last), (time, current, seen, row) = carry, entry
+        (mean, last, watch, seen_last), (time, current, seen, row) = carry, entry
         model = _replaced(matrices, current)
 
-        def recompute(last: Update) -> tuple[Update, Array]:
+        def recompute(last: Update, watch: Watch) -> tuple[Update, Watch]:
             update = _update(last.filtered, model, seen, time == 0, link=smooth)
-            return update, reuse and (time > 0) & has_settled(last.filtered, update.filtered)
+            if reuse:
+                watch = watch.after_step(are_factors_near, last.filtered, update.filtered)
+                watch = watch.kept_if(time > 0)
+            return update, watch
 
+        is_same = None
         if reuse:
-            is_same = is_steady & jnp.all(seen == seen_last)
-            update, is_steady = lax.cond(is_same, lambda last: (last, True), recompute, last)
+            watch = watch.kept_if(jnp.all(seen == seen_last))
+            is_same = watch.is_steady
+            update, watch = lax.cond(is_same, lambda *same: same, recompute, last, watch)
         else:
-            update, is_same = recompute(last)[0], None
+            update, watch = recompute(last, watch)
         predicted = jnp.where(time == 0, mean, product(mean, model.transition.T))
         predicted = predicted if row.drift is None else predicted + row.drift
         target = row.emissions if row.offsets is None else row.emissions - row.offsets
@@ -158,12 +164,12 @@ def _recur(
         mean, increment = correct(update, predicted, residual, magnitude)
         moments = predicted, update.predicted_covariance, mean, update.filtered_covariance
         backward = update.link and (smoothing.Trail.of(update, update.link, residual), is_same)
-        return (mean, update, is_steady, seen), (moments, increment, backward)
+        return (mean, update, watch, seen), (moments, increment, backward)
 
     first = _replaced(matrices, {index: leaf[0] for index, leaf in varying.items()})
     shapes = _update.eval_shape(prior, first, observed[0], jnp.asarray(True), link=smooth)
     blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-    start = mean, blank._replace(filtered=prior), jnp.asarray(False), observed[0]
+    start = mean, blank._replace(filtered=prior), Watch.of(prior) if reuse else None, observed[0]
     entries = jnp.arange(len(observed)), varying, observed, vectors
     _, (moments, increments, backward) = lax.scan(step, start, entries)
     smoothed = smoothing.smooth(moments[2], *backward, in_place=reuse) if smooth else ()

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from smcx.data import Array
-from smcx.gaussian.factors import Factor, covariance_matrix, steady_tolerance
+from smcx.gaussian.factors import Factor, covariance_matrix
 from smcx.gaussian.kernel import product
+from smcx.gaussian.steady import Watch, are_moments_near
 from smcx.gaussian.update import Link, Update
 
 
@@ -51,42 +52,33 @@ def smooth(means: Array, trails: Trail, repeats: Array, *, in_place: bool) -> tu
         return jnp.stack([product(product(matrix.T, moment), matrix) for moment in moments])
 
     def step(carry: tuple[Array, ...], entry: tuple[Any, ...]) -> tuple[Any, Any]:
-        (shift, moments, covariance, is_steady, store), (time, mean, trail, is_repeat) = (
-            carry,
-            entry,
-        )
+        (shift, moments, covariance, watch, store), (time, mean, trail, is_repeat) = carry, entry
         if in_place:
             trail = trail._replace(packed=lax.dynamic_index_in_dim(store, time, keepdims=False))
         factor = trail.factor()
 
-        def recompute() -> tuple[Array, ...]:
+        def recompute() -> tuple[Any, ...]:
             earlier = trail.noise() + congruent(moments, trail.slopes)
             matrix = covariance_matrix(congruent(moments, factor.loadings), factor.deviations())
-            return earlier, matrix, repeats is not None and _is_unchanged(moments, earlier)
+            return earlier, matrix, watch and watch.after_step(are_moments_near, moments, earlier)
 
         if repeats is None:
             moments, covariance, _ = recompute()
         else:
-            reused = moments, covariance, True
-            moments, covariance, is_steady = lax.cond(is_steady, lambda: reused, recompute)
-            is_steady &= is_repeat
+            reused = moments, covariance, watch
+            moments, covariance, watch = lax.cond(watch.is_steady, lambda: reused, recompute)
+            watch = watch.kept_if(is_repeat)
         if in_place:
             store = lax.dynamic_update_slice_in_dim(store, covariance[None, None], time, 0)
         smoothed = mean + product(shift, factor.loadings), None if in_place else covariance
         shift = trail.shift + product(shift, trail.slopes)
-        return (shift, moments, covariance, is_steady, store), smoothed
+        return (shift, moments, covariance, watch, store), smoothed
 
     identity = jnp.eye(means.shape[1], dtype=means.dtype)
     moments = trails.variances[-1][:, :, None] * identity[None]
     store, trails = (trails.packed, trails._replace(packed=None)) if in_place else (None, trails)
-    last: Any = jnp.zeros_like(means[-1]), moments, identity, jnp.asarray(False), store
+    watch = None if repeats is None else Watch.of(moments)
+    last: Any = jnp.zeros_like(means[-1]), moments, identity, watch, store
     entries = jnp.arange(len(means)), means, trails, repeats
     (*_, store), (smoothed, covariances) = lax.scan(step, last, entries, reverse=True)
     return smoothed, store[:, 0] if in_place else covariances
-
-
-def _is_unchanged(before: Array, after: Array) -> Array:
-    identity = jnp.eye(after.shape[1], dtype=bool)[None]
-    deviations = jnp.sqrt(jnp.where(identity, after, 0).sum(axis=1))
-    slack = steady_tolerance(after) * deviations[:, :, None] * deviations[:, None]
-    return jnp.all(jnp.abs(after - before) <= slack)
