@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -82,3 +85,17 @@ def test_an_error_in_a_callback_says_which():
     assert any(
         "log_observation_fn(float32 of shape (1,)" in note for note in caught.value.__notes__
     )
+
+
+@pytest.mark.slow
+def test_a_series_sharded_over_devices():
+    script = """
+import jax, numpy as np, smcx
+jax.config.update("jax_num_cpu_devices", 2)
+mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("time",))
+series = np.float32([1, 2, 3] + [np.nan] * 13)
+series = jax.device_put(series, jax.NamedSharding(mesh, jax.P("time")))
+print(smcx.kalman_smoother(0, 1, 1, 1, 1, 1, series).marginal_loglik)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert float(printed) == pytest.approx(-5.231597971)
