@@ -1,8 +1,12 @@
-"""Runs of the slow peers, kept by version and processor so that each is made only once."""
+"""Runs of the slow peers, kept by version and processor so that each is made only once.
+
+To add some: peer_cache.py PEER PROBLEM [PROBLEM ...]
+"""
 
 import json
 import platform
 import re
+import sys
 from pathlib import Path
 
 from harness import HERE, run_worker
@@ -26,14 +30,25 @@ def _read():
     return json.loads(CACHE.read_text()) if CACHE.exists() else {}
 
 
-def peer_runs(peer, problem, run_if_missing):
-    """At least one seed, and as many as fit in five CPU seconds. None if they were never made."""
-    label = f"{PEERS[peer]} on {problem}, {processor()}"
-    if label not in _read() and run_if_missing:
-        request = {"sampler": peer, "problem": problem, "seconds": 5, "fewest_seeds": 1}
-        found = run_worker("worker_evidence.py", request, [PEERS[peer], "scipy"])
-        del found["module"]
-        entries = sorted((_read() | {label: found}).items())
-        lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(runs)}" for name, runs in entries)
-        CACHE.write_text(f"{{\n{lines}\n}}\n")
-    return _read().get(label)
+def _label(peer, problem):
+    return f"{PEERS[peer]} on {problem}, {processor()}"
+
+
+def peer_runs(peer, problem):
+    """None if they have not been made."""
+    return _read().get(_label(peer, problem))
+
+
+def add_runs(peer, problem):
+    """At least one seed, and as many as fit in five CPU seconds."""
+    request = {"sampler": peer, "problem": problem, "seconds": 5, "fewest_seeds": 1}
+    found = run_worker("worker_evidence.py", request, [PEERS[peer], "scipy"])
+    del found["module"]
+    entries = sorted((_read() | {_label(peer, problem): found}).items())
+    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(runs)}" for name, runs in entries)
+    CACHE.write_text(f"{{\n{lines}\n}}\n")
+
+
+if __name__ == "__main__":
+    for name in sys.argv[2:]:
+        add_runs(sys.argv[1], name)

@@ -7,9 +7,15 @@ import warnings
 from functools import partial
 
 import numpy as np
-from problems import gaussian
 
 NDIM, SWEEPS, SIGMA, ITERATIONS = 10, 5, 0.2, 8
+
+
+def gaussian(ndim, xp):
+    # The reference must be imported before SciPy is, or it cannot be compiled.
+    import problems
+
+    return problems.gaussian(ndim, xp)
 
 
 def seconds_per_iteration(run, repeats):
