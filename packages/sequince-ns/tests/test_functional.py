@@ -140,6 +140,14 @@ def test_shapes_and_cache_ownership_are_checked_while_tracing(model, jnp):
     with pytest.raises(ConfigurationError, match="another target"):
         jax.jit(model.pipeline(**FIXED).functional_iteration)(*carry)
 
+    def of_one_size_only(x):
+        return jnp.resize(model.log_likelihood(x), 400)
+
+    # Initialisation evaluates all 400 particles, and the mutation half of them.
+    smc, _, _ = make_nested_sampling_smc(model.log_prior, of_one_size_only, mutation="random-walk")
+    with pytest.raises(DensityError, match=r"shape \(400,\) for 200 points"):
+        compile_functional_iteration(smc, model.state(xp=jnp), 0)
+
 
 def test_conditional_resampling_is_refused(model, jnp):
     with pytest.raises(ConfigurationError, match="always_resample"):

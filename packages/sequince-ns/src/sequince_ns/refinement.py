@@ -100,7 +100,7 @@ class ImportanceRound(HostStep, UseTarget):
         this_round = _describe_round(log_weights, credit)
         rounds, calls_so_far = [*book["rounds"], this_round], book["calls"] + int(calls)
         state, worth = _pooled(state, book["worth"], found, log_weights[kept], key)
-        size = self._next_size(Rounds(rounds), book["size"], calls_so_far)
+        size = self._next_size(Rounds(rounds), calls_so_far)
         num_heaviest = min(len(context.metadata["outskirts"]) // 2, book["size"] // 50)
         heaviest = found.particles[np.argsort(-log_weights[kept])[:num_heaviest]]
         after = {
@@ -122,7 +122,7 @@ class ImportanceRound(HostStep, UseTarget):
         context = context.with_metadata(refinement=after).count_calls(calls)
         return state, context.request_stop(size == 0), key, output
 
-    def _next_size(self, so_far: "Rounds", last_size: int, calls: int) -> int:
+    def _next_size(self, so_far: "Rounds", calls: int) -> int:
         """How many draws the next round should make; zero to stop."""
         drawn = sum(each["size"] for each in so_far.rounds)
         shortfall = max((so_far.error / self.precision) ** 2, self.effective_samples / so_far.ess)
