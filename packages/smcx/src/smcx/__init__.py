@@ -1,5 +1,6 @@
 """Kalman filters, particle filters and tempering in JAX."""
 
+from smcx.gaussian import *  # noqa: F403
 from smcx.gaussian.linear import kalman_filter, kalman_smoother
 from smcx.gaussian.nonlinear import (
     angular_residual,
@@ -26,6 +27,7 @@ from smcx.resampling import (
     systematic,
 )
 from smcx.simulation import simulate
+from smcx.streaming import Stream
 from smcx.summaries import weighted_mean, weighted_quantile, weighted_variance
 from smcx.tempering import TemperedPosterior, temper
 
@@ -35,6 +37,7 @@ __all__ = [
     "LiuWestPosterior",
     "ParticleFilterPosterior",
     "ParticleFilterRecord",
+    "Stream",
     "TemperedPosterior",
     "angular_residual",
     "auxiliary_filter",

@@ -1,6 +1,7 @@
 """Turning what people have into arrays, with time along the first axis."""
 
 import itertools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -27,11 +28,12 @@ def as_array(name: str, value: ArrayLike) -> Array:
     if value is None:
         raise ArgumentError(f"{name} must be an array of numbers; got None.")
     try:
-        if hasattr(value, "isna"):
-            is_gap, value = np.asarray(value.isna()), np.asarray(value)
-            value = np.where(is_gap, np.nan, value) if value.dtype == object else value
         if not isinstance(value, np.ndarray | jax.Array):
             value = np.asarray(value)
+        # Only a program that has imported pandas can hold its markers for a gap.
+        pandas = sys.modules.get("pandas")
+        if pandas and type(value) is np.ndarray and value.dtype == object:
+            value = np.where(pandas.isna(value), np.nan, value)
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"{name} must be a rectangular array of numbers: {error}") from error
     is_usable = value.dtype.kind in "biu" or value.dtype in (np.float32, np.float64)

@@ -1,12 +1,49 @@
-"""Finding and reporting the step at which a likelihood failed."""
+"""Adding up a log likelihood, and reporting the step at which it failed."""
 
 import warnings
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from sequince.errors import ReliabilityWarning
 from smcx.data import Array
+
+
+def accumulate(increments: Array, start: tuple[Array, Array] | None = None) -> tuple[Array, Array]:
+    """Add increments in order to a sum and its rounding error, as a stream and one pass both can.
+
+    NumPy and JAX arrays give the same bits.
+    """
+    zero = increments.dtype.type(0)
+    total, error = start or (zero, zero)
+    if isinstance(increments, np.ndarray):
+        with np.errstate(invalid="ignore", over="ignore"):
+            sums = np.cumsum(np.append(total, increments))
+            return sums[-1], np.cumsum(np.append(error, _lost(sums[:-1], increments)))[-1]
+
+    def add(held: tuple[Array, Array], term: Array) -> tuple[tuple[Array, Array], None]:
+        return (held[0] + term, held[1] + lax.stop_gradient(_lost(held[0], term))), None
+
+    return lax.scan(add, (total, error), increments)[0]
+
+
+def _lost(first: Array, second: Array) -> Array:
+    """What rounding drops from a sum, by Knuth's two-sum."""
+    total = first + second
+    kept = total - first
+    return (first - (total - kept)) + (second - kept)
+
+
+def value_of(running: tuple[Array, Array]) -> Array:
+    """The sum that `accumulate` holds."""
+    xp = np if isinstance(running[0], np.generic) else jnp
+    return running[0] + xp.nan_to_num(running[1])
+
+
+def total(increments: Array) -> Array:
+    """The log likelihood of one pass, with the bits that a stream's has."""
+    return value_of(accumulate(increments))
 
 
 def collapse_step(increments: Array) -> Array:
