@@ -23,7 +23,7 @@ _CHECKS_FOR_MOVEMENT = 100
 _MOST_GROWTH = 1e4
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Diagnostics:
     """Times are in recorded sweeps, and the arrays of floats have an entry for each coordinate."""
 
@@ -35,6 +35,13 @@ class Diagnostics:
     """Their IDs."""
     problems: tuple[str, ...]
     """A sentence for each reason to doubt the chain."""
+
+    def _headline(self) -> str:
+        figures = f"burn-in {self.burn_in}, least ESS {self.effective_sample_size.min():.0f}"
+        return figures + (", see .problems" if self.problems else "")
+
+    def __repr__(self) -> str:
+        return f"Diagnostics({self._headline()})"
 
 
 def autocorrelation_time(chain: Any) -> Any:

@@ -16,7 +16,7 @@ from ensemble.generators import CounterGenerator, as_generator
 from ensemble.moves import CrankNicolsonMove, DEMove, Move, MoveMixture, StretchMove
 from ensemble.positions import as_positions
 from ensemble.recording import Recorder
-from ensemble.results import Result, as_names
+from ensemble.results import Result
 from ensemble.sampler import as_chain, current_state, initialize
 from ensemble.state import EnsembleState
 from ensemble.warm_up import WarmUp, choose_moves
@@ -28,6 +28,7 @@ from sequince.errors import ArgumentError, CheckpointError, ReliabilityWarning
 from sequince.kernels import is_on_host
 from sequince.pools import Pool
 from sequince.progress import progress_bar
+from sequince.samples import as_names
 from sequince.storage import CheckpointFolder, PathLike
 
 _SECONDS_PER_BLOCK = 0.05
@@ -70,7 +71,8 @@ def run(
     thin = require_count("thin", thin)
     nsweeps = require_count("nsweeps", nsweeps, thin)
     shape = as_positions(initial, "initial").shape
-    settings = {"thin": thin, "names": as_names(names, initial, shape[1])}
+    names = getattr(initial, "columns", None) if names is None else names
+    settings = {"thin": thin, "names": as_names(names, shape[1])}
     if vectorized and not isinstance(logdensity, BatchedLogDensity):
         logdensity = BatchedLogDensity.from_vectorized(logdensity)
     executor = _choose_executor(executor, pool, initial)

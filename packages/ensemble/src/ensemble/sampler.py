@@ -20,10 +20,13 @@ from ensemble.positions import (
 from ensemble.state import EnsembleState, require_state
 from ensemble.workspace import History, allocate_history
 from sequince.arguments import require_count
-from sequince.backend import Array
+from sequince.backend import Array, to_numpy
 from sequince.errors import ArgumentError
+from sequince.export import Exportable
 from sequince.kernels import backend_for, is_on_host
 from sequince.kernels.random import COUNTER
+from sequince.plots import Curves
+from sequince.samples import Samples
 
 
 class CurrentState(NamedTuple):
@@ -42,9 +45,13 @@ class CurrentState(NamedTuple):
     candidate_logdensities: Array
     acceptance_probabilities: Array
 
+    def __repr__(self) -> str:
+        sizes = "{} walkers, {} coordinates".format(*self.positions.shape)
+        return f"CurrentState({sizes}, {self.sweep_count} sweeps)"
+
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Chain:
+class Chain(Exportable):
     """Recorded sweeps, with axes (sweep, walker, coordinate). The start is not among them."""
 
     positions: Array
@@ -58,6 +65,27 @@ class Chain:
         """The five arrays that every chain has, for unpacking."""
         arrays = self.positions, self.logdensities, self.accepted, self.move_indices
         return iter((*arrays, self.walker_ids))
+
+    def as_samples(self) -> Samples:
+        """Each walker is a chain."""
+        statistics = {"lp": self.logdensities, "accepted": self.accepted, "blobs": self.blobs}
+        return Samples(self.positions, statistics=statistics)
+
+    def run_curves(self) -> Curves:
+        """The median and lowest log density and the acceptance rate, in at most 200 blocks."""
+        length = max(1, -(-len(self.positions) // 200))
+        starts = np.arange(0, len(self.positions), length)
+        values, accepted = (
+            [to_numpy(rows[start : start + length]) for start in starts]
+            for rows in (self.logdensities, self.accepted)
+        )
+        best = max((block.max() for block in values), default=0.0)
+        panels = {
+            "median log density, from the highest found": [np.median(b) - best for b in values],
+            "lowest log density, from the highest found": [b.min() - best for b in values],
+            "acceptance rate of the walkers": [block.mean() for block in accepted],
+        }
+        return Curves("recorded sweep", starts, panels)
 
     def __repr__(self) -> str:
         sizes = "{} sweeps, {} walkers, {} coordinates".format(*self.positions.shape)

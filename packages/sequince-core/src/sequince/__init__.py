@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from sequince import plots
 from sequince.batched import BatchedLogDensity
 from sequince.checkpoints import CheckpointWriter, read_checkpoint
 from sequince.config import SMCConfig
@@ -24,6 +25,7 @@ from sequince.pools import BatchEvaluator
 from sequince.priors import Prior
 from sequince.results import SMCResult
 from sequince.runner import SequentialMonteCarlo
+from sequince.samples import Samples
 from sequince.state import ParticleState
 from sequince.targets import Posterior, SequentialPosterior, Target, TemperedPosterior
 from sequince.tempering import make_standard_bayesian_smc
@@ -72,6 +74,7 @@ __all__ = [
     "ResultError",
     "SMCConfig",
     "SMCResult",
+    "Samples",
     "SequentialMonteCarlo",
     "SequentialPosterior",
     "SequinceError",
@@ -80,5 +83,6 @@ __all__ = [
     "Target",
     "TemperedPosterior",
     "make_standard_bayesian_smc",
+    "plots",
     "read_checkpoint",
 ]

@@ -11,7 +11,11 @@ from sequince import backend, genealogy, random, weights
 from sequince.backend import Array, Key
 from sequince.context import StepContext
 from sequince.errors import ResultError
+from sequince.export import Exportable
 from sequince.extras import member_export
+from sequince.plots import Curves
+from sequince.priors import Prior
+from sequince.samples import Samples
 from sequince.state import ParticleState
 from sequince.storage import PathLike, read_tree, write_tree
 from sequince.targets import SAVED_CACHE
@@ -20,10 +24,18 @@ if TYPE_CHECKING:
     from sequince_ns import NestedSamplingSMCResult
 
 _FILE_KIND = "SMC result"
+_CURVES = {
+    "temperature": "temperature",
+    "num_observed": "observations",
+    "log_prior_volume": "log prior volume",
+    "ess": "effective\nsample size",
+    "acceptance_rate": "acceptance rate",
+    "num_sweeps": "sweeps",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SMCResult:
+class SMCResult(Exportable):
     """The last population, each step's diagnostics, and all that it takes to go on."""
 
     state: ParticleState
@@ -39,6 +51,15 @@ class SMCResult:
     saved_refusal: str | None = None
     output_log: list[tuple[Any, ...]] = field(default_factory=list)
     """Shared with the later results of the same run, which append to it. Read `outputs`."""
+    saved_names: tuple[str, ...] | None = None
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        """The name of each coordinate, if the target's prior is a `Prior`."""
+        prior = getattr(self.context.target, "log_prior", None)
+        if isinstance(prior, Prior) and len(prior.names) == self.state.ndim:
+            return prior.names
+        return self.saved_names
 
     @property
     def outputs(self) -> list[tuple[Any, ...]]:
@@ -78,6 +99,40 @@ class SMCResult:
         self._require_posterior()
         return backend.private_copy(self.state.particles), self.state.weights
 
+    def as_samples(self) -> Samples:
+        particles, shares = self.posterior_samples()
+        return Samples(
+            particles,
+            self.names,
+            shares,
+            statistics={"log_likelihood": self.state.log_likelihood},
+            figures={
+                "log_evidence": self.log_evidence(),
+                "log_evidence_error": self.log_evidence_error(),
+                "num_likelihood_calls": self.num_likelihood_calls,
+            },
+        )
+
+    def table(self) -> str:
+        """The mean, standard deviation and quantiles of each parameter, as text."""
+        return self.as_samples().table()
+
+    def run_curves(self) -> Curves:
+        """Each iteration's temperature, least ESS, acceptance rate and so on, where it has them."""
+
+        def least(outputs: Any, name: str) -> float:
+            values = (float(record[name]) for record in _find_records(outputs, name))
+            return min(values, default=math.nan)
+
+        panels = {
+            label: [least(outputs, name) for outputs in self.outputs]
+            for name, label in _CURVES.items()
+            if any(self.records(name))
+        }
+        if not panels:
+            raise ResultError(f"No step of this run recorded any of {list(_CURVES)}.")
+        return Curves("iteration", range(1, self.num_iterations + 1), panels)
+
     def as_nested_sampling_result(self) -> NestedSamplingSMCResult:
         return member_export("NestedSamplingSMCResult")(self)
 
@@ -108,6 +163,7 @@ class SMCResult:
             "observations_checksum": self.observations_checksum,
             "warnings": self.warnings,
             "saved_refusal": self._refusal(),
+            "saved_names": self.names,
         }
 
     @classmethod
@@ -143,6 +199,8 @@ class SMCResult:
         ]
         if self._refusal() is None:
             parts.insert(0, f"log Z = {self.log_evidence():.3f} ± {self.log_evidence_error():.3f}")
+        if self.warnings:
+            parts.append("see .warnings")
         return f"SMCResult({', '.join(parts)})"
 
 

@@ -2,21 +2,24 @@
 
 import math
 import warnings
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sequince import random, resamplers
-from sequince.arguments import require_count, require_memory
+from sequince import export
 from sequince.backend import Array
 from sequince.errors import ArgumentError, ReliabilityWarning, ResultError
+from sequince.plots import Curves
+from sequince.samples import Samples
 from sequince.weights import logsumexp, normalize
+from sequince_ns.shells import NestedSamplingLevel
 
 LARGEST_GAP = 4.5
 """Two estimates further apart than this many combined standard errors disagree."""
+_NEGLIGIBLE_NATS = 1e3
 
 
 class WeightedSamples(NamedTuple):
@@ -27,8 +30,13 @@ class WeightedSamples(NamedTuple):
     log_likelihoods: Array
     blobs: Array | None = None
 
+    def __repr__(self) -> str:
+        return "WeightedSamples({} samples of {} parameters)".format(*self.samples.shape)
 
-class Estimate(ABC):
+
+class Estimate(export.Exportable):
+    """An evidence with its posterior: one run, or several combined."""
+
     names: tuple[str, ...] | None
     """The name of each column of the samples, if the prior gave them."""
 
@@ -66,37 +74,68 @@ class Estimate(ABC):
 
     def draws(self, size: int | None = None, *, seed: Any = 0) -> Array:
         """Equally weighted samples in random order; by default, the effective sample size."""
-        size = int(self.effective_sample_size) if size is None else require_count("size", size)
-        require_memory(
-            8 * size * (self.posterior.samples.shape[1] + 2), f"{size:,} draws", "Ask for fewer."
-        )
-        generator = np.random.default_rng(random.as_seed(seed, "seed"))
-        rows, _ = resamplers.systematic(generator, self.posterior.weights, size)
-        return self.posterior.samples[generator.permutation(rows)]
+        return self.as_samples().resampled(size, seed).values
 
     def table(self) -> str:
         """The mean, standard deviation and quantiles of each parameter, as text."""
-        samples, weights = self.posterior.samples.astype(float), self.posterior.weights
-        means = weights @ samples
-        spreads = np.sqrt(weights @ (samples - means) ** 2)
-        quantiles = np.quantile(
-            samples, [0.025, 0.5, 0.975], axis=0, weights=weights, method="inverted_cdf"
+        return self.as_samples().table()
+
+    def as_samples(self) -> Samples:
+        samples, weights, log_likelihoods, blobs = self.posterior
+        return Samples(
+            samples,
+            self.names,
+            weights,
+            statistics={"log_likelihood": log_likelihoods, "blobs": blobs},
+            figures={
+                "log_evidence": self.log_evidence,
+                "log_evidence_error": self.log_evidence_error,
+            },
         )
-        names = self.names or [f"x{index}" for index in range(len(means))]
-        rows = [["", "mean", "sd", "2.5%", "median", "97.5%"]]
-        for name, mean, spread, points in zip(names, means, spreads, quantiles.T, strict=True):
-            # Enough digits to show three of the standard deviation, however far it is from zero.
-            digits = 3 + int(np.clip(np.log10(max(abs(mean) / (spread or math.inf), 1)) + 1, 0, 14))
-            rows.append(
-                [name, f"{mean:.{digits}g}", f"{spread:.3g}", *(f"{p:.{digits}g}" for p in points)]
-            )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+    def to_anesthetic(self, *, names: Any = None, shells: bool = True) -> Any:
+        """The shells as `anesthetic.NestedSamples`, from which it finds its own evidence.
+
+        With `shells=False` it is the weighted `posterior`, which has the larger effective size if
+        the run was refined, as `anesthetic.Samples`.
+        """
+        if not shells:
+            return export.to_anesthetic(self, names=names)
+        runs = [_dead_points(levels) for levels in self._levels_of_each_run()]
+        points, deaths, births = map(np.concatenate, zip(*runs, strict=True))
+        contours = {"log_likelihood": deaths, "log_likelihood_birth": births}
+        return export.to_anesthetic(Samples(points, self.names, statistics=contours), names=names)
+
+    def run_curves(self) -> Curves:
+        """Each shell's likelihood and share of the evidence, against how deep it lies."""
+        rows: list[Any] = []
+        for levels in self._levels_of_each_run():
+            shares = normalize(np.array([level.log_evidence_increment for level in levels]))
+            for level, share in zip(levels, shares, strict=True):
+                kept = math.nan if level.terminal else level.survival_fraction
+                rows.append((-level.log_prior_volume, level.lower_threshold, share, kept))
+            rows.append((math.nan,) * 4)
+        depth, *columns = np.array(rows).T
+        columns[0] -= columns[0][np.isfinite(columns[0])].max(initial=-1e300)
+        labels = (
+            "log L threshold,\nfrom the highest",
+            "share of\nthe evidence",
+            "fraction\nthat survived",
+        )
+        return Curves("−log prior volume", depth, dict(zip(labels, columns, strict=True)))
+
+    def _levels_of_each_run(self) -> list[list[NestedSamplingLevel]]:
+        if isinstance(self, CombinedResult):
+            return [levels for run in self.runs for levels in run._levels_of_each_run()]
+        return [self.levels()]  # type: ignore[attr-defined]
 
 
 class BayesFactor(NamedTuple):
     log_bayes_factor: float
     error: float
+
+    def __str__(self) -> str:
+        return f"log Bayes factor = {self.log_bayes_factor:.3f} ± {self.error:.3f}"
 
 
 def bayes_factor(first: Estimate, second: Estimate) -> BayesFactor:
@@ -190,3 +229,42 @@ def _require_complete(runs: Sequence[Estimate]) -> None:
             raise ArgumentError(f"Expected a nested-sampling result; got {type(run).__name__}.")
         if not run.complete:
             raise ResultError("A suspended run lacks part of its evidence. Resume it first.")
+
+
+def _dead_points(levels: Sequence[NestedSamplingLevel]) -> tuple[Array, Array, Array]:
+    """The shells as classic nested sampling: points, log likelihoods in order, and birth contours.
+
+    A level of n particles that discards k is k deaths in a row, as the live count falls from n. The
+    population is then made up by births at the threshold. Particles are moved and copied, so none
+    has a birth contour of its own: the contours are dealt in order, and fix only the live counts.
+    """
+    if not levels or not levels[-1].terminal or levels[-1].particles is None:
+        raise ResultError("Only a finished run that stored its shells has a nested form.")
+    lowest = float(min(level.log_likelihoods.min(initial=math.inf) for level in levels))
+    floor = min(lowest - _NEGLIGIBLE_NATS, lowest - 1e-9 * abs(lowest))
+    parts, later = [], 0
+    for level in reversed(levels):
+        size = level.num_shell_particles + level.num_survivors
+        if abs(level.survival_fraction * size - level.num_survivors) > 0.5 + 1e-5 * size:
+            raise ResultError("Weighted particles have no nested form. Pass shells=False.")
+        # The live count cannot fall without deaths, so a level is thinned to fit a smaller next.
+        survivors = min(level.num_survivors, later)
+        share = survivors / level.num_survivors if level.num_survivors else 1.0
+        points, deaths = _deaths(level, floor, round(share * level.num_shell_particles))
+        births = np.full(later - survivors, max(level.upper_threshold, floor))
+        parts.append((points, deaths, births))
+        later = survivors + len(deaths)
+    points, deaths, births = map(np.concatenate, zip(*reversed(parts), strict=True))
+    return points, deaths, np.concatenate([np.full(later, -math.inf), births])
+
+
+def _deaths(level: NestedSamplingLevel, floor: float, count: int) -> tuple[Array, Array]:
+    # Points of zero likelihood are not stored, yet their volume counts. NaN rows stand for them.
+    order = np.argsort(level.log_likelihoods)
+    unstored = level.num_shell_particles - len(order)
+    points = np.pad(level.particles[order], ((unstored, 0), (0, 0)), constant_values=np.nan)
+    deaths = np.pad(
+        level.log_likelihoods[order].astype(float), (unstored, 0), constant_values=floor
+    )
+    kept = ((np.arange(count) + 0.5) * len(deaths) / max(count, 1)).astype(int)
+    return points[kept], deaths[kept]

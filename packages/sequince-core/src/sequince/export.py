@@ -1,0 +1,102 @@
+"""Results as the objects of ArviZ and anesthetic.
+
+A result needs only `as_samples()`. Its class gains the methods by deriving from `Exportable`, or,
+if it is a named tuple, by the lines `to_arviz = export.to_arviz` and the like. The
+same method serves `plots.corner` and `plots.traces`; `plots.diagnostics` asks for `run_curves()`.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from sequince.errors import ArgumentError
+from sequince.extras import import_extra
+from sequince.samples import Sampled, Samples, samples_of
+
+# ArviZ would read a statistic named "log_likelihood" as that of each observation.
+_ARVIZ_STATISTICS = {"log_likelihood": "total_log_likelihood"}
+_ANESTHETIC_COLUMNS = ("logL", "logL_birth", "logP", "nlive", "weights", "chain")
+
+
+def to_arviz(result: Sampled, *, names: Any = None, size: int | None = None, seed: Any = 0) -> Any:
+    """An `xarray.DataTree` for ArviZ 1, or an `InferenceData` for ArviZ 0.
+
+    Markov chains keep their order, with burn-in in the warm-up groups. ArviZ has no weights, so
+    other samples become one chain of `size` equally weighted draws; by default, their effective
+    number. A "/" in a name, which xarray forbids, becomes the look-alike "∕".
+    """
+    samples = samples_of(result, names)
+    _refuse_reserved(samples, ("chain", "draw"), "ArviZ")
+    arviz, xarray = import_extra("arviz", "arviz"), import_extra("xarray", "arviz")
+    is_chain = samples.is_chain and size is None
+    samples = samples if is_chain else samples.resampled(size, seed)
+
+    def dataset(arrays: dict[str, Any], steps: slice) -> Any:
+        variables = {}
+        for name, array in arrays.items():
+            array = np.swapaxes(array[steps] if is_chain else array[:, None], 0, 1).copy()
+            inner = [f"{name}_dim_{axis}" for axis in range(array.ndim - 2)]
+            variables[name.replace("/", "∕")] = ("chain", "draw", *inner), array
+        data = xarray.Dataset(variables, attrs={"inference_library": "sequince", **samples.figures})
+        return data.assign_coords({dim: np.arange(length) for dim, length in data.sizes.items()})
+
+    columns = np.moveaxis(samples.values.astype(float, copy=False), -1, 0)
+    contents = {
+        "posterior": dict(zip(samples.names, columns, strict=True)),
+        "sample_stats": {_ARVIZ_STATISTICS.get(k, k): v for k, v in samples.statistics.items()},
+    }
+    periods = {"": slice(samples.burn_in, None)}
+    if samples.burn_in:
+        periods["warmup_"] = slice(samples.burn_in)
+    groups = {
+        prefix + group: dataset(arrays, steps)
+        for prefix, steps in periods.items()
+        for group, arrays in contents.items()
+        if arrays
+    }
+    if arviz.__version__.startswith("0."):
+        return arviz.InferenceData(**groups)
+    return xarray.DataTree.from_dict(groups)
+
+
+def to_anesthetic(result: Sampled, *, names: Any = None) -> Any:
+    """An `anesthetic.Samples`, or `NestedSamples` if the samples have a "log_likelihood_birth".
+
+    Its `to_csv(path)` writes a file for `anesthetic.read_chains`.
+    """
+    samples = samples_of(result, names).pooled()
+    _refuse_reserved(samples, _ANESTHETIC_COLUMNS, "anesthetic")
+    anesthetic, known = import_extra("anesthetic", "anesthetic"), samples.statistics
+    shared = {
+        "data": samples.values.copy(),
+        "columns": samples.names,
+        # anesthetic hands its labels to matplotlib, which reads "$...$" as a formula.
+        "labels": {name: name.replace("$", r"\$") for name in samples.names},
+        "logL": known.get("log_likelihood"),
+        "logzero": -np.inf,
+    }
+    if "log_likelihood_birth" in known:
+        return anesthetic.NestedSamples(**shared, logL_birth=known["log_likelihood_birth"])
+    weights = np.ones(len(samples.values), int) if samples.weights is None else samples.weights
+    exported = anesthetic.Samples(**shared, weights=weights)
+    if "lp" in known:
+        exported["logP"] = known["lp"]
+        exported.set_label("logP", "log density")
+    return exported
+
+
+def _refuse_reserved(samples: Samples, reserved: tuple[str, ...], library: str) -> None:
+    if taken := [name for name in samples.names if name in reserved]:
+        raise ArgumentError(f"{library} keeps the names {taken} for itself. Pass others as names=.")
+
+
+class Exportable(ABC):
+    """A result with the exports as methods."""
+
+    @abstractmethod
+    def as_samples(self) -> Samples:
+        """The posterior samples, with their names and weights."""
+
+    to_arviz = to_arviz
+    to_anesthetic = to_anesthetic

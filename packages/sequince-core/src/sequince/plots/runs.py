@@ -1,0 +1,73 @@
+"""How a run went, stage by stage."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+
+from sequince.backend import to_numpy
+from sequince.errors import ArgumentError
+from sequince.plots.figures import stacked_panels
+
+_MOST_MARKERS = 80
+
+
+class Curves(NamedTuple):
+    """Quantities over the course of a run. A NaN breaks the line."""
+
+    x_label: str
+    x: Any
+    panels: Mapping[str, Any]
+    """By label, an array as long as `x`."""
+
+
+@runtime_checkable
+class Monitored(Protocol):
+    """A result that `diagnostics` accepts."""
+
+    def run_curves(self) -> Curves: ...
+
+
+def diagnostics(result: Any) -> Any:
+    """A panel for each of the result's `run_curves()`.
+
+    For a filter, these are its `log_evidence_increments` and any `ess`.
+    """
+    curves = result.run_curves() if isinstance(result, Monitored) else _filter_curves(result)
+    x = np.asarray(curves.x)
+    figure, panels = stacked_panels(list(curves.panels), curves.x_label)
+    for panel, values in zip(panels, curves.panels.values(), strict=True):
+        values = np.asarray(values, float)
+        panel.plot(x, values, marker="." if len(x) <= _MOST_MARKERS else "", lw=1)
+        _choose_scale(panel, values[np.isfinite(values)])
+    if x.dtype.kind == "i":
+        panels[-1].xaxis.get_major_locator().set_params(integer=True)
+    return figure
+
+
+def _filter_curves(result: Any) -> Curves:
+    increments = getattr(result, "log_evidence_increments", None)
+    if increments is None or increments.ndim != 1:
+        raise ArgumentError(
+            f"diagnostics takes the result of one sampler or filter; got {type(result).__name__}"
+            + ("." if increments is None else " for a batch of series.")
+        )
+    panels = {"log likelihood\nof the emission": to_numpy(increments)}
+    if hasattr(result, "ess"):
+        panels["effective\nsample size"] = to_numpy(result.ess)
+    return Curves("time", np.arange(len(increments)), panels)
+
+
+def _choose_scale(panel: Any, values: Any) -> None:
+    """Logarithmic if a few values dwarf the rest, and from zero if none is negative."""
+    if not values.size:
+        return
+    sizes = np.abs(values)
+    rises_by_decades = values.min() > 0 and (np.diff(values) >= 0).all()
+    if rises_by_decades and values[-1] > 100 * values[0]:
+        panel.set_yscale("log")
+    elif values.min() < 0 and sizes.max() > 50 * max(typical := np.quantile(sizes, 0.25), 1):
+        panel.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(max(typical, 1))))
+        panel.yaxis.get_major_locator().set_params(numticks=6)
+    elif values.min() >= 0 and values.max() > 0:
+        panel.set_ylim(0, 1.08 * values.max())

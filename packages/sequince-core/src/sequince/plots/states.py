@@ -1,0 +1,119 @@
+"""A filter's or smoother's states over time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri
+
+from sequince import weights
+from sequince.arguments import choose
+from sequince.backend import Array, to_numpy
+from sequince.errors import ArgumentError
+from sequince.extras import import_extra
+from sequince.plots.figures import add_legend, chosen_columns, stacked_panels
+from sequince.samples import as_names
+from sequince.state import as_float_array
+
+_KINDS = ("smoothed", "filtered", "predicted")
+_LEVELS = np.array([0.025, 0.25, 0.5, 0.75, 0.975])
+
+_States = tuple[Any, Callable[[int], Array]]
+"""The states' names, and a function from one's index to its quantiles, shape (level, time)."""
+
+
+def bands(
+    result: Any,
+    *,
+    kind: str | None = None,
+    times: Any = None,
+    data: Any = None,
+    names: Any = None,
+    only: Any = None,
+) -> Any:
+    """The median and the central 50% and 95% of each state, from a Gaussian or particle result.
+
+    `kind` is "smoothed", "filtered" or "predicted"; by default, the first that the result has.
+    `data` is drawn as points, its first column in the first panel and so on. `times` defaults to
+    the index of pandas `data`. `names` names the states, and `only` picks some by name or index.
+    """
+    readers = {
+        prefix: read
+        for prefix in _KINDS
+        for field, read in (("means", _gaussian), ("particles", _particles))
+        if hasattr(result, f"{prefix}_{field}")
+    }
+    if not readers:
+        raise ArgumentError(f"bands takes a filter's result; got {type(result).__name__}.")
+    kind = next(iter(readers)) if kind is None else kind
+    labels, quantiles_of = choose("kind", kind, readers)(result, kind)
+    labels = as_names(labels if names is None else names, len(labels))
+    columns = chosen_columns(labels, only)
+    quantiles = [quantiles_of(column) for column in columns]
+    x_label, times, points = _aligned(times, data, quantiles[0].shape[1])
+    figure, panels = stacked_panels([labels[column] for column in columns], x_label, height=2.2)
+    entries = {}
+    for index, (panel, rows) in enumerate(zip(panels, quantiles, strict=True)):
+        if index < points.shape[1]:
+            (entries["data"],) = panel.plot(times, points[:, index], ".", color="0.25", ms=3)
+        (entries[f"{kind} median"],) = panel.plot(times, rows[2], color="C0", lw=1.2)
+        entries["50%"] = panel.fill_between(times, *rows[[1, 3]], color="C0", alpha=0.35, lw=0)
+        entries["95%"] = panel.fill_between(times, *rows[[0, 4]], color="C0", alpha=0.18, lw=0)
+    add_legend(figure, entries, loc="outside upper right", ncols=4)
+    return figure
+
+
+def _gaussian(result: Any, kind: str) -> _States:
+    means = to_numpy(getattr(result, f"{kind}_means"))
+    _require_one_series(means)
+    variances = np.diagonal(to_numpy(getattr(result, f"{kind}_covariances")), axis1=1, axis2=2)
+    # A diffuse state that the data have not yet determined has no mean to draw.
+    spreads = np.sqrt(np.where(np.isfinite(variances), np.maximum(variances, 0), np.nan))
+    labels = [f"state {index}" for index in range(means.shape[1])]
+    return labels, lambda i: means[:, i] + ndtri(_LEVELS)[:, None] * spreads[:, i]
+
+
+def _particles(result: Any, kind: str) -> _States:
+    trees = import_extra("jax.tree_util", "jax")
+    leaves = trees.tree_leaves_with_path(getattr(result, f"{kind}_particles"))
+    log_weights = getattr(result, f"{kind}_log_weights", None)
+    log_weights = np.zeros(leaves[0][1].shape[:2]) if log_weights is None else to_numpy(log_weights)
+    _require_one_series(log_weights)
+    if len(log_weights) < len(getattr(result, "ess", ())):
+        raise ArgumentError("bands needs each time's particles. Filter with store_history=True.")
+    shares, columns = weights.normalize(log_weights.astype(float)), {}
+    for path, leaf in leaves:
+        name, leaf = trees.keystr(path, simple=True, separator=".") or "state", to_numpy(leaf)
+        for entry in np.ndindex(leaf.shape[2:]):
+            columns[" ".join([name, *map(str, entry)])] = leaf[..., *entry]
+
+    def quantiles_of(index: int) -> Array:
+        values = list(columns.values())[index].astype(float)
+        return np.quantile(values, _LEVELS, axis=1, weights=shares, method="inverted_cdf")
+
+    return list(columns), quantiles_of
+
+
+def _require_one_series(array: Array) -> None:
+    if array.ndim != 2:
+        raise ArgumentError(
+            "bands draws one series, and this result holds a batch. Pick one first: "
+            "jax.tree.map(lambda array: array[0], result)."
+        )
+
+
+def _aligned(times: Any, data: Any, length: int) -> tuple[str, Array, Array]:
+    """The label and values of the time axis, and the data in columns."""
+    if times is None:
+        times = data.index if hasattr(data, "iloc") else np.arange(length)
+    if hasattr(times, "end_time"):  # matplotlib cannot draw pandas periods.
+        times = times.to_timestamp()
+    points = np.empty((length, 0)) if data is None else to_numpy(as_float_array(data, "data"))
+    if np.shape(times) != (length,) or points.shape[:1] != (length,):
+        raise ArgumentError(
+            f"times and data must each have the result's {length} rows; "
+            f"got shapes {np.shape(times)} and {None if data is None else points.shape}."
+        )
+    label = getattr(times, "name", None)
+    points = points[:, None] if points.ndim == 1 else points
+    return "time" if label is None else str(label), np.asarray(times), points

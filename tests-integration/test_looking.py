@@ -1,0 +1,240 @@
+"""Exports, plots and printing, for the result of each sampler."""
+
+import functools
+import io
+import math
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.text import Text
+from scipy import stats
+
+import ensemble
+import sequince_ns
+from sequince import ArgumentError, ParticleState, Prior, ResultError, Samples, plots
+from sequince import make_standard_bayesian_smc as tempering
+from sequince.export import to_anesthetic, to_arviz
+from sequince_ns import make_nested_sampling_smc as nested
+
+pytestmark = pytest.mark.slow
+
+# As a formula, the first name would be a syntax error.
+NAMES = ("_cost $x^$", "Rp/Rs")
+PRIOR = Prior(dict.fromkeys(NAMES, stats.norm()))
+DATA = np.array([1.0, -0.5])
+MEAN, SPREAD = 0.8 * DATA, 0.2**0.5
+SAMPLERS = ["nested", "combined", "tempering", "ensemble"]
+
+
+def log_likelihood(x):
+    return -2 * ((x - DATA) ** 2).sum(axis=1) - math.log(math.pi / 2)
+
+
+def run(factory, likelihood=log_likelihood, log_weights=None, num_steps=None, **options):
+    smc, _, metadata = factory(PRIOR, likelihood, **options)
+    state = ParticleState(PRIOR.sample(2000, rng=0), log_weights)
+    return smc.run(state, rng=0, metadata=metadata, num_steps=num_steps)
+
+
+@functools.cache
+def solved(sampler):
+    if sampler == "nested":
+        return sequince_ns.sample(log_likelihood, PRIOR, seed=0, vectorized=True)
+    if sampler == "combined":
+        return sequince_ns.combine([solved("nested"), run(nested).as_nested_sampling_result()])
+    if sampler == "tempering":
+        return run(tempering)
+    return ensemble.run(
+        lambda x: (PRIOR(x) + log_likelihood(x), 2 * x),
+        PRIOR.sample(16, rng=0),
+        1000,
+        seed=0,
+        vectorized=True,
+        names=NAMES,
+        blobs=True,
+    )
+
+
+def assert_posterior(means, spreads):
+    # Every sampler has over 1,000 effective samples.
+    assert np.asarray(means) == pytest.approx(MEAN, abs=4 * SPREAD / 1000**0.5)
+    assert np.asarray(spreads) == pytest.approx(SPREAD, abs=4 * SPREAD / 2000**0.5)
+
+
+@pytest.fixture
+def pyplot():
+    from matplotlib import pyplot
+
+    pyplot.switch_backend("agg")
+    yield pyplot
+    pyplot.close("all")
+
+
+def lettering(figure):
+    """Every text of a figure, once it has been drawn."""
+    figure.savefig(io.BytesIO())
+    return {text.get_text() for text in figure.findobj(Text)}
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_arviz_summarises_the_posterior(sampler):
+    data = solved(sampler).to_arviz()
+    import arviz
+
+    summary = arviz.summary(data, round_to=6)
+    assert list(summary.index) == ["_cost $x^$", "Rp∕Rs"]
+    assert_posterior(summary["mean"], summary["sd"])
+    points = np.stack([data.posterior[name].values.ravel() for name in summary.index], axis=1)
+    if sampler == "ensemble":
+        assert data.sample_stats["blobs"].values.reshape(-1, 2) == pytest.approx(2 * points)
+    else:
+        stored = data.sample_stats["total_log_likelihood"].values[0]
+        assert stored == pytest.approx(log_likelihood(points), abs=1e-5)
+        known = data.posterior.attrs
+        exact = stats.norm.logpdf(DATA, 0, 1.25**0.5).sum()
+        assert abs(known["log_evidence"] - exact) < 4 * known["log_evidence_error"]
+
+
+def test_arviz_gets_each_walker_as_a_chain_and_burn_in_as_warm_up():
+    result = solved("ensemble")
+    data = result.to_arviz(names=["a", "b"])
+    whole = np.hstack([data.warmup_posterior["b"], data.posterior["b"]])
+    assert data.warmup_posterior.sizes["draw"] == result.burn_in > 0
+    assert np.array_equal(whole, result.positions[..., 1].T)
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_anesthetic_reads_the_file_and_plots_it(sampler, tmp_path, pyplot):
+    import anesthetic
+
+    solved(sampler).to_anesthetic().to_csv(tmp_path / "run.csv")
+    read = anesthetic.read_chains(str(tmp_path / "run.csv"))
+    assert_posterior([read[name].mean() for name in NAMES], [read[name].std() for name in NAMES])
+    assert isinstance(read, anesthetic.NestedSamples) == (sampler in ("nested", "combined"))
+    axes = read.plot_1d(list(NAMES), kind="hist_1d")
+    assert r"_cost \$x^\$" in lettering(axes.iloc[0].figure)
+
+
+SHELLS = {
+    "front door": lambda: solved("nested"),
+    "mostly zero": lambda: run(
+        nested, lambda x: np.where(x[:, 0] > 1, log_likelihood(x), -np.inf)
+    ).as_nested_sampling_result(),
+    "mostly zero at the front door": lambda: sequince_ns.sample(
+        lambda x: np.where(x[:, 0] > 2.5, log_likelihood(x), -np.inf),
+        PRIOR,
+        seed=0,
+        vectorized=True,
+    ),
+    "plateaus": lambda: run(
+        nested, lambda x: np.floor(log_likelihood(x))
+    ).as_nested_sampling_result(),
+    "seldom resampled": lambda: run(
+        nested, threshold_quantile=0.2, always_resample=False
+    ).as_nested_sampling_result(),
+}
+
+
+@pytest.mark.parametrize("case", SHELLS)
+def test_anesthetic_finds_the_shells_own_volumes_and_evidence(case):
+    result = SHELLS[case]()
+    exported = result.to_anesthetic()
+    # The two estimates share their particles, so they differ by less than either errs.
+    assert abs(exported.logZ() - result.shell_log_evidence) < result.shell_log_evidence_error
+    log_volumes = exported.logX().to_numpy()
+    for level in result.levels()[2:]:
+        last = np.searchsorted(exported.logL.to_numpy(), level.lower_threshold, "right") - 1
+        assert log_volumes[last] == pytest.approx(level.log_prior_volume, abs=0.02)
+    assert np.isfinite([exported.D_KL(), exported[NAMES[0]].mean()]).all()
+
+
+def test_runs_with_no_nested_form_are_refused():
+    with pytest.raises(ResultError, match="finished run"):
+        run(nested, num_steps=2).as_nested_sampling_result().to_anesthetic()
+    weighted = run(nested, log_weights=PRIOR.sample(2000, rng=0)[:, 0]).as_nested_sampling_result()
+    with pytest.raises(ResultError, match="shells=False"):
+        weighted.to_anesthetic()
+    assert len(weighted.to_anesthetic(shells=False)) == len(weighted.posterior.weights)
+
+
+def test_bad_arguments_are_named():
+    for export in to_arviz, to_anesthetic:
+        with pytest.raises(ArgumentError, match=r"\['chain'\].*names="):
+            export(Samples(np.eye(2), ["a", "chain"]))
+    for function in to_arviz, plots.corner, plots.traces, plots.diagnostics, plots.bands:
+        with pytest.raises(ArgumentError, match="got ndarray"):
+            function(np.eye(2))
+    with pytest.raises(ArgumentError, match="needs Markov chains"):
+        plots.traces(solved("nested"))
+    with pytest.raises(ArgumentError, match="only="):
+        plots.corner(Samples(np.eye(50)))
+    with pytest.raises(ArgumentError, match="lacks"):
+        plots.corner({"one": solved("nested"), "other": Samples(np.eye(2))})
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_results_print_on_one_line_and_keep_their_names(sampler):
+    result = solved(sampler)
+    assert len(repr(result)) < 120
+    assert "\n" not in str(result)
+    if sampler != "ensemble":
+        assert pickle.loads(pickle.dumps(result)).as_samples().names == NAMES
+
+
+def test_the_corner_plot_shows_the_weighted_posterior_under_its_own_names(pyplot):
+    figure = plots.corner({"_$a^$": solved("nested"), "b": solved("ensemble")})
+    assert {*NAMES, "_$a^$", "b"} <= lettering(figure)
+    for outline in figure.axes[0].patches:
+        x, density = outline.get_xy().T
+        assert np.trapezoid(x * density, x) == pytest.approx(MEAN[0], abs=4 * SPREAD / 1000**0.5)
+
+
+def test_the_corner_plot_takes_whole_constant_and_far_off_columns(pyplot):
+    normal = np.random.default_rng(0).normal(size=(500, 4))
+    values = normal * [1, 0, 1e-4, 1e-22] + [1900, 0.5, 2459000.5, 0]
+    values[:, 0] = values[:, 0].round()
+    assert {"1900", "2459000.5"} <= lettering(plots.corner(Samples(values)))
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_diagnostics_draw_every_curve(sampler, pyplot):
+    curves = solved(sampler).run_curves()
+    figure = plots.diagnostics(solved(sampler))
+    assert {curves.x_label, *curves.panels} <= lettering(figure)
+    assert len(curves.panels) >= 3
+    if sampler == "tempering":
+        assert figure.axes[0].lines[0].get_ydata().tolist() == solved(sampler).history(
+            "temperature"
+        )
+
+
+def test_traces_follow_the_walkers(pyplot):
+    result = solved("ensemble")
+    figure = plots.traces(result, only=NAMES[::-1])
+    assert {*NAMES, "log density", "burn-in"} <= lettering(figure)
+    assert np.array_equal(figure.axes[0].lines[3].get_ydata(), result.positions[:, 3, 1])
+
+
+def test_gaussian_and_particle_bands_agree(pyplot):
+    import jax.random as jr
+
+    import smcx
+
+    data = pd.Series([1, np.nan, 3], pd.period_range("2000", periods=3, freq="Y", name="$year^$"))
+    model = (
+        lambda key, count: {"level": jr.normal(key, (count,))},
+        lambda key, state: {"level": state["level"] + jr.normal(key)},
+        lambda emission, state: -0.5 * (emission[0] - state["level"]) ** 2,
+    )
+    exact = plots.bands(smcx.kalman_filter(0, 1, 1, 1, 1, 1, data), data=data, names="$a^$")
+    found = plots.bands(smcx.bootstrap_filter(0, *model, data, 100_000), data=data)
+    assert {"$a^$", "$year^$", "filtered median"} <= lettering(exact)
+    assert "level" in lettering(found)
+    outer = [f.axes[0].collections[1].get_paths()[0].vertices[:, 1] for f in (exact, found)]
+    assert outer[0].min() == pytest.approx(0.5 - 1.96 * 1.5**0.5, abs=1e-3)
+    # With an ESS over 20,000, a 2.5% point has a standard error under 0.02 deviations.
+    assert outer[1] == pytest.approx(outer[0], abs=4 * 0.02 * 1.5**0.5)
+    with pytest.raises(ArgumentError, match="store_history"):
+        plots.bands(smcx.bootstrap_filter(0, *model, data, 10, store_history=False))
