@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ensemble.drivers.alone import propose_alone
 from ensemble.kernels import sweep
 from sequince.arguments import choose, require_between, require_count
 from sequince.backend import Array
@@ -28,6 +29,18 @@ class Move(ABC):
     def settings(self, ndim: int) -> tuple[float, ...]:
         """The numbers that the proposal kernel reads."""
 
+    def propose(self, rng: np.random.Generator, walkers: Array, others: Array) -> tuple[Any, Any]:
+        """The core's `EnsembleMove`, by which this can be the mutation of an SMC pipeline."""
+        return propose_alone(self.row(np.shape(walkers)[-1]), rng, walkers, others)
+
+    def row(self, ndim: int) -> Array:
+        """The move as the kernels read it."""
+        row, settings = np.zeros(sweep.NUM_COLUMNS), self.settings(ndim)
+        row[sweep.KIND] = self.kind
+        row[sweep.NUM_GROUPS] = require_count("num_groups", self.num_groups, 2)
+        row[sweep.SETTINGS : sweep.SETTINGS + len(settings)] = settings
+        return row
+
 
 class CustomMove(Move):
     """Subclass this, and write `propose` in NumPy, for a move of your own."""
@@ -36,11 +49,7 @@ class CustomMove(Move):
 
     @abstractmethod
     def propose(self, rng: np.random.Generator, walkers: Array, others: Array) -> tuple[Any, Any]:
-        """Proposals for `walkers`, shape (n, d), and log q(x | y) - log q(y | x) for each.
-
-        A walker's proposal may depend on itself and on `others`, but not on the rest of `walkers`.
-        A proposal or a term that is not finite is a rejection.
-        """
+        """See `sequince.moves.EnsembleMove`."""
 
     def settings(self, ndim: int) -> tuple[float, ...]:
         return ()
@@ -190,14 +199,16 @@ class MoveMixture:
         """The length of the cycle, or 0 for a random schedule."""
         return int(sum(self.weights)) if self.schedule == "cycle" else 0
 
+    def propose(self, rng: np.random.Generator, walkers: Array, others: Array) -> tuple[Any, Any]:
+        """That of one move. There is no count of sweeps here, so a cycle too is drawn by weight."""
+        shares = np.divide(self.weights, max(self.weights))
+        move = self.moves[rng.choice(len(shares), p=shares / shares.sum())]
+        return move.propose(rng, walkers, others)
+
     def table(self, nwalkers: int, ndim: int) -> Array:
         """A row for each move, as the kernels read it. Too few walkers is an error."""
-        table = np.zeros((len(self.moves), sweep.NUM_COLUMNS))
-        for row, move in zip(table, self.moves, strict=True):
-            row[sweep.KIND] = move.kind
-            row[sweep.NUM_GROUPS] = require_count("num_groups", move.num_groups, 2)
-            settings = move.settings(ndim)
-            row[sweep.SETTINGS : sweep.SETTINGS + len(settings)] = settings
+        table = np.array([move.row(ndim) for move in self.moves])
+        for move in self.moves:
             if nwalkers < (needed := max(move.min_walkers(ndim), move.num_groups)):
                 raise ArgumentError(
                     f"{type(move).__name__} needs at least {needed} walkers in {ndim} dimensions; "

@@ -21,6 +21,7 @@ from sequince.errors import (
     SequinceWarning,
 )
 from sequince.extras import member_export
+from sequince.moves import EnsembleMove
 from sequince.pools import BatchEvaluator
 from sequince.priors import Prior
 from sequince.results import SMCResult
@@ -35,6 +36,7 @@ from sequince.transforms import (
     ComposedTransform,
     PeriodicTransform,
 )
+from sequince.vectorizing import vectorize_jax
 
 if TYPE_CHECKING:
     from sequince_ns import FixedThresholdSchedule as FixedThresholdSchedule
@@ -64,6 +66,7 @@ __all__ = [
     "ComposedTransform",
     "ConfigurationError",
     "DensityError",
+    "EnsembleMove",
     "MemoryLimitError",
     "MissingDependencyError",
     "ParticleState",
@@ -85,4 +88,5 @@ __all__ = [
     "make_standard_bayesian_smc",
     "plots",
     "read_checkpoint",
+    "vectorize_jax",
 ]

@@ -1,7 +1,6 @@
 """The work on a group that needs Python: custom proposals, and evaluating only the valid ones."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -10,8 +9,8 @@ from ensemble.kernels.sweep import CUSTOM_PURPOSE, INVALID, lane_of
 from ensemble.moves import CustomMove
 from ensemble.workspace import Workspace, read_only
 from sequince import backend
-from sequince.errors import ArgumentError
 from sequince.kernels.random import COUNTER
+from sequince.moves import checked_proposals
 
 
 def prepare_evaluation(
@@ -40,20 +39,6 @@ def propose_custom(move: CustomMove, work: Workspace, start: int, stop: int) -> 
     rng = np.random.default_rng(address.astype("<u8").view("<u4"))
     dealt = backend.to_numpy(work.positions[work.order])
     walkers, others = dealt[start:stop], np.concatenate([dealt[:start], dealt[stop:]])
-    proposals, terms = _checked(move, move.propose(rng, walkers, others), walkers)
+    proposals, terms = checked_proposals(move, rng, walkers, others)
     work.proposals[: len(walkers)] = backend.from_numpy(proposals, work.proposals)
     work.log_hastings[: len(walkers)] = backend.from_numpy(terms, work.log_hastings)
-
-
-def _checked(move: CustomMove, returned: Any, walkers: Any) -> tuple[Any, Any]:
-    try:
-        proposals, terms = returned if isinstance(returned, tuple) else ()
-        if np.shape(proposals) != walkers.shape:
-            raise ValueError(f"the proposals have shape {np.shape(proposals)}")
-        with np.errstate(over="ignore"):
-            return np.asarray(proposals, walkers.dtype), np.full(len(walkers), terms, float)
-    except (TypeError, ValueError) as error:
-        raise ArgumentError(
-            f"{type(move).__name__}.propose must return a tuple of proposals, shape "
-            f"{walkers.shape}, and log Hastings terms, shape ({len(walkers)},): {error}"
-        ) from error

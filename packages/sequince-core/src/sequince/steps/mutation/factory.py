@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from sequince.arguments import choose
 from sequince.densities import LogDensity
 from sequince.errors import ArgumentError
+from sequince.moves import EnsembleMove
 from sequince.priors import Prior, PriorTransform
 from sequince.steps.base import Step
 from sequince.steps.mutation.adapters import (
@@ -17,6 +18,7 @@ from sequince.steps.mutation.adapters import (
 )
 from sequince.steps.mutation.adaptive import AdaptiveMutation
 from sequince.steps.mutation.base import Mutation
+from sequince.steps.mutation.ensemble import EnsembleMutation
 from sequince.steps.mutation.metropolis import MetropolisHastings, RandomWalk
 from sequince.transforms import AffineTransform, ComposedTransform, Transform, as_transform
 
@@ -32,27 +34,35 @@ MUTATIONS: dict[str, type[Mutation]] = {
 
 
 def make_mutation(
-    mutation: str | Step | None,
+    mutation: str | EnsembleMove | Step | None,
     mutation_kwargs: Mapping[str, Any] | None,
     particle_transform: Transform | str | None,
     log_prior: LogDensity,
 ) -> list[Step]:
     """The mutation steps of a pipeline: one, or none if `mutation` is None.
 
-    `mutation` is a key of `MUTATIONS`, whose class takes `mutation_kwargs`, or a step ready made.
+    `mutation` is a key of `MUTATIONS`, whose class takes `mutation_kwargs`; an `EnsembleMove`, for
+    which `EnsembleMutation` does; or a step ready made.
     With `particle_transform="auto"`, the default mutation works in the normal coordinates of a
     `Prior`, BlackJAX in whitened ones, and the others in the user's own.
     """
     settings = dict(mutation_kwargs or {})
     is_auto = isinstance(particle_transform, str) and particle_transform == "auto"
-    if not isinstance(mutation, str):
+    # A step is callable, and may have a method named propose for its own use.
+    is_move = isinstance(mutation, EnsembleMove) and (
+        isinstance(mutation, type) or not callable(mutation)
+    )
+    if not (is_move or isinstance(mutation, str)):
         if settings or not (is_auto or particle_transform is None):
             raise ArgumentError(
                 "mutation_kwargs and particle_transform go with a mutation given by name. "
                 "Pass them to the step's own constructor."
             )
-        return [] if mutation is None else [mutation]
-    kind = choose("mutation", mutation, MUTATIONS)
+        return [] if mutation is None else [cast(Step, mutation)]
+    if isinstance(mutation, str):
+        kind = choose("mutation", mutation, MUTATIONS)
+    else:
+        kind, settings = EnsembleMutation, settings | {"proposal": mutation}
     fields = [field for field in dataclasses.fields(kind) if field.name != "transform"]
     names = [field.name for field in fields]
     if unknown := [name for name in settings if name not in names]:
