@@ -8,7 +8,11 @@ from smcx.gaussian.nonlinear import (
     unscented_kalman_filter,
 )
 from smcx.gaussian.posterior import GaussianFilterPosterior, GaussianSmootherPosterior
+from smcx.parameters.pmmh import pmmh
+from smcx.parameters.posteriors import PMMHPosterior, SMC2Posterior
+from smcx.parameters.smc2 import smc2
 from smcx.particle.custom import run_particle_filter
+from smcx.particle.diagnosis import ParticleDiagnosis, diagnose
 from smcx.particle.filters import (
     LiuWestPosterior,
     auxiliary_filter,
@@ -16,7 +20,16 @@ from smcx.particle.filters import (
     guided_filter,
     liu_west_filter,
 )
+from smcx.particle.forecasting import ParticleForecast, particle_forecast
 from smcx.particle.loop import ParticleFilterPosterior, ParticleFilterRecord
+from smcx.particle.smoothing import ParticleSmootherPosterior, ancestral_smoother, backward_smoother
+from smcx.particle.streams import (
+    auxiliary_stream,
+    bootstrap_stream,
+    guided_stream,
+    liu_west_stream,
+    particle_stream,
+)
 from smcx.resampling import (
     ess,
     log_normalize,
@@ -35,25 +48,41 @@ __all__ = [
     "GaussianFilterPosterior",
     "GaussianSmootherPosterior",
     "LiuWestPosterior",
+    "PMMHPosterior",
+    "ParticleDiagnosis",
     "ParticleFilterPosterior",
     "ParticleFilterRecord",
+    "ParticleForecast",
+    "ParticleSmootherPosterior",
+    "SMC2Posterior",
     "Stream",
     "TemperedPosterior",
+    "ancestral_smoother",
     "angular_residual",
     "auxiliary_filter",
+    "auxiliary_stream",
+    "backward_smoother",
     "bootstrap_filter",
+    "bootstrap_stream",
+    "diagnose",
     "ess",
     "extended_kalman_filter",
     "guided_filter",
+    "guided_stream",
     "kalman_filter",
     "kalman_smoother",
     "liu_west_filter",
+    "liu_west_stream",
     "log_normalize",
     "multinomial",
     "normalize",
+    "particle_forecast",
+    "particle_stream",
+    "pmmh",
     "residual",
     "run_particle_filter",
     "simulate",
+    "smc2",
     "stratified",
     "systematic",
     "temper",

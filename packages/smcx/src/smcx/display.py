@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 Result = TypeVar("Result", bound=type)
@@ -19,7 +20,7 @@ def summarized(result: Result) -> Result:
 
 def summary(result: Any) -> str:
     """The fields that are set: small ones by value, and others by dtype and shape."""
-    fields = result._asdict() if isinstance(result, tuple) else vars(result)
+    fields = result._asdict() if hasattr(result, "_asdict") else vars(result)
     shown = {n: part for n, part in fields.items() if part is not None and not n.startswith("_")}
     width = max(map(len, shown), default=0)
     lines = [f"  {name:{width}}  {brief(part)}" for name, part in shown.items()]
@@ -44,7 +45,7 @@ def _label(leaf: Any) -> str:
     if not hasattr(leaf, "shape") or not hasattr(leaf, "dtype"):
         return repr(leaf)
     is_readable = isinstance(leaf, np.ndarray | np.generic | jax.Array) and not (
-        isinstance(leaf, jax.core.Tracer) or jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        isinstance(leaf, jax.core.Tracer) or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     )
     if not is_readable or len(leaf.shape) > 1 or leaf.size > _MOST_VALUES:
         return f"{leaf.dtype}[{', '.join(map(str, leaf.shape))}]"

@@ -21,11 +21,12 @@ def accumulate(increments: Array, start: tuple[Array, Array] | None = None) -> t
         with np.errstate(invalid="ignore", over="ignore"):
             sums = np.cumsum(np.append(total, increments))
             return sums[-1], np.cumsum(np.append(error, _lost(sums[:-1], increments)))[-1]
+    return lax.scan(lambda held, term: (add(held, term), None), (total, error), increments)[0]
 
-    def add(held: tuple[Array, Array], term: Array) -> tuple[tuple[Array, Array], None]:
-        return (held[0] + term, held[1] + lax.stop_gradient(_lost(held[0], term))), None
 
-    return lax.scan(add, (total, error), increments)[0]
+def add(running: tuple[Array, Array], term: Array) -> tuple[Array, Array]:
+    """One step of `accumulate`."""
+    return running[0] + term, running[1] + lax.stop_gradient(_lost(running[0], term))
 
 
 def _lost(first: Array, second: Array) -> Array:
@@ -59,11 +60,11 @@ def first_invalid_step(increments: Array) -> int | None:
     return int(invalid.argmax()) if invalid.any() else None
 
 
-def warn_of_collapse(increments: Array, cause: str) -> None:
+def warn_of_collapse(increments: Array, cause: str, start: int = 0) -> None:
     if (step := collapse_step(np.asarray(increments))) >= 0:
         warnings.warn(
-            f"The likelihood collapsed at step {step}: {cause}. marginal_loglik is -inf, and the "
-            "estimates from that step on are not conditioned on its emission.",
+            f"The likelihood collapsed at step {start + step}: {cause}. marginal_loglik is -inf, "
+            "and the estimates from that step on are not conditioned on its emission.",
             ReliabilityWarning,
             stacklevel=4,
         )

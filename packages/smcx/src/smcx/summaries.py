@@ -1,8 +1,8 @@
 """Weighted means, variances and quantiles of particles.
 
-Each takes a filter's posterior (giving a row for each stored time), one record, or the result of
-`temper`, and returns a PyTree like one particle. `values` replaces the particles by any PyTree with
-the same leading axes, such as a function of them or `filtered_params`.
+Each takes the result of a filter or smoother (giving a row for each stored time), one record, or
+the result of `temper`, `pmmh` or `smc2`, and returns a PyTree like one particle. `values` replaces
+the particles by any PyTree with the same leading axes, such as a function of them.
 """
 
 from collections.abc import Callable
@@ -44,7 +44,7 @@ def weighted_quantile(result: Any, q: ArrayLike, values: PyTree = None) -> PyTre
 def _summarize(
     statistic: Callable[..., Array], result: Any, values: PyTree, *rest: Array
 ) -> PyTree:
-    prefix = "filtered_" if hasattr(result, "filtered_log_weights") else ""
+    prefix = next((p for p in ("smoothed_", "filtered_") if hasattr(result, f"{p}log_weights")), "")
     if not hasattr(result, f"{prefix}log_weights"):
         raise ArgumentError(
             "result must be a particle posterior or a ParticleFilterRecord; "

@@ -10,15 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sequince import ParticleState, SequentialMonteCarlo, SMCResult, StepContext
+from sequince import ParticleState, Samples, SequentialMonteCarlo, SMCResult, StepContext, export
 from sequince.arguments import require_between, require_count, require_memory
 from sequince.errors import ArgumentError, ConfigurationError
+from sequince.plots import Curves
 from sequince.steps import Group, Step, StepResult
 from sequince.steps.mutation import Chains, Reference, Space, SweepingMutation
 from sequince.targets import power
 from sequince.tempering import make_standard_bayesian_smc
-from smcx import keys
+from smcx import exporting, keys
 from smcx.data import Array
+from smcx.display import summarized
 from smcx.resampling import ResamplingFn, stage_resampler, systematic
 from smcx.returns import as_arrays, log_density, matching, vectors_of
 from smcx.staging import (
@@ -33,6 +35,7 @@ from smcx.staging import (
 )
 
 
+@summarized
 class TemperedPosterior(NamedTuple):
     """The posterior particles, log Z, and a figure for each stage."""
 
@@ -43,6 +46,33 @@ class TemperedPosterior(NamedTuple):
     ess: Array
     """After reweighting, and before resampling."""
     acceptance_rates: Array
+    marginal_loglik_variance: Array
+    """The Monte Carlo variance of `marginal_loglik`, estimated from this run alone."""
+
+    def run_curves(self) -> Curves:
+        """Each stage's figures, for `sequince.plots.diagnostics`."""
+        panels = {
+            "temperature": self.temperatures,
+            "effective\nsample size": self.ess,
+            "acceptance rate": self.acceptance_rates,
+        }
+        return Curves("stage", range(1, len(self.ess) + 1), panels)
+
+    def as_samples(self) -> Samples:
+        """The weighted parameters and the evidence, as the core's exports and plots read them."""
+        return exporting.weighted_samples(self)
+
+    def table(self) -> str:
+        """The mean, standard deviation and quantiles of each parameter, as text."""
+        return self.as_samples().table()
+
+    def to_arviz(self, **options: Any) -> Any:
+        """See `sequince.export.to_arviz`."""
+        return export.to_arviz(self, **options)
+
+    def to_anesthetic(self, **options: Any) -> Any:
+        """See `sequince.export.to_anesthetic`."""
+        return export.to_anesthetic(self, **options)
 
 
 def temper(
@@ -115,6 +145,7 @@ def temper(
         history("temperature", "temperature"),
         history("ess", "resampled"),
         history("acceptance_rate", "acceptance_rate"),
+        jnp.asarray(result.log_evidence_error() ** 2, position.dtype),
     )
 
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from sequince.errors import ArgumentError
-from smcx.data import Array, ArrayLike, as_inputs, as_series, with_series
+from smcx.data import Array, ArrayLike
 from smcx.keys import stage_sampler
-from smcx.particle import loop
+from smcx.particle import gradients, loop
 from smcx.particle.loop import (
     Observation,
     ParticleFilterPosterior,
@@ -18,7 +18,7 @@ from smcx.particle.loop import (
     SummaryFn,
 )
 from smcx.returns import as_arrays, cloud_of, matching
-from smcx.staging import Callback, PyTree, describe, row_spec
+from smcx.staging import Callback, PyTree, describe
 
 
 def run_particle_filter(
@@ -37,9 +37,12 @@ def run_particle_filter(
     carry is any PyTree of fixed structure, shapes and dtypes. Normalising the weights, keeping the
     ancestors in range and handling missing emissions are up to the callbacks.
     """
+    return loop.run(key, plan(initialize, step), emissions, inputs, store_history, summary_fn)
 
-    def run(emissions: Array, inputs: Array) -> ParticleFilterPosterior:
-        data = jax.ShapeDtypeStruct((), jnp.int32), row_spec(emissions), row_spec(inputs)
+
+def plan(initialize: Callable[..., Any], step: Callable[..., Any]) -> loop.Plan:
+    def stage(emission: PyTree, input_t: PyTree) -> tuple[loop.Kernel, ParticleFilterRecord]:
+        data = jax.ShapeDtypeStruct((), jnp.int32), emission, input_t
         first = stage_sampler("initialize", initialize, *data, key_last=True, check=_checked)
         unchanged = matching(first.output, "what initialize returned")
         later = stage_sampler(
@@ -50,11 +53,9 @@ def run_particle_filter(
             key_last=True,
             check=lambda name, returned: unchanged(name, _checked(name, returned)),
         )
-        kernel, record = _Custom(first, later), first.output[1]
-        return loop.run(key, kernel, record, emissions, inputs, store_history, summary_fn)
+        return _Custom(first, later), first.output[1]
 
-    series = as_series("emissions", emissions)
-    return with_series(run, series, as_inputs(inputs, len(series)))
+    return stage
 
 
 class _Custom(NamedTuple):
@@ -67,7 +68,15 @@ class _Custom(NamedTuple):
     def advance(
         self, words: Array, now: Observation, before: Progress
     ) -> tuple[PyTree, ParticleFilterRecord]:
-        return self.step(words, before.private, now.time, now.emission, now.input)
+        remedy = (
+            "Use a built-in filter, or resample by stop_gradient(weights) and add "
+            "log_w - stop_gradient(log_w) of each ancestor to its offspring's log weight."
+        )
+        given = before.private, now.time, now.emission, now.input
+        return gradients.sample("step", remedy, self.step, words, *given)
+
+    def variance(self, progress: Progress) -> None:
+        return None
 
 
 def _checked(name: str, returned: Any) -> tuple[PyTree, ParticleFilterRecord]:

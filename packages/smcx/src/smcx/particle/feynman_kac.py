@@ -19,6 +19,8 @@ from sequince.arguments import require_between
 from sequince.errors import ArgumentError
 from smcx import keys
 from smcx.data import Array
+from smcx.particle.gradients import derivative_only
+from smcx.particle.lineage import Lineage
 from smcx.particle.loop import Observation, ParticleFilterRecord, Progress
 from smcx.resampling import ResamplingFn, stage_resampler
 from smcx.returns import as_arrays
@@ -50,7 +52,7 @@ class FeynmanKac(NamedTuple):
     criterion: Callback | Array
     """A function, or the fraction of the particles below which the ESS triggers resampling."""
 
-    def start(self, words: Array, now: Observation) -> tuple[None, ParticleFilterRecord]:
+    def start(self, words: Array, now: Observation) -> tuple[Lineage, ParticleFilterRecord]:
         particles = self.model.initial(words, now)
         scores = _unless_missing(now, self.model.log_likelihood(now, particles))
         count = len(scores)
@@ -59,23 +61,28 @@ class FeynmanKac(NamedTuple):
         if not isinstance(self.criterion, Callback):
             increment = jnp.where((self.criterion >= 0) & (self.criterion <= 1), increment, jnp.nan)
         ancestors = jnp.arange(count, dtype=jnp.int32)
-        return None, ParticleFilterRecord(particles, log_weights, ancestors, increment)
+        record = ParticleFilterRecord(particles, log_weights, ancestors, increment)
+        return Lineage.founded(log_weights), record
 
     def advance(
         self, words: Array, now: Observation, before: Progress
-    ) -> tuple[None, ParticleFilterRecord]:
-        ancestors, parents, scores = self._select(keys.branch(words, 0), now, before)
+    ) -> tuple[Lineage, ParticleFilterRecord]:
+        ancestors, parents, scores, lineage = self._select(keys.branch(words, 0), now, before)
         particles, log_ratios = self.model.move(keys.branch(words, 1), now, parents, before.record)
         gains = _unless_missing(now, self.model.log_likelihood(now, particles))
         if log_ratios is not None:
             gains += log_ratios.astype(gains.dtype)
         log_weights, increment = weights.log_normalize(scores + gains)
         if log_ratios is None:
-            increment = _unless_missing(now, increment)
-        return None, ParticleFilterRecord(particles, log_weights, ancestors, increment)
+            increment = jnp.where(now.is_missing, derivative_only(increment), increment)
+        return lineage, ParticleFilterRecord(particles, log_weights, ancestors, increment)
+
+    def variance(self, progress: Progress) -> Array:
+        final = lax.stop_gradient(jnp.exp(progress.record.log_weights))
+        return progress.private.total_variance(final)
 
     def _select(self, words: Array, now: Observation, before: Progress) -> tuple[Array, ...]:
-        """The ancestors, their states, and the log weights that their offspring start from."""
+        """The ancestors, their states, the log weights that offspring start from, the lineage."""
         particles, carried = before.record[:2]
         count, first_stage, ess = len(carried), carried, before.ess
         look_ahead = self.model.look_ahead(now, before.record)
@@ -93,19 +100,25 @@ class FeynmanKac(NamedTuple):
             carried = jnp.where(total < jnp.inf, carried, jnp.nan)
 
         def resampled() -> tuple[Array, ...]:
-            ancestors = self.resample(words, jnp.exp(first_stage))
-            scores = jnp.full_like(carried, -math.log(count))
+            odds = lax.stop_gradient(jnp.exp(first_stage))
+            ancestors = self.resample(words, odds)
+            scores = derivative_only(take(carried, ancestors)) - math.log(count)
             if look_ahead is not None:
-                scores += total - _take(look_ahead, ancestors)
-            return ancestors, jax.tree.map(lambda leaf: _take(leaf, ancestors), particles), scores
+                scores += lax.stop_gradient(total - take(look_ahead, ancestors))
+            lineage = before.private and before.private.resampled(odds, ancestors)
+            return ancestors, take(particles, ancestors), scores, lineage
 
-        return lax.cond(
-            is_due, resampled, lambda: (jnp.arange(count, dtype=jnp.int32), particles, carried)
-        )
+        def kept() -> tuple[Array, ...]:
+            return jnp.arange(count, dtype=jnp.int32), particles, carried, before.private
+
+        return lax.cond(is_due, resampled, kept)
 
 
-def _take(rows: Array, indices: Array) -> Array:
-    return rows.at[indices].get(mode="clip", wrap_negative_indices=False)
+def take(cloud: PyTree, indices: Array) -> PyTree:
+    """The particles at `indices`."""
+    return jax.tree.map(
+        lambda rows: rows.at[indices].get(mode="clip", wrap_negative_indices=False), cloud
+    )
 
 
 def _unless_missing(now: Observation, log_values: Array) -> Array:

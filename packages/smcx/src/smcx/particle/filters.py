@@ -1,29 +1,21 @@
 """The bootstrap, auxiliary, guided and Liu-West filters."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 
-from sequince.arguments import require_between, require_callable, require_count
-from sequince.errors import ArgumentError
 from smcx import likelihood
-from smcx.data import Array, ArrayLike, as_inputs, as_series, with_series
-from smcx.keys import stage_cloud, stage_sampler
-from smcx.particle import feynman_kac, loop
+from smcx.data import Array, ArrayLike
+from smcx.display import summarized
+from smcx.particle import loop, plans
 from smcx.particle.feynman_kac import Criterion
 from smcx.particle.loop import ParticleFilterPosterior, SummaryFn
-from smcx.particle.models import Bootstrap, Guided, LiuWest, StateAndParams
+from smcx.particle.plans import LogDensity, Sampler
 from smcx.resampling import ResamplingFn, systematic
-from smcx.returns import log_density, matching, vectors_of
-from smcx.staging import Callback, PyTree, row_spec, stage
-
-Sampler: TypeAlias = Callable[..., PyTree]
-LogDensity: TypeAlias = Callable[..., Any]
+from smcx.staging import PyTree
 
 
+@summarized
 class LiuWestPosterior(NamedTuple):
     """The fields of `ParticleFilterPosterior`, and each particle's parameters."""
 
@@ -34,7 +26,14 @@ class LiuWestPosterior(NamedTuple):
     ess: Array
     log_evidence_increments: Array
     summaries: PyTree
+    marginal_loglik_variance: Array
     filtered_params: Array
+
+    @classmethod
+    def of(cls, joint: ParticleFilterPosterior) -> Self:
+        """The result of a run whose particles hold a state and parameters."""
+        state, params = joint.filtered_particles
+        return cls(*joint._replace(filtered_particles=state), params)
 
     @property
     def collapse_step(self) -> Array:
@@ -66,13 +65,11 @@ def bootstrap_filter(
     `resampling_threshold(log_weights, ess, time_index)` is true. Without `store_history` only the
     last cloud is kept. What `summary_fn(record)` returns is kept for every time, as `summaries`.
     """
-
-    def model(shapes: _Shapes) -> tuple[Bootstrap, PyTree]:
-        initial, state, observation = shapes.start(initial_sampler, log_observation_fn)
-        transition = shapes.mover("transition_sampler", transition_sampler, state)
-        return Bootstrap(initial, observation, transition, None), initial.output
-
-    return _run(**locals())
+    callbacks = initial_sampler, transition_sampler, log_observation_fn
+    plan = plans.built_in(
+        plans.bootstrap, callbacks, num_particles, resampling_fn, resampling_threshold
+    )
+    return loop.run(key, plan, emissions, inputs, store_history, summary_fn)
 
 
 def auxiliary_filter(
@@ -95,14 +92,11 @@ def auxiliary_filter(
     `log_auxiliary_fn(emission, state)` approximates the emission's log density given the previous
     state. The resampling criterion sees the weights that include it.
     """
-
-    def model(shapes: _Shapes) -> tuple[Bootstrap, PyTree]:
-        initial, state, observation = shapes.start(initial_sampler, log_observation_fn)
-        transition = shapes.mover("transition_sampler", transition_sampler, state)
-        auxiliary = shapes.density("log_auxiliary_fn", log_auxiliary_fn, shapes.emission, state)
-        return Bootstrap(initial, observation, transition, auxiliary), initial.output
-
-    return _run(**locals())
+    callbacks = initial_sampler, transition_sampler, log_observation_fn, log_auxiliary_fn
+    plan = plans.built_in(
+        plans.auxiliary, callbacks, num_particles, resampling_fn, resampling_threshold
+    )
+    return loop.run(key, plan, emissions, inputs, store_history, summary_fn)
 
 
 def guided_filter(
@@ -127,18 +121,12 @@ def guided_filter(
     previous)` and `log_transition_fn(state, previous)`. At a missing emission the proposal gets the
     NaN row if it stays finite on it, and otherwise the last row observed.
     """
-
-    def model(shapes: _Shapes) -> tuple[Guided, PyTree]:
-        initial, state, observation = shapes.start(initial_sampler, log_observation_fn)
-        return Guided(
-            initial,
-            observation,
-            shapes.mover("proposal_sampler", proposal_sampler, state, shapes.emission),
-            shapes.density("log_proposal_fn", log_proposal_fn, shapes.emission, state, state),
-            shapes.density("log_transition_fn", log_transition_fn, state, state),
-        ), initial.output
-
-    return _run(**locals())
+    densities = log_proposal_fn, log_transition_fn, log_observation_fn
+    callbacks = initial_sampler, proposal_sampler, *densities
+    plan = plans.built_in(
+        plans.guided, callbacks, num_particles, resampling_fn, resampling_threshold
+    )
+    return loop.run(key, plan, emissions, inputs, store_history, summary_fn)
 
 
 def liu_west_filter(
@@ -167,86 +155,9 @@ def liu_west_filter(
     num_particles, params)`. Each step keeps `shrinkage` of a particle's distance from the mean.
     The particles that `summary_fn` sees have the fields `state` and `params`.
     """
-    if (initial_sampler is None) == (param_initial_state_sampler is None):
-        raise ArgumentError("Pass one of initial_sampler and param_initial_state_sampler.")
-
-    def model(shapes: _Shapes) -> tuple[LiuWest, PyTree]:
-        prior = stage_sampler(
-            "param_initial_sampler",
-            param_initial_sampler,
-            bound=(0, shapes.count),
-            check=vectors_of(shapes.count),
-        )
-        name, sampler = "param_initial_state_sampler", param_initial_state_sampler
-        if initial_sampler is not None:
-            require_callable("initial_sampler", initial_sampler)
-            name, sampler = "initial_sampler", lambda k, n, _, *u: initial_sampler(k, n, *u)
-        initial = stage_cloud(name, sampler, shapes.count, prior.output, shapes.input)  # type: ignore[arg-type]
-        cloud = StateAndParams(initial.output, prior.output)
-        particle = row_spec(cloud)
-        return LiuWest(
-            prior,
-            initial,
-            shapes.density("log_observation_fn", log_observation_fn, shapes.emission, *particle),
-            shapes.mover("transition_sampler", transition_sampler, *particle),
-            shapes.density("log_auxiliary_fn", log_auxiliary_fn, shapes.emission, *particle),
-            jnp.asarray(_as_shrinkage(shrinkage), prior.output.dtype),
-        ), cloud
-
-    joint = _run(**locals())
-    state, params = joint.filtered_particles
-    return LiuWestPosterior(*joint._replace(filtered_particles=state), params)
-
-
-def _as_shrinkage(value: Any) -> Any:
-    if isinstance(value, jax.core.Tracer):
-        return jnp.where((value >= 0) & (value <= 1), value, jnp.nan)
-    return require_between("shrinkage", value, 0, 1, closed=True)
-
-
-@dataclass(frozen=True)
-class _Shapes:
-    """Stages callbacks on one row of the data, and checks what they return."""
-
-    count: int
-    emission: jax.ShapeDtypeStruct
-    input: jax.ShapeDtypeStruct | None
-
-    def start(self, sampler: Sampler, density: LogDensity) -> tuple[Callback, PyTree, Callback]:
-        """The initial sampler, the shapes of one state, and the observation density."""
-        initial = stage_cloud("initial_sampler", sampler, self.count, self.input)
-        state = row_spec(initial.output)
-        return initial, state, self.density("log_observation_fn", density, self.emission, state)
-
-    def mover(self, name: str, sampler: Sampler, state: PyTree, *others: PyTree) -> Callback:
-        check = matching(state, "one initial particle")
-        return stage_sampler(name, sampler, state, *others, self.input, check=check)
-
-    def density(self, name: str, function: LogDensity, *examples: PyTree) -> Callback:
-        return stage(name, function, *examples, self.input, check=log_density)
-
-
-def _run(
-    model: Callable[[_Shapes], tuple[Any, PyTree]],
-    key: jax.Array,
-    emissions: ArrayLike,
-    num_particles: int,
-    resampling_fn: ResamplingFn | str,
-    resampling_threshold: float | Criterion,
-    inputs: ArrayLike,
-    store_history: bool,
-    summary_fn: SummaryFn | None,
-    **_used_by_model: Any,
-) -> ParticleFilterPosterior:
-    count = require_count("num_particles", num_particles)
-
-    def run(emissions: Array, inputs: Array) -> ParticleFilterPosterior:
-        staged, cloud = model(_Shapes(count, row_spec(emissions), row_spec(inputs)))
-        dtype = staged.log_observation.output.dtype
-        kernel, record = feynman_kac.build(
-            staged, cloud, dtype, resampling_fn, resampling_threshold
-        )
-        return loop.run(key, kernel, record, emissions, inputs, store_history, summary_fn)
-
-    series = as_series("emissions", emissions)
-    return with_series(run, series, as_inputs(inputs, len(series)))
+    model = initial_sampler, transition_sampler, log_observation_fn, log_auxiliary_fn
+    callbacks = *model, param_initial_sampler, shrinkage, param_initial_state_sampler
+    plan = plans.built_in(
+        plans.liu_west, callbacks, num_particles, resampling_fn, resampling_threshold
+    )
+    return LiuWestPosterior.of(loop.run(key, plan, emissions, inputs, store_history, summary_fn))

@@ -10,9 +10,10 @@ from jax import lax
 from sequince.arguments import require_memory
 from sequince.errors import DensityError
 from smcx import keys, likelihood
-from smcx.data import Array
+from smcx.data import Array, ArrayLike, as_inputs, as_series, with_series
+from smcx.display import summarized
 from smcx.returns import as_arrays
-from smcx.staging import Callback, PyTree, compiled, is_plain_call, num_bytes, stage
+from smcx.staging import Callback, PyTree, compiled, is_plain_call, num_bytes, row_spec, stage
 
 
 class ParticleFilterRecord(NamedTuple):
@@ -27,6 +28,7 @@ class ParticleFilterRecord(NamedTuple):
     log_evidence_increment: Array
 
 
+@summarized
 class ParticleFilterPosterior(NamedTuple):
     """A run's records, stacked over time. Without history, the clouds have only the last time."""
 
@@ -38,6 +40,8 @@ class ParticleFilterPosterior(NamedTuple):
     log_evidence_increments: Array
     summaries: PyTree = None
     """What `summary_fn` returned at each time."""
+    marginal_loglik_variance: Array = None
+    """The Monte Carlo variance of `marginal_loglik`, estimated from this run alone."""
 
     @property
     def collapse_step(self) -> Array:
@@ -49,7 +53,7 @@ SummaryFn: TypeAlias = Callable[[ParticleFilterRecord], PyTree]
 
 
 class Observation(NamedTuple):
-    """The data of one time."""
+    """The data of one time, or with a leading axis, of several."""
 
     time: Array
     emission: Array
@@ -76,49 +80,114 @@ class Kernel(Protocol):
         self, words: Array, now: Observation, before: Progress
     ) -> tuple[PyTree, ParticleFilterRecord]: ...
 
+    def variance(self, progress: Progress) -> Array:
+        """The variance of the log likelihood so far, or None."""
+
+
+Plan: TypeAlias = Callable[[PyTree, PyTree], tuple[Kernel, ParticleFilterRecord]]
+"""From the shapes of an emission and an input (or None), to a kernel and its records' shapes."""
+
+
+class Carry(NamedTuple):
+    """What a later chunk of data starts from."""
+
+    words: Array
+    progress: Progress
+    last_seen: Array
+    """The last emission that was not missing, or NaN."""
+
 
 def run(
     key: Any,
-    kernel: Kernel,
-    record: ParticleFilterRecord,
-    emissions: Array,
-    inputs: Array,
+    plan: Plan,
+    emissions: ArrayLike,
+    inputs: ArrayLike,
     store_history: bool,
     summary_fn: SummaryFn | None,
 ) -> ParticleFilterPosterior:
-    """Run a kernel whose records have the shapes of `record`."""
-    summary = (
-        None if summary_fn is None else stage("summary_fn", summary_fn, record, check=as_arrays)
-    )
-    length = len(emissions)
+    """Filter a whole series."""
+
+    def run_on(emissions: Array, inputs: Array) -> ParticleFilterPosterior:
+        kernel, record = plan(row_spec(emissions), row_spec(inputs))
+        summary = stage_summary(summary_fn, record)
+        require_room(record, summary, len(emissions), store_history)
+        return _whole(
+            keys.as_key(key), kernel, summary, emissions, inputs, store_history=bool(store_history)
+        )
+
+    series = as_series("emissions", emissions)
+    posterior = with_series(run_on, series, as_inputs(inputs, len(series)))
+    if is_plain_call():
+        check(posterior.log_evidence_increments, series)
+    return posterior
+
+
+def stage_summary(summary_fn: SummaryFn | None, record: ParticleFilterRecord) -> Callback | None:
+    return None if summary_fn is None else stage("summary_fn", summary_fn, record, check=as_arrays)
+
+
+def require_room(
+    record: ParticleFilterRecord, summary: Callback | None, length: int, store_history: bool
+) -> None:
     require_memory(
-        num_bytes(record) * (3 + length * bool(store_history))
+        num_bytes(record) * (4 + length * bool(store_history))
         + length * num_bytes(summary and summary.output),
         f"Filtering {length:,} steps with {record.log_weights.shape[0]:,} particles",
         "Use fewer particles, or store_history=False with a summary_fn.",
     )
-    posterior = _scan(
-        keys.as_key(key), kernel, summary, emissions, inputs, store_history=bool(store_history)
-    )
-    if is_plain_call():
-        increments = posterior.log_evidence_increments
-        if (step := likelihood.first_invalid_step(increments)) is not None:
-            raise DensityError(
-                f"A log density was NaN or +inf at step {step}, where the emission is "
-                f"{emissions[step].tolist()}. It must be finite, or -inf for zero probability, for "
-                "every particle. A row that is only partly NaN is the callback's to handle."
-            )
-        likelihood.warn_of_collapse(increments, "every particle has zero weight")
-    return posterior
 
 
-def _observations(emissions: Array, inputs: Array) -> Observation:
-    times = jnp.arange(len(emissions), dtype=jnp.int32)
-    is_missing = jnp.isnan(emissions).reshape(len(emissions), -1).all(axis=1)
+def check(increments: Array, emissions: Array, start: int = 0) -> None:
+    """Report a bad density or a collapse in rows that begin at time `start`."""
+    if (row := likelihood.first_invalid_step(increments)) is not None:
+        raise DensityError(
+            f"A log density was NaN or +inf at step {start + row}, where the emission is "
+            f"{emissions[row].tolist()}. It must be finite, or -inf for zero probability, for "
+            "every particle. A row that is only partly NaN is the callback's to handle."
+        )
+    likelihood.warn_of_collapse(increments, "every particle has zero weight", start)
+
+
+def observe(
+    emissions: Array, inputs: Array, start: Array = 0, last_seen: Array = None
+) -> Observation:
+    """The rows from time `start` on, with their gaps marked."""
+    known = emissions if last_seen is None else jnp.concatenate([last_seen[None], emissions])
+    rows, length = jnp.arange(len(known), dtype=jnp.int32), len(emissions)
+    is_missing = jnp.isnan(known).reshape(len(known), -1).all(axis=1)
     first_seen = jnp.argmin(is_missing).astype(jnp.int32)
-    nearby = emissions[lax.cummax(jnp.where(is_missing, first_seen, times))]
+    nearby = known[lax.cummax(jnp.where(is_missing, first_seen, rows))[-length:]]
     stand_in = jnp.where(is_missing.all(), jnp.zeros_like(nearby), nearby)
-    return Observation(times, emissions, inputs, stand_in, is_missing)
+    return Observation(start + rows[:length], emissions, inputs, stand_in, is_missing[-length:])
+
+
+def row_of(tree: PyTree, row: Array) -> PyTree:
+    return jax.tree.map(
+        lambda rows: lax.dynamic_index_in_dim(rows, row, 0, False, allow_negative_indices=False),
+        tree,
+    )
+
+
+def begin(kernel: Kernel, words: Array, observations: Observation) -> Progress:
+    """Filter the first row as time zero."""
+    return _progress(*kernel.start(words, row_of(observations, 0)))
+
+
+def fold(
+    kernel: Kernel,
+    words_for: Callable[[Array], Array],
+    observations: Observation,
+    rows: tuple[Array, Array],
+    keep: Callable[[PyTree, Array, Progress], PyTree],
+    start: tuple[Progress, PyTree],
+) -> tuple[Progress, PyTree]:
+    """Filter a range of rows, passing what is kept through `keep(kept, row, progress)`."""
+
+    def step(row: Array, held: tuple[Progress, PyTree]) -> tuple[Progress, PyTree]:
+        progress = _progress(*kernel.advance(words_for(row), row_of(observations, row), held[0]))
+        return progress, keep(held[1], row, progress)
+
+    return lax.fori_loop(*rows, step, start)
 
 
 def _progress(private: PyTree, record: ParticleFilterRecord) -> Progress:
@@ -127,7 +196,7 @@ def _progress(private: PyTree, record: ParticleFilterRecord) -> Progress:
 
 
 @compiled("store_history")
-def _scan(
+def _whole(
     key: Array,
     kernel: Kernel,
     summary: Callback | None,
@@ -136,34 +205,67 @@ def _scan(
     *,
     store_history: bool,
 ) -> ParticleFilterPosterior:
-    observations = _observations(emissions, inputs)
+    observations = observe(emissions, inputs)
     words = jax.vmap(keys.derive, (None, 0))(keys.root(key), observations.time)
+    first, rows = begin(kernel, words[0], observations), (1, len(emissions))
+    return _recorded(kernel, summary, words, observations, first, rows, store_history)[1]
 
+
+@compiled("store_history")
+def resume(
+    carry: Carry,
+    start: Array,
+    length: Array,
+    kernel: Kernel,
+    summary: Callback | None,
+    emissions: Array,
+    inputs: Array,
+    *,
+    store_history: bool,
+) -> tuple[Carry, ParticleFilterPosterior]:
+    """Filter `length` rows from time `start`. Any further rows are padding, here and in results."""
+    observations = observe(emissions, inputs, start, carry.last_seen)
+    words = jax.vmap(keys.derive, (None, 0))(carry.words, observations.time)
+    first = lax.cond(
+        start == 0, lambda: begin(kernel, words[0], observations), lambda: carry.progress
+    )
+    rows = (start == 0).astype(length.dtype), length
+    last, posterior = _recorded(kernel, summary, words, observations, first, rows, store_history)
+    is_unseen = observations.is_missing.all()
+    last_seen = jnp.where(is_unseen, carry.last_seen, observations.stand_in[length - 1])
+    return Carry(carry.words, last, last_seen), posterior
+
+
+def _recorded(
+    kernel: Kernel,
+    summary: Callback | None,
+    words: Array,
+    observations: Observation,
+    first: Progress,
+    rows: tuple[Array, Array],
+    store_history: bool,
+) -> tuple[Progress, ParticleFilterPosterior]:
     def kept(progress: Progress) -> PyTree:
         record = progress.record
         increment = record.log_evidence_increment
         ess = jnp.where(increment == -jnp.inf, 0, progress.ess)
         return record[:3] if store_history else None, ess, increment, summary and summary(record)
 
-    def step(carry: tuple[Progress, PyTree], now: Observation) -> tuple[Any, None]:
-        progress = _progress(*kernel.advance(words[now.time], now, carry[0]))
+    def keep(history: PyTree, row: Array, progress: Progress) -> PyTree:
+        def write(rows: Array, new: Array) -> Array:
+            return lax.dynamic_update_index_in_dim(rows, new, row, 0, allow_negative_indices=False)
 
-        def write(rows: Array, row: Array) -> Array:
-            return lax.dynamic_update_index_in_dim(
-                rows, row, now.time, 0, allow_negative_indices=False
-            )
+        return jax.tree.map(write, history, kept(progress))
 
-        return (progress, jax.tree.map(write, carry[1], kept(progress))), None
-
-    first = jax.tree.map(lambda rows: rows[0], observations)
-    progress = _progress(*kernel.start(words[0], first))
     # Writing into whole histories saves the copy that joining time zero to the rest would make.
-    history = jax.tree.map(lambda row: lax.broadcast(row, (len(emissions),)), kept(progress))
-    later = jax.tree.map(lambda rows: rows[1:], observations)
-    (progress, (clouds, ess, increments, summaries)), _ = lax.scan(step, (progress, history), later)
-    particles, log_weights, ancestors = clouds or jax.tree.map(
-        lambda a: a[None], progress.record[:3]
+    history = jax.tree.map(lambda row: lax.broadcast(row, (len(words),)), kept(first))
+    last, (clouds, ess, increments, summaries) = fold(
+        kernel, lambda row: row_of(words, row), observations, rows, keep, (first, history)
     )
-    return ParticleFilterPosterior(
-        increments.sum(), particles, log_weights, ancestors, ess, increments, summaries
+    particles, log_weights, ancestors = clouds or jax.tree.map(lambda a: a[None], last.record[:3])
+    total = likelihood.total(
+        jnp.where(jnp.arange(len(words), dtype=jnp.int32) < rows[1], increments, 0)
+    )
+    return last, ParticleFilterPosterior(
+        total, particles, log_weights, ancestors, ess, increments, summaries, kernel.variance(last)
     )

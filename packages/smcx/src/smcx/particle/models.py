@@ -1,6 +1,7 @@
 """The models of the built-in filters: per-particle callbacks, mapped over the cloud."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +10,38 @@ from jax import lax
 from sequince.covariance import cholesky, weighted_moments
 from smcx import keys
 from smcx.data import Array
+from smcx.particle import gradients
 from smcx.particle.loop import Observation, ParticleFilterRecord
 from smcx.staging import Callback, PyTree
 
+_USE_DENSITY = (
+    "Use guided_filter, which differentiates log_transition_fn instead: the transition can serve "
+    "as its proposal."
+)
 
-def _sample(sampler: Callback, words: Array, clouds: tuple[PyTree, ...], *shared: Array) -> PyTree:
+
+def sample_each(
+    sampler: Callback, words: Array, clouds: tuple[PyTree, ...], *shared: Array
+) -> PyTree:
+    """Call a sampler on each particle of the clouds, with a key of its own."""
     each = keys.for_particles(words, len(jax.tree.leaves(clouds)[0]))
-    return jax.vmap(lambda words, *states: sampler(words, *states, *shared))(each, *clouds)
+    sample = partial(gradients.sample, "transition_sampler", _USE_DENSITY, sampler)
+    return jax.vmap(lambda words, *states: sample(words, *states, *shared))(each, *clouds)
 
 
-def _score(density: Callback, emission: Array, clouds: tuple[PyTree, ...], input_t: Array) -> Array:
+def score_each(
+    density: Callback, emission: Array, clouds: tuple[PyTree, ...], input_t: Array
+) -> Array:
     return jax.vmap(lambda *states: density(emission, *states, input_t))(*clouds)
+
+
+def _same(tree: PyTree) -> PyTree:
+    return tree
+
+
+def _draw_cloud(sampler: Callback, words: Array, *given: Array) -> PyTree:
+    remedy = "Start one step earlier, from a fixed distribution and a missing emission."
+    return gradients.sample("initial_sampler", remedy, sampler, words, *given)
 
 
 class Bootstrap(NamedTuple):
@@ -31,20 +53,20 @@ class Bootstrap(NamedTuple):
     log_auxiliary: Callback | None
 
     def initial(self, words: Array, now: Observation) -> PyTree:
-        return self.initial_sampler(words, now.input)
+        return _draw_cloud(self.initial_sampler, words, now.input)
 
     def look_ahead(self, now: Observation, previous: ParticleFilterRecord) -> Array:
         if self.log_auxiliary is None:
             return None
-        return _score(self.log_auxiliary, now.stand_in, (previous.particles,), now.input)
+        return score_each(self.log_auxiliary, now.stand_in, (previous.particles,), now.input)
 
     def move(
         self, words: Array, now: Observation, parents: PyTree, previous: ParticleFilterRecord
     ) -> tuple[PyTree, Array]:
-        return _sample(self.transition_sampler, words, (parents,), now.input), None
+        return sample_each(self.transition_sampler, words, (parents,), now.input), None
 
     def log_likelihood(self, now: Observation, particles: PyTree) -> Array:
-        return _score(self.log_observation, now.stand_in, (particles,), now.input)
+        return score_each(self.log_observation, now.stand_in, (particles,), now.input)
 
 
 class Guided(NamedTuple):
@@ -57,7 +79,7 @@ class Guided(NamedTuple):
     log_transition: Callback
 
     def initial(self, words: Array, now: Observation) -> PyTree:
-        return self.initial_sampler(words, now.input)
+        return _draw_cloud(self.initial_sampler, words, now.input)
 
     def look_ahead(self, now: Observation, previous: ParticleFilterRecord) -> Array:
         return None
@@ -74,13 +96,15 @@ class Guided(NamedTuple):
         # nearby emission instead, which the weights correct for like any other proposal.
         is_usable = lax.cond(now.is_missing, takes_gaps, lambda: True)
         aim = jnp.where(is_usable, now.emission, now.stand_in)
-        particles = _sample(self.proposal_sampler, words, (parents,), aim, now.input)
-        forward = _score(self.log_transition, None, (particles, parents), now.input)
-        proposed = _score(self.log_proposal, aim, (particles, parents), now.input)
-        return particles, forward - proposed.astype(forward.dtype)
+        # With a discrete choice, the draws are held fixed and the model's densities differentiated.
+        hold: Any = lax.stop_gradient if gradients.makes_choices(self.proposal_sampler) else _same
+        particles = sample_each(*hold((self.proposal_sampler, words, (parents,), aim, now.input)))
+        forward = score_each(self.log_transition, None, (particles, parents), now.input)
+        proposed = score_each(self.log_proposal, aim, (particles, parents), now.input)
+        return particles, forward - hold(proposed).astype(forward.dtype)
 
     def log_likelihood(self, now: Observation, particles: PyTree) -> Array:
-        return _score(self.log_observation, now.stand_in, (particles,), now.input)
+        return score_each(self.log_observation, now.stand_in, (particles,), now.input)
 
 
 class StateAndParams(NamedTuple):
@@ -102,9 +126,8 @@ class LiuWest(NamedTuple):
 
     def initial(self, words: Array, now: Observation) -> PyTree:
         params = self.param_sampler(keys.branch(words, 2))
-        return StateAndParams(
-            self.initial_sampler(keys.branch(words, 3), params, now.input), params
-        )
+        state = _draw_cloud(self.initial_sampler, keys.branch(words, 3), params, now.input)
+        return StateAndParams(state, params)
 
     def _kernel(self, params: Array, previous: ParticleFilterRecord) -> tuple[Array, Array]:
         """The centres of the kernels at `params`, and the covariance of the previous cloud."""
@@ -118,7 +141,7 @@ class LiuWest(NamedTuple):
     def look_ahead(self, now: Observation, previous: ParticleFilterRecord) -> Array:
         state, params = previous.particles
         centres, _ = self._kernel(params, previous)
-        return _score(self.log_auxiliary, now.stand_in, (state, centres), now.input)
+        return score_each(self.log_auxiliary, now.stand_in, (state, centres), now.input)
 
     def move(
         self, words: Array, now: Observation, parents: PyTree, previous: ParticleFilterRecord
@@ -127,8 +150,8 @@ class LiuWest(NamedTuple):
         noise = jax.random.normal(keys.wrap(keys.branch(words, 2)), centres.shape, centres.dtype)
         params = centres + jnp.sqrt(1 - self.shrinkage**2) * (noise @ cholesky(covariance).T)
         clouds = parents.state, params
-        state = _sample(self.transition_sampler, keys.branch(words, 3), clouds, now.input)
+        state = sample_each(self.transition_sampler, keys.branch(words, 3), clouds, now.input)
         return StateAndParams(state, params), None
 
     def log_likelihood(self, now: Observation, particles: PyTree) -> Array:
-        return _score(self.log_observation, now.stand_in, particles, now.input)
+        return score_each(self.log_observation, now.stand_in, particles, now.input)

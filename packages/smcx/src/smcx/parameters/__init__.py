@@ -1,0 +1,1 @@
+"""Posteriors of fixed parameters, from particle estimates of the likelihood."""

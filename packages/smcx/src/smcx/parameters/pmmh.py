@@ -1,0 +1,135 @@
+"""Particle marginal Metropolis-Hastings."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from sequince.arguments import require_count, require_memory
+from sequince.errors import ArgumentError, CollapseError, ReliabilityWarning
+from sequince.progress import progress_bar
+from smcx import keys
+from smcx.data import Array, ArrayLike, as_array
+from smcx.display import brief
+from smcx.parameters.bank import FEWEST_PARTICLES, TOLERABLE_VARIANCE, Bank, require_plain_call
+from smcx.parameters.posteriors import PMMHPosterior
+from smcx.parameters.warm_up import warm_up
+from smcx.particle.feynman_kac import Criterion
+from smcx.particle.filters import bootstrap_filter
+from smcx.resampling import ResamplingFn, systematic
+from smcx.staging import PyTree, num_bytes
+
+_FEWEST_EFFECTIVE = 100
+
+
+def pmmh(
+    key: jax.Array,
+    model_fn: Callable[[PyTree], tuple[Callable[..., Any], ...]],
+    log_prior_fn: Callable[[PyTree], Any],
+    initial_params: PyTree,
+    emissions: ArrayLike,
+    num_samples: int = 1000,
+    *,
+    num_chains: int = 4,
+    num_warmup: int | None = None,
+    num_particles: int | None = None,
+    inputs: ArrayLike = None,
+    filter_fn: Callable[..., Any] = bootstrap_filter,
+    resampling_fn: ResamplingFn | str = systematic,
+    resampling_threshold: float | Criterion = 0.5,
+    progress: bool = True,
+) -> PMMHPosterior:
+    """Sample the posterior of a PyTree of real parameters, with `num_samples` in each chain.
+
+    `model_fn(params)` returns the callbacks of `filter_fn`, in order. `log_prior_fn(params)` is
+    -inf wherever the model is not defined. The chains start at `initial_params`, and tune their
+    proposals and, unless it is given, `num_particles` during `num_warmup` steps that are not kept.
+    """
+    require_plain_call("pmmh")
+    length = require_count("num_samples", num_samples)
+    count = require_count("num_chains", num_chains)
+    example = _as_params(initial_params)
+    start = np.tile(np.asarray(ravel_pytree(example)[0], float), (count, 1))
+    if num_warmup is None:
+        num_warmup = (1200 + 200 * start.shape[1]) // min(count, 4)
+    num_warmup = require_count("num_warmup", num_warmup, minimum=32)
+    bank = Bank(
+        *(keys.as_key(key), model_fn, log_prior_fn, example, (emissions, inputs), filter_fn),
+        (resampling_fn, resampling_threshold),
+    )
+    bank.resize(count, FEWEST_PARTICLES if num_particles is None else num_particles)
+    first = bank.run(start, bank.length)
+    if first.log_prior[0] == -np.inf:
+        raise ArgumentError(f"log_prior_fn is -inf at initial_params = {brief(example)}.")
+    # Python's own objects take most of the room for each step.
+    size = 3 * (start.nbytes + num_bytes(bank.draw_states(first))) + 1000
+    require_memory(length * size, f"Keeping {length:,} samples of each chain", "Ask for fewer.")
+
+    with progress_bar(progress, unit="steps", total=num_warmup + length) as bar:
+        chains, fit, mixture = warm_up(bank, start, num_warmup, resize=not num_particles, bar=bar)
+        if (chains.log_likelihood() == -np.inf).any():
+            raise CollapseError(
+                "A chain found no parameters at which the filter kept any weight. Start nearer to "
+                "the data, or use more particles or a guided filter."
+            )
+        variance, draws = bank.noise(chains.positions, bank.length), []
+        for _ in range(length):
+            chains, moved = mixture.move(bank, chains, [fit], bank.length)
+            draws.append(
+                (chains.positions, chains.log_likelihood(), bank.draw_states(chains), moved)
+            )
+            bar.update()
+    positions, logliks, states, moved = jax.tree.map(lambda *rows: np.stack(rows, 1), *draws)
+    sizes = _effective_sizes(positions)
+    _warn(sizes.min(), variance, bank.num_particles)
+    return PMMHPosterior(
+        params=bank.params(positions),
+        log_likelihoods=jnp.asarray(logliks),
+        final_states=jax.tree.map(jnp.asarray, states),
+        ess=bank.params(sizes),
+        acceptance_rates=jnp.asarray(moved.mean(axis=1)),
+        num_particles=bank.num_particles,
+        loglik_variance=variance,
+    )
+
+
+def _as_params(params: PyTree) -> PyTree:
+    def convert(leaf: ArrayLike) -> Array:
+        return jnp.asarray(as_array("Each leaf of initial_params", leaf), float)
+
+    params = jax.tree.map(convert, params)
+    flat = ravel_pytree(params)[0]
+    if flat.size == 0 or not np.isfinite(flat).all():
+        raise ArgumentError(f"initial_params must hold finite numbers; got {brief(params)}.")
+    return params
+
+
+def _effective_sizes(positions: Array) -> Array:
+    """For (chain, step, parameter), by Geyer's sum. Chains that stay apart lower it."""
+    count, length, _ = positions.shape
+    spectra = np.fft.rfft(positions - positions.mean(axis=(0, 1)), 2 * length, axis=1)
+    lags = np.fft.irfft((np.abs(spectra) ** 2).sum(axis=0), axis=0)[: length + length % 2]
+    pairs = np.minimum.accumulate(lags[::2] + lags[1::2]).clip(min=0)
+    has_moved = np.ptp(positions, axis=(0, 1)) > 0
+    times = np.divide(2 * pairs.sum(axis=0), lags[0], where=has_moved, out=lags[0] + np.inf) - 1
+    return count * length / times.clip(min=1)
+
+
+def _warn(ess: float, variance: float, num_particles: int) -> None:
+    problems = []
+    if variance > TOLERABLE_VARIANCE:
+        problems.append(
+            f"The log likelihood has a variance of {variance:.3g} with {num_particles:,} "
+            "particles, so the chains may stick. Raise num_particles, or use a guided filter."
+        )
+    if ess < _FEWEST_EFFECTIVE:
+        problems.append(
+            f"One parameter has only {ess:.0f} effective samples. Raise num_samples and "
+            "num_warmup, or use smc2 if the posterior may have several modes."
+        )
+    if problems:
+        warnings.warn(" ".join(problems), ReliabilityWarning, stacklevel=3)

@@ -1,0 +1,104 @@
+"""What `pmmh` and `smc2` return."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sequince import Samples, export
+from smcx import exporting
+from smcx.data import Array
+from smcx.display import summarized
+from smcx.staging import PyTree
+
+
+@summarized
+class PMMHPosterior(NamedTuple):
+    """Markov chains over the parameters. Warm-up is not among them."""
+
+    params: PyTree
+    """Leaves of shape (num_chains, num_samples, ...)."""
+    log_likelihoods: Array
+    """The estimate that each sample was accepted with."""
+    final_states: PyTree
+    """For each sample, a draw of the state at the last emission."""
+    ess: PyTree
+    """Each parameter's effective sample size, over all the chains."""
+    acceptance_rates: Array
+    num_particles: int
+    loglik_variance: float
+    """The variance of one filter's log likelihood, at typical parameters."""
+
+    @property
+    def particles(self) -> PyTree:
+        """The chains end to end, for the weighted summaries."""
+        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), self.params)
+
+    @property
+    def log_weights(self) -> Array:
+        size = self.log_likelihoods.size
+        return jnp.full(size, -math.log(size), self.log_likelihoods.dtype)
+
+    def as_samples(self) -> Samples:
+        """The chains, as the core's exports and plots read them."""
+        values, names = exporting.columns(self.params, 2)
+        statistics = {"log_likelihood": np.asarray(self.log_likelihoods).T}
+        return Samples(values.swapaxes(0, 1), names, statistics=statistics)
+
+    def table(self) -> str:
+        """The mean, standard deviation, quantiles and ESS of each parameter, as text."""
+        return self.as_samples().table(ESS=[f"{n:.0f}" for n in exporting.columns(self.ess, 0)[0]])
+
+    def to_arviz(self, **options: Any) -> Any:
+        """See `sequince.export.to_arviz`."""
+        return export.to_arviz(self, **options)
+
+    def to_anesthetic(self, **options: Any) -> Any:
+        """See `sequince.export.to_anesthetic`."""
+        return export.to_anesthetic(self, **options)
+
+
+@summarized
+class SMC2Posterior(NamedTuple):
+    """Weighted parameters given all the emissions, and the evidence."""
+
+    params: PyTree
+    """Leaves of shape (num_samples, ...)."""
+    log_weights: Array
+    marginal_loglik: Array
+    """The log evidence, with states and parameters both integrated out."""
+    marginal_loglik_variance: Array
+    """Its Monte Carlo variance, estimated from this run alone."""
+    log_evidence_increments: Array
+    final_states: PyTree
+    """For each sample, a draw of the state at the last emission."""
+    ess: Array
+    """The parameters' least ESS at each time, before any resampling."""
+    acceptance_rates: Array
+    """One for each resampling."""
+    num_particles: int
+    loglik_variance: float
+    """The variance of one filter's log likelihood, at typical parameters."""
+
+    @property
+    def particles(self) -> PyTree:
+        """`params`, for the weighted summaries."""
+        return self.params
+
+    def as_samples(self) -> Samples:
+        """The weighted parameters and the evidence, as the core's exports and plots read them."""
+        return exporting.weighted_samples(self)
+
+    def table(self) -> str:
+        """The mean, standard deviation and quantiles of each parameter, as text."""
+        return self.as_samples().table()
+
+    def to_arviz(self, **options: Any) -> Any:
+        """See `sequince.export.to_arviz`."""
+        return export.to_arviz(self, **options)
+
+    def to_anesthetic(self, **options: Any) -> Any:
+        """See `sequince.export.to_anesthetic`."""
+        return export.to_anesthetic(self, **options)

@@ -1,0 +1,88 @@
+"""Whether a particle filter's run can be trusted."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from smcx.data import Array
+from smcx.particle.filters import LiuWestPosterior
+from smcx.particle.loop import ParticleFilterPosterior
+from smcx.particle.smoothing import require_run, trace_back
+
+_FEWEST_EFFECTIVE = 20
+_LARGEST_ERROR = 1.5
+
+
+class ParticleDiagnosis(NamedTuple):
+    """A run's weak points. It prints as a few lines."""
+
+    num_particles: int
+    marginal_loglik: float
+    marginal_loglik_error: float | None
+    """The Monte Carlo standard error, which a custom kernel lacks."""
+    median_ess: float
+    min_ess: float
+    min_ess_step: int
+    collapse_step: int
+    num_ancestors: Array
+    """For each time, how many particles have descendants at the end. It needs history."""
+
+    @property
+    def warnings(self) -> list[str]:
+        """What is wrong with the filter's estimates, and what to do about it."""
+        if np.isnan(self.marginal_loglik):
+            return ["A log density was NaN or +inf. A call outside jit names the step."]
+        if self.collapse_step >= 0:
+            return [
+                f"Every weight was zero at step {self.collapse_step}. Check that emission, or use "
+                "a guided filter or more particles."
+            ]
+        found = []
+        if self.min_ess < _FEWEST_EFFECTIVE:
+            found.append(
+                f"The ESS fell to {self.min_ess:.1f} at step {self.min_ess_step}, so estimates "
+                "there are rough and the error bar may be too small. Look for an outlier, or use "
+                "a guided filter or more particles."
+            )
+        if (error := self.marginal_loglik_error or 0) > _LARGEST_ERROR:
+            found.append(
+                f"The log likelihood is noisy, and low by about {error**2 / 2:.2g}. Some "
+                f"{self.num_particles * error**2:,.0f} particles would bring its error to 1."
+            )
+        return found
+
+    def __repr__(self) -> str:
+        error = self.marginal_loglik_error
+        lines = [
+            f"log likelihood  {self.marginal_loglik:.2f}" + (f" ± {error:.2g}" if error else ""),
+            f"ESS             median {self.median_ess:,.0f} of {self.num_particles:,}; "
+            f"least {self.min_ess:,.1f}, at step {self.min_ess_step}",
+        ]
+        if self.num_ancestors is not None:
+            lines.append(f"ancestors       {self.num_ancestors[0]:,} at step 0")
+            if few := np.count_nonzero(self.num_ancestors < _FEWEST_EFFECTIVE):
+                lines[-1] += (
+                    f"; under {_FEWEST_EFFECTIVE} up to step {few - 1}, so smooth with "
+                    "backward_smoother"
+                )
+        return "\n".join([*lines, *(f"Warning: {text}" for text in self.warnings)])
+
+
+def diagnose(posterior: ParticleFilterPosterior | LiuWestPosterior) -> ParticleDiagnosis:
+    """Summarise a run's noise, ESS, collapse and path degeneracy. Call it outside `jit`."""
+    require_run(posterior, with_history=False)
+    ess, variance = np.asarray(posterior.ess), posterior.marginal_loglik_variance
+    num_ancestors = None
+    if len(posterior.ancestors) == len(ess):
+        paths = np.asarray(trace_back(posterior.ancestors))
+        num_ancestors = np.array([np.count_nonzero(np.bincount(row)) for row in paths])
+    return ParticleDiagnosis(
+        num_particles=posterior.ancestors.shape[1],
+        marginal_loglik=float(posterior.marginal_loglik),
+        marginal_loglik_error=None if variance is None else float(variance) ** 0.5,
+        median_ess=float(np.median(ess)),
+        min_ess=float(ess.min()),
+        min_ess_step=int(ess.argmin()),
+        collapse_step=int(posterior.collapse_step),
+        num_ancestors=num_ancestors,
+    )

@@ -1,0 +1,123 @@
+"""Running particles on past the last emission."""
+
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sequince import resamplers
+from sequince.arguments import require_between, require_count, require_memory
+from smcx import keys
+from smcx.data import Array, ArrayLike, as_inputs, with_series
+from smcx.display import summarized
+from smcx.parameters.posteriors import PMMHPosterior, SMC2Posterior
+from smcx.particle.feynman_kac import take
+from smcx.particle.filters import LiuWestPosterior
+from smcx.particle.models import sample_each
+from smcx.particle.plans import Sampler, Shapes
+from smcx.particle.smoothing import require_run
+from smcx.staging import Callback, PyTree, compiled, num_bytes, row_spec
+from smcx.summaries import weighted_quantile
+
+
+@summarized
+class ParticleForecast(NamedTuple):
+    """Equally likely futures. The first axis is the horizon, from one step ahead."""
+
+    state_means: PyTree
+    observation_means: PyTree
+    states: PyTree
+    """Leaves of shape (num_steps, num_paths, ...). Column j is one path."""
+    observations: PyTree
+
+    def state_interval(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
+        """The lower and upper ends of a central interval for each coordinate of the state."""
+        return _interval(self.states, level)
+
+    def observation_interval(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
+        """The lower and upper ends of a central interval for each coordinate of the emission."""
+        return _interval(self.observations, level)
+
+
+def particle_forecast(
+    key: jax.Array,
+    posterior: Any,
+    transition_sampler: Sampler,
+    emission_sampler: Sampler,
+    num_steps: int,
+    *,
+    inputs: ArrayLike = None,
+    num_paths: int | None = None,
+) -> ParticleForecast:
+    """Draw the next `num_steps` states and emissions, by default once for each particle.
+
+    The callbacks are those of `simulate`, and `inputs` has a row for each future time. If
+    `posterior` comes from `liu_west_filter`, `pmmh` or `smc2`, they take `params` after the state,
+    and the forecast includes the parameters' uncertainty.
+    """
+    length = require_count("num_steps", num_steps)
+    clouds, log_weights = _last_cloud(posterior)
+    count = len(log_weights) if num_paths is None else require_count("num_paths", num_paths)
+
+    def run(inputs: Array) -> ParticleForecast:
+        particle, input_t = row_spec(clouds), row_spec(inputs)
+        move = Shapes(count, None, input_t).mover(
+            "transition_sampler", transition_sampler, *particle
+        )
+        emit = keys.stage_sampler("emission_sampler", emission_sampler, *particle, input_t)
+        size = length * count * num_bytes((move.output, emit.output))
+        require_memory(size, f"Drawing {count:,} paths of {length:,} steps", "Ask for fewer.")
+        given = keys.as_key(key), move, emit, clouds, log_weights, inputs
+        return _forecast(*given, count=count, length=length)
+
+    return with_series(run, as_inputs(inputs, length))
+
+
+def _last_cloud(posterior: Any) -> tuple[tuple[PyTree, ...], Array]:
+    """The last states and any parameters beside them, and their log weights."""
+    if isinstance(posterior, PMMHPosterior | SMC2Posterior):
+        axes = 2 if isinstance(posterior, PMMHPosterior) else 1
+        states = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, axes), posterior.final_states)
+        return (states, posterior.particles), posterior.log_weights
+    require_run(posterior, with_history=False)
+    learned = (posterior.filtered_params,) if isinstance(posterior, LiuWestPosterior) else ()
+    history = (posterior.filtered_particles, *learned), posterior.filtered_log_weights
+    return jax.tree.map(lambda rows: rows[-1], history)
+
+
+@compiled("count", "length")
+def _forecast(
+    key: Array,
+    move: Callback,
+    emit: Callback,
+    clouds: tuple[PyTree, ...],
+    log_weights: Array,
+    inputs: Array,
+    *,
+    count: int,
+    length: int,
+) -> ParticleForecast:
+    root = keys.root(key)
+    chosen, _ = resamplers.systematic(keys.wrap(keys.derive(root, 0)), jnp.exp(log_weights), count)
+    first, *params = take(clouds, chosen)
+
+    def step(states: PyTree, entry: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
+        words, input_t = keys.derive(root, entry[0]), entry[1]
+        states = sample_each(move, keys.branch(words, 0), (states, *params), input_t)
+        emissions = sample_each(emit, keys.branch(words, 1), (states, *params), input_t)
+        return states, (states, emissions)
+
+    paths = lax.scan(step, first, (jnp.arange(1, length + 1, dtype=jnp.int32), inputs))[1]
+    # A filter that failed under jit has NaN weights, and must not yield a plausible forecast.
+    fault = jnp.where(jnp.isnan(log_weights).any(), jnp.nan, 0.0)
+    paths = jax.tree.map(lambda leaf: leaf + fault if leaf.dtype.kind == "f" else leaf, paths)
+    return ParticleForecast(*jax.tree.map(lambda leaf: leaf.mean(axis=1), paths), *paths)
+
+
+def _interval(paths: PyTree, level: float) -> tuple[PyTree, PyTree]:
+    tail = (1 - require_between("level", level, 0, 1)) / 2
+    equal = jnp.zeros(jax.tree.leaves(paths)[0].shape[:2])
+    ends = weighted_quantile(SimpleNamespace(log_weights=equal), [tail, 1 - tail], paths)
+    return jax.tree.map(lambda both: both[:, 0], ends), jax.tree.map(lambda both: both[:, 1], ends)

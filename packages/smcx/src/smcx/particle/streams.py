@@ -1,0 +1,180 @@
+"""The particle filters, fed as data arrive.
+
+Each function takes the arguments of its filter, without `emissions` and `inputs`, and returns a
+`Stream` that gives the bits of that filter's one pass with the same key.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from sequince.errors import ArgumentError
+from smcx import keys
+from smcx.data import Array, with_series
+from smcx.particle import custom, loop, plans
+from smcx.particle.filters import LiuWestPosterior
+from smcx.particle.loop import Carry, ParticleFilterPosterior, Plan, SummaryFn
+from smcx.particle.plans import LogDensity, Sampler
+from smcx.staging import row_spec
+from smcx.streaming import Stream
+
+
+def bootstrap_stream(
+    key: jax.Array,
+    initial_sampler: Sampler,
+    transition_sampler: Sampler,
+    log_observation_fn: LogDensity,
+    num_particles: int,
+    **options: Any,
+) -> Stream:
+    """`bootstrap_filter`, waiting for its emissions and inputs."""
+    callbacks = initial_sampler, transition_sampler, log_observation_fn
+    return _built_in(plans.bootstrap, key, callbacks, num_particles, **options)
+
+
+def auxiliary_stream(
+    key: jax.Array,
+    initial_sampler: Sampler,
+    transition_sampler: Sampler,
+    log_observation_fn: LogDensity,
+    log_auxiliary_fn: LogDensity,
+    num_particles: int,
+    **options: Any,
+) -> Stream:
+    """`auxiliary_filter`, waiting for its emissions and inputs."""
+    callbacks = initial_sampler, transition_sampler, log_observation_fn, log_auxiliary_fn
+    return _built_in(plans.auxiliary, key, callbacks, num_particles, **options)
+
+
+def guided_stream(
+    key: jax.Array,
+    initial_sampler: Sampler,
+    proposal_sampler: Sampler,
+    log_proposal_fn: LogDensity,
+    log_transition_fn: LogDensity,
+    log_observation_fn: LogDensity,
+    num_particles: int,
+    **options: Any,
+) -> Stream:
+    """`guided_filter`, waiting for its emissions and inputs."""
+    densities = log_proposal_fn, log_transition_fn, log_observation_fn
+    callbacks = initial_sampler, proposal_sampler, *densities
+    return _built_in(plans.guided, key, callbacks, num_particles, **options)
+
+
+def liu_west_stream(
+    key: jax.Array,
+    initial_sampler: Sampler | None,
+    transition_sampler: Sampler,
+    log_observation_fn: LogDensity,
+    log_auxiliary_fn: LogDensity,
+    param_initial_sampler: Sampler,
+    num_particles: int,
+    *,
+    shrinkage: float = 0.95,
+    param_initial_state_sampler: Sampler | None = None,
+    **options: Any,
+) -> Stream:
+    """`liu_west_filter`, waiting for its emissions and inputs."""
+    model = initial_sampler, transition_sampler, log_observation_fn, log_auxiliary_fn
+    callbacks = *model, param_initial_sampler, shrinkage, param_initial_state_sampler
+    return _built_in(plans.liu_west, key, callbacks, num_particles, **options)
+
+
+def particle_stream(
+    key: jax.Array,
+    initialize: Callable[..., Any],
+    step: Callable[..., Any],
+    *,
+    store_history: bool = True,
+    summary_fn: SummaryFn | None = None,
+) -> Stream:
+    """`run_particle_filter`, waiting for its emissions and inputs."""
+    feeder = _Feeder(key, custom.plan(initialize, step), store_history, summary_fn)
+    return Stream("custom particle filter", feeder.start, feeder.advance)
+
+
+def _built_in(
+    model: Callable[..., Any],
+    key: jax.Array,
+    callbacks: tuple[Any, ...],
+    num_particles: int,
+    *,
+    store_history: bool = True,
+    summary_fn: SummaryFn | None = None,
+    **resampling: Any,
+) -> Stream:
+    plan = plans.built_in(model, callbacks, num_particles, **resampling)
+    feeder = _Feeder(key, plan, store_history, summary_fn)
+
+    def advance(*chunk: Any) -> tuple[Carry, Any]:
+        carry, result = feeder.advance(*chunk)
+        return carry, LiuWestPosterior.of(result) if model is plans.liu_west else result
+
+    return Stream(f"{model.__name__} filter", feeder.start, advance)
+
+
+class _Feeder:
+    """Stages a plan on the first data, and runs it on each chunk."""
+
+    def __init__(
+        self, key: jax.Array, plan: Plan, store_history: bool, summary_fn: SummaryFn | None
+    ) -> None:
+        self._key, self._plan, self._summary_fn = keys.as_key(key), plan, summary_fn
+        self._store_history = bool(store_history)
+        # A refused restore stages other shapes, which must not displace those in use.
+        self._staged: dict[Any, tuple[Any, ...]] = {}
+
+    def start(self, emissions: Array, inputs: Array) -> Carry:
+        def stage(*series: Array) -> Carry:
+            rows = row_spec(series)
+            kernel, record = self._plan(*rows)
+            summary = loop.stage_summary(self._summary_fn, record)
+            loop.require_room(record, summary, 1, self._store_history)
+            words, row = keys.root(self._key), rows[0]
+            shapes = jax.eval_shape(lambda: loop.begin(kernel, words, loop.observe(*series)))
+            self._staged[_form(row, series[1])] = rows, kernel, record, summary
+            progress = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+            unseen = np.nan if row.dtype.kind == "f" else 0
+            return Carry(words, progress, np.full(row.shape, unseen, row.dtype))
+
+        return with_series(stage, emissions, inputs)
+
+    def advance(
+        self, carry: Carry, start: int, emissions: Array, inputs: Array
+    ) -> tuple[Carry, ParticleFilterPosterior]:
+        rows, kernel, record, summary = self._staged[_form(carry.last_seen, inputs)]
+        length = len(emissions)
+        # Padding lets chunks of any length share a few executables. With room for only one row,
+        # XLA would lift work out of the loop, and round it differently.
+        capacity = max(1 << (length - 1).bit_length(), 2)
+        loop.require_room(record, summary, capacity, self._store_history)
+        series = jax.tree.map(partial(_padded, capacity), (emissions, inputs), rows)
+        given: Any = carry, np.int32(start), np.int32(length), kernel, summary, *series
+        carry, result = loop.resume(*given, store_history=self._store_history)
+        if length < capacity:
+            result = jax.tree.map(
+                lambda part: jax.device_put(np.asarray(part)[:length]) if part.ndim else part,
+                result,
+            )
+        loop.check(result.log_evidence_increments, emissions, start)
+        return carry, result
+
+
+def _form(emission: Array, inputs: Array) -> Any:
+    return emission.shape, emission.dtype, None if inputs is None else inputs.shape[1:]
+
+
+def _padded(capacity: int, series: Array, row: jax.ShapeDtypeStruct) -> Array:
+    series = np.asarray(series)
+    with np.errstate(invalid="ignore"):
+        cast = series.astype(row.dtype)
+    if row.dtype.kind != "f" and np.any(cast != series):
+        raise ArgumentError(
+            f"This stream's callbacks take {row.dtype} data, with no gaps or fractions; got "
+            f"{series[cast != series][0]}. Feed floats from the start, and index with astype(int)."
+        )
+    return cast[np.minimum(np.arange(capacity), len(cast) - 1)]
