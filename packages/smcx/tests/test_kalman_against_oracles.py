@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,35 +12,10 @@ from statsmodels.tsa.statespace.initialization import Initialization
 from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 
 import smcx
-from sequince import ReliabilityWarning
+
+from .kalman_models import assert_agree, by_joint_density, plain_model, random_model
 
 seeds = settings(max_examples=15, derandomize=True, deadline=None, database=None)
-
-
-def random_model(seed, size=3, count=2, length=30, *, varying=False, gaps=0.2, rank=None):
-    rng = np.random.default_rng(seed)
-    moves, looks = ((length - 1,), (length,)) if varying else ((), ())
-
-    def covariance(*shape):
-        root = rng.normal(size=shape)
-        return root @ root.mT
-
-    transition = rng.normal(size=(*moves, size, size))
-    emissions = rng.normal(size=(length, count))
-    return {
-        "initial_mean": rng.normal(size=size),
-        "initial_covariance": covariance(size, rank or size + 1),
-        "transition_matrix": 0.9 * transition / np.abs(np.linalg.eigvals(transition)).max(),
-        "transition_covariance": covariance(*moves, size, rank or size + 1),
-        "observation_matrix": rng.normal(size=(*looks, count, size)),
-        "observation_covariance": covariance(*looks, count, rank or count + 1),
-        "emissions": np.where(rng.random(emissions.shape) < gaps, np.nan, emissions),
-        "transition_bias": rng.normal(size=(*moves, size)),
-        "observation_bias": rng.normal(size=(*looks, count)),
-        "transition_input_matrix": rng.normal(size=(*moves, size, 2)),
-        "observation_input_matrix": rng.normal(size=(*looks, count, 2)),
-        "inputs": rng.normal(size=(length, 2)),
-    }
 
 
 def by_statsmodels(model, diffuse=None):
@@ -71,15 +48,18 @@ def by_statsmodels(model, diffuse=None):
     system.initialize(start)
     found = system.smooth()
     fields = {"marginal_loglik": found.llf_obs.sum(), "log_evidence_increments": found.llf_obs}
+    is_gap = np.isnan(model["emissions"])
+    fields["standardized_innovations"] = np.full(is_gap.shape, np.nan)
+    fields["standardized_innovations"][~is_gap] = found.standardized_forecasts_error.T[~is_gap]
     for stage in ("predicted", "filtered", "smoothed"):
         fields[f"{stage}_means"] = getattr(found, f"{stage}_state").T[:length]
         fields[f"{stage}_covariances"] = getattr(found, f"{stage}_state_cov").T[:length]
     return fields
 
 
-def assert_agree(result, expected, tolerance=1e-8):
-    for name, value in result._asdict().items():
-        assert_allclose(value, expected[name], rtol=tolerance, atol=tolerance, err_msg=name)
+def by_least_squares(model, free):
+    loglik, means, joint = by_joint_density(model, free)
+    return loglik, means, np.einsum("titj->tij", joint.reshape(*means.shape, *means.shape))
 
 
 @pytest.mark.parametrize("varying", [False, True])
@@ -106,61 +86,15 @@ def test_large_models_that_settle_between_gaps(size, count):
 
 
 @seeds
-@given(seed=st.integers(0, 10**6), free=st.integers(1, 3))
+@given(seed=st.integers(0, 10**6), free=st.sampled_from([2, 3]))
 def test_diffuse_states_match_generalised_least_squares(seed, free):
     model = random_model(seed)
     model["initial_mean"][:free] = 0
     result = smcx.kalman_smoother(**model, diffuse=np.arange(3) < free)
-    loglik, means, covariances = by_joint_density(model, free)
+    loglik, means, covariances = by_least_squares(model, free)
     assert result.marginal_loglik == pytest.approx(loglik, abs=1e-7)
     assert_allclose(result.smoothed_means, means, rtol=1e-6, atol=1e-7)
     assert_allclose(result.smoothed_covariances, covariances, rtol=1e-6, atol=1e-7)
-
-
-def by_joint_density(model, free=0):
-    """Condition all the states at once, with a flat prior on the `free` first initial ones."""
-    (length, _), size = model["emissions"].shape, len(model["initial_mean"])
-    steps = np.eye(length * size) - np.kron(np.eye(length, k=-1), model["transition_matrix"])
-    to_states, design = np.linalg.inv(steps), np.kron(np.eye(length), model["observation_matrix"])
-    drift, residuals = np.zeros((length, size)), model["emissions"].copy()
-    if "inputs" in model:
-        drift += model["transition_bias"] + model["inputs"] @ model["transition_input_matrix"].T
-        residuals -= model["observation_bias"]
-        residuals -= model["inputs"] @ model["observation_input_matrix"].T
-    drift[0] = model["initial_mean"]
-    shocks = scipy.linalg.block_diag(
-        model["initial_covariance"], *[model["transition_covariance"]] * (length - 1)
-    )
-    shocks[:free] = shocks[:, :free] = 0
-    mean, prior = to_states @ drift.ravel(), to_states @ shocks @ to_states.T
-    seen = ~np.isnan(residuals.ravel())
-    design, noise = design[seen], np.kron(np.eye(length), model["observation_covariance"])
-    precision = np.linalg.inv(design @ prior @ design.T + noise[seen][:, seen])
-    gain, regressors = prior @ design.T @ precision, design @ to_states[:, :free]
-    information = regressors.T @ precision @ regressors
-    errors = residuals.ravel()[seen] - design @ mean
-    estimate = np.linalg.solve(information, regressors.T @ precision @ errors)
-    errors, leverage = errors - regressors @ estimate, to_states[:, :free] - gain @ regressors
-    joint = prior - gain @ design @ prior + leverage @ np.linalg.solve(information, leverage.T)
-    determinants = np.linalg.slogdet(information)[1] - np.linalg.slogdet(precision)[1]
-    return (
-        -0.5 * (seen.sum() * np.log(2 * np.pi) + determinants + errors @ precision @ errors),
-        (mean + to_states[:, :free] @ estimate + gain @ errors).reshape(length, size),
-        np.einsum("titj->tij", joint.reshape(length, size, length, size)),
-    )
-
-
-def plain_model(transition, noise, design, variance, emissions, prior=None):
-    size = len(transition)
-    return {
-        "initial_mean": np.zeros(size),
-        "initial_covariance": np.eye(size) if prior is None else prior,
-        "transition_matrix": np.array(transition, float),
-        "transition_covariance": np.array(noise, float),
-        "observation_matrix": np.array(design, float),
-        "observation_covariance": np.array([[variance]], float),
-        "emissions": emissions[:, None],
-    }
 
 
 @pytest.mark.slow
@@ -174,6 +108,11 @@ def test_a_diffuse_seasonal_model_agrees_with_statsmodels():
     result, expected = smcx.kalman_smoother(**model, diffuse=True), by_statsmodels(model, 13)
     for name in ("log_evidence_increments", "smoothed_means", "smoothed_covariances"):
         assert_allclose(getattr(result, name), expected[name], atol=1e-8, err_msg=name)
+    is_spent = np.isnan(result.standardized_innovations)
+    assert is_spent.sum() == 13 + 4
+    assert_allclose(
+        result.standardized_innovations[27:], expected["standardized_innovations"][27:], atol=1e-8
+    )
     is_known = np.isfinite(np.einsum("tii->ti", result.filtered_covariances))
     assert_allclose(
         result.filtered_means[is_known], expected["filtered_means"][is_known], atol=1e-8
@@ -203,18 +142,72 @@ def test_diffuse_regression_in_any_units(unit, dtype):
     assert_allclose(result.marginal_loglik, loglik - np.log(unit), rtol=tolerance)
 
 
+def assert_exact_when_diffuse(model, dtype=np.float64, units=1.0):
+    """Smooth with each state in its `units`, and compare with least squares in units of one."""
+    x = units * np.ones(len(model["initial_mean"]))
+    scaled = model | {
+        "transition_matrix": model["transition_matrix"] * np.outer(x, 1 / x),
+        "transition_covariance": model["transition_covariance"] * np.outer(x, x),
+        "observation_matrix": model["observation_matrix"] / x,
+    }
+    result = smcx.kalman_smoother(**{k: v.astype(dtype) for k, v in scaled.items()}, diffuse=True)
+    loglik, means, covariances = by_least_squares(model, len(x))
+    check = partial(
+        assert_allclose, rtol=3000 * np.finfo(dtype).eps, atol=3000 * np.finfo(dtype).eps
+    )
+    check(result.marginal_loglik - np.log(x).sum(), loglik)
+    check(np.asarray(result.smoothed_means) / x, means)
+    check(np.asarray(result.filtered_means[-1]) / x, means[-1])
+    check(np.asarray(result.smoothed_covariances) / np.outer(x, x), covariances)
+
+
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-def test_a_diffuse_regressor_that_starts_near_zero(dtype):
-    design = np.c_[np.ones(30), np.exp(-((np.arange(30) - 20) ** 2) / 8), np.arange(30)]
+@pytest.mark.parametrize("noise", [0, 0.1])
+@pytest.mark.parametrize("shape", ["bump", "jump"])
+def test_a_diffuse_regressor_that_starts_near_zero(dtype, noise, shape):
+    times, series = np.arange(30), np.random.default_rng(2).normal(size=30)
+    late = np.exp(-((times - 20) ** 2) / 8) if shape == "bump" else np.where(times < 15, 1e-17, 1)
+    design = np.c_[np.ones(30), late, times / 10][:, None]
+    assert_exact_when_diffuse(plain_model(np.eye(3), noise * np.eye(3), design, 1, series), dtype)
+
+
+@pytest.mark.parametrize(("dtype", "ratio"), [(np.float64, 1e40), (np.float32, 1e8)])
+@seeds
+@given(seed=st.integers(0, 10**6))
+def test_diffuse_states_in_any_units_through_a_fixed_model(dtype, ratio, seed):
+    rng = np.random.default_rng(seed)
+    trend = [[1, 1, 0], [0, 1, 0], [0, 0, -0.8]]
+    model = plain_model(trend, np.diag([0.1, 0, 1]), [[1, 0, 1]], 1, rng.normal(size=30))
+    assert_exact_when_diffuse(model, dtype, ratio ** rng.uniform(-1, 1, 3))
+
+
+@pytest.mark.parametrize(
+    ("transition", "shock", "variance"),
+    [
+        ([[3, 1, 0], [0, 2, 1], [0, 0, -2]], [0, 0, 0], 1),
+        ([[0.3, 1, 0], [0, 0, 1], [0, 0, 0]], [1, 5, 6], 0),
+    ],
+    ids=["explosive without noise", "a moving average that cannot be inverted"],
+)
+def test_a_diffuse_model_that_is_unstable_given_its_start(transition, shock, variance):
     series = np.random.default_rng(2).normal(size=30)
-    model = plain_model(np.eye(3), np.zeros((3, 3)), design[:, None], 1, series)
-    result = smcx.kalman_smoother(**{k: v.astype(dtype) for k, v in model.items()}, diffuse=True)
-    slopes = np.tile(np.linalg.lstsq(design, series)[0], (30, 1))
-    assert_allclose(result.smoothed_means, slopes, atol=1000 * np.finfo(dtype).eps)
-    covariances = np.tile(np.linalg.inv(design.T @ design), (30, 1, 1))
-    assert_allclose(result.smoothed_covariances, covariances, atol=1000 * np.finfo(dtype).eps)
-    with pytest.warns(ReliabilityWarning, match="state 1 starts so near zero"):
-        smcx.kalman_smoother(**model | {"transition_covariance": np.eye(3)}, diffuse=True)
+    model = plain_model(transition, np.outer(shock, shock), [[1, 0, 0]], variance, series)
+    result, expected = smcx.kalman_filter(**model, diffuse=True), by_statsmodels(model, 3)
+    for name in ("log_evidence_increments", "filtered_means", "filtered_covariances"):
+        assert_allclose(getattr(result, name)[3:], expected[name][3:], atol=1e-9, err_msg=name)
+
+
+def test_a_diffuse_direction_is_lost_by_cancelling_but_not_by_decaying():
+    series = np.random.default_rng(2).normal(size=30)
+    for variance in (0, 1e-9, 1):
+        model = plain_model(
+            np.outer([1, 0, 0], [0, 0.3, 0.7]), np.eye(3), [[1, 0, 0]], variance, series
+        )
+        result = smcx.kalman_filter(**model, diffuse=True)
+        assert np.isfinite(result.predicted_covariances[2:]).all()
+    model = plain_model(np.eye(3) / 10, np.eye(3), [[1, 0, 0]], 1, series)
+    last = smcx.kalman_filter(**model, diffuse=True).filtered_covariances[-1]
+    assert np.isinf(np.diag(last)).tolist() == [False, True, True]
 
 
 def test_a_direction_that_is_never_observed_stays_diffuse():

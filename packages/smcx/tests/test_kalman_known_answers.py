@@ -176,7 +176,7 @@ def test_bad_arguments_are_named(change, message):
 
 def test_a_negative_variance_is_nan_under_jit():
     run = jax.jit(lambda q: smcx.kalman_smoother(0, 1, 1, [[q]], 1, 1, [1, 2, 3]))
-    assert all(np.isnan(field).all() for field in run(-0.1))
+    assert all(np.isnan(field).all() for field in jax.tree.leaves(run(-0.1)))
     assert run(1.0).marginal_loglik == pytest.approx(-5.231597971)
 
 

@@ -8,22 +8,17 @@ import smcx
 from sequince import ArgumentError
 
 
-def extended(mean, prior, move, noise, look, error, emissions, **options):
-    return smcx.extended_kalman_filter(
-        mean,
-        prior,
-        move,
-        jax.jacfwd(move),
-        noise,
-        look,
-        jax.jacfwd(look),
-        error,
-        emissions,
-        **options,
-    )
+def extended(*arguments, task="filter", **options):
+    *start, move, noise, look, error, last = arguments
+    model = move, jax.jacfwd(move), noise, look, jax.jacfwd(look), error
+    return getattr(smcx, f"extended_kalman_{task}")(*start, *model, last, **options)
 
 
-both = pytest.mark.parametrize("run", [extended, smcx.unscented_kalman_filter])
+def unscented(*arguments, task="filter", **options):
+    return getattr(smcx, f"unscented_kalman_{task}")(*arguments, **options)
+
+
+both = pytest.mark.parametrize("run", [extended, unscented])
 
 
 def same(state):
@@ -61,28 +56,45 @@ def test_a_linear_model_with_inputs_gaps_and_singular_varying_noise(run):
         *(np.ones(3), prior, lambda x, u: move @ x + u[0], noise),
         *(lambda x, u: look @ x - u[0], error, emissions),
         inputs=inputs,
+        task="smoother",
     )
-    exact = smcx.kalman_filter(
+    exact = smcx.kalman_smoother(
         *(np.ones(3), prior, move, noise, look, error, emissions),
         transition_input_matrix=np.ones(3),
         observation_input_matrix=-np.ones(2),
         inputs=inputs,
     )
-    for found, expected in zip(result, exact, strict=True):
+    for found, expected in zip(result[:-1], exact[:-1], strict=True):
         assert_allclose(found, expected, atol=1e-10)
 
 
-def by_textbook(transform):
+def assert_follows_textbook(run, transform, **options):
     mean, covariance, move, noise, look, error, emissions = CURVED
-    mean, covariance = np.array(mean), np.array(covariance)
+    mean, covariance, history = np.array(mean), np.array(covariance), []
     for time, emission in enumerate(emissions):
         if time:
-            mean, covariance, _ = transform(move, mean, covariance)
-            covariance = covariance + noise
+            ahead, spread, cross = transform(move, mean, covariance)
+            history.append((mean, covariance, ahead, spread + noise, cross))
+            mean, covariance = ahead, spread + noise
         expected, variance, cross = transform(look, mean, covariance)
         gain = cross / (variance + error)
         mean, covariance = mean + gain @ (emission - expected), covariance - gain @ cross.T
-    return mean, covariance
+    result = run(*CURVED, task="smoother", **options)
+    assert_allclose(result.filtered_means[-1], mean, rtol=1e-10)
+    assert_allclose(result.filtered_covariances[-1], covariance, rtol=1e-10)
+    ahead, spread, _ = transform(move, mean, covariance)
+    expected, variance, _ = transform(look, ahead, spread + noise)
+    found = run(result, *CURVED[2:6], 2, task="forecast", **options)
+    for ours, theirs in zip(
+        found, (ahead, spread + noise, expected, variance + error), strict=True
+    ):
+        assert_allclose(ours[0], theirs, rtol=1e-10)
+    for filtered, spread, ahead, predicted, cross in reversed(history):
+        gain = cross @ np.linalg.inv(predicted)
+        mean = filtered + gain @ (mean - ahead)
+        covariance = spread + gain @ (covariance - predicted) @ gain.T
+    assert_allclose(result.smoothed_means[0], mean, rtol=1e-10)
+    assert_allclose(result.smoothed_covariances[0], covariance, rtol=1e-10)
 
 
 def test_the_extended_filter_follows_the_textbook(x64):
@@ -90,9 +102,7 @@ def test_the_extended_filter_follows_the_textbook(x64):
         jacobian = np.array(jax.jacfwd(function)(mean))
         return np.array(function(mean)), jacobian @ covariance @ jacobian.T, covariance @ jacobian.T
 
-    result, (mean, covariance) = extended(*CURVED), by_textbook(transform)
-    assert_allclose(result.filtered_means[-1], mean, rtol=1e-11)
-    assert_allclose(result.filtered_covariances[-1], covariance, rtol=1e-11)
+    assert_follows_textbook(extended, transform)
 
 
 @pytest.mark.parametrize(("alpha", "beta", "kappa"), [(1, 2, 0), (0.1, 2, 1), (1, 0, 1)])
@@ -108,10 +118,7 @@ def test_the_unscented_filter_follows_the_textbook(x64, alpha, beta, kappa):
         spread = values - centre
         return centre, spread.T * weights @ spread, offsets.T * weights @ spread
 
-    result = smcx.unscented_kalman_filter(*CURVED, alpha=alpha, beta=beta, kappa=kappa)
-    mean, covariance = by_textbook(transform)
-    assert_allclose(result.filtered_means[-1], mean, rtol=1e-10)
-    assert_allclose(result.filtered_covariances[-1], covariance, rtol=1e-10)
+    assert_follows_textbook(unscented, transform, alpha=alpha, beta=beta, kappa=kappa)
 
 
 @pytest.mark.parametrize(

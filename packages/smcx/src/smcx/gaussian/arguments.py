@@ -5,7 +5,8 @@ that sees NaN then goes back to find the argument at fault.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,20 +21,27 @@ from smcx.staging import is_plain_call
 
 Terms: TypeAlias = dict[str, Array]
 """A filter's array arguments by name. Those that vary in time have an extra leading axis."""
-Posterior = TypeVar("Posterior", bound=Any)
+Fields: TypeAlias = dict[str, Any]
+"""The parts of a result by name."""
+Result = TypeVar("Result")
 
 
-def gather(given: Mapping[str, ArrayLike], emissions: ArrayLike, inputs: ArrayLike) -> Terms:
-    """The arguments in their full shapes and one dtype. Biases and input matrices may be None."""
+def gather(
+    given: Mapping[str, Any],
+    emissions: ArrayLike,
+    inputs: ArrayLike,
+    span: Literal["series", "future", "any", "none"] = "series",
+) -> Terms:
+    """The model's arrays among `given`, and the data, in their full shapes and one dtype.
+
+    Terms that vary in time span the series, or a future with a transition into its first time too,
+    or any length; or none may vary.
+    """
     terms = {"emissions": _as_table("emissions", as_series("emissions", emissions))}
     length, count = terms["emissions"].shape
     if inputs is not None:
         terms["inputs"] = as_inputs(inputs, length)
-    arrays = {
-        name: as_array(name, value)
-        for name, value in given.items()
-        if value is not None or not name.endswith(("bias", "input_matrix"))
-    }
+    arrays = model_arrays(given)
     size = max(arrays["initial_mean"].size, 1)
     basis = f" initial_mean has size {size}, and emissions have shape {(length, count)}."
     for name, array in arrays.items():
@@ -46,8 +54,10 @@ def gather(given: Mapping[str, ArrayLike], emissions: ArrayLike, inputs: ArrayLi
             shape = rows, _as_table("inputs", terms["inputs"]).shape[1]
         elif kind in ("matrix", "covariance"):
             shape = rows, (size if kind == "matrix" else rows)
-        times = {"initial": None, "transition": length - 1, "observation": length}[stage]
-        options = [shape] if times is None else [shape, (times, *shape)]
+        times = length - (stage == "transition" and span == "series")
+        if span == "any" and array.ndim:
+            times = len(array)
+        options = [shape] if stage == "initial" or span == "none" else [shape, (times, *shape)]
         terms[name] = with_shape(name, array, options, basis)
     is_narrow = terms["emissions"].dtype == np.float32 and not any(
         _needs_float64(given[name], terms[name]) for name in arrays
@@ -56,6 +66,39 @@ def gather(given: Mapping[str, ArrayLike], emissions: ArrayLike, inputs: ArrayLi
     if not is_plain_call():
         dtype = jax.dtypes.canonicalize_dtype(dtype)
     return {name: _cast(term, dtype) for name, term in terms.items()}
+
+
+def model_arrays(given: Mapping[str, Any]) -> Terms:
+    """The model's arrays among a function's arguments. Biases and input matrices may be None."""
+    return {
+        name: as_array(name, value)
+        for name, value in given.items()
+        if name.endswith(("_mean", "_covariance", "_matrix", "_bias"))
+        and (value is not None or not name.endswith(("bias", "input_matrix")))
+    }
+
+
+def is_varying(name: str, term: Array) -> bool:
+    """Whether a term in its full shape has a time axis."""
+    return term.ndim > (2 if name.endswith(("matrix", "covariance")) else 1)
+
+
+def namespace(*arrays: Array) -> Any:
+    """NumPy where possible, because JAX would narrow float64 outside `evaluate`."""
+    return jnp if any(isinstance(array, jax.core.Tracer) for array in arrays) else np
+
+
+def as_mask(diffuse: ArrayLike, size: int) -> Array:
+    """Which states are diffuse, or None if none is known to be."""
+    mask = as_array("diffuse", False if diffuse is None else diffuse)
+    # Whole numbers are refused because [0, 1] could as well be a list of indices.
+    if mask.dtype != bool or mask.shape not in ((), (size,)):
+        raise ArgumentError(
+            f"diffuse must be True, False or a Boolean mask of shape {(size,)}; "
+            f"got {mask.dtype} of shape {mask.shape}."
+        )
+    mask = namespace(mask).broadcast_to(mask, (size,))
+    return None if isinstance(mask, np.ndarray) and not mask.any() else mask
 
 
 def _needs_float64(given: ArrayLike, term: Array) -> bool:
@@ -95,28 +138,44 @@ def _long_axes(shape: tuple[int, ...]) -> list[int]:
     return [length for length in shape if length != 1]
 
 
-def evaluate(run: Callable[[], Posterior], terms: Terms, *, matrices: int) -> Posterior:
-    """Call `run` in the precision of `terms`. It keeps that many `matrices` for each time."""
+def evaluate(run: Callable[[], Fields], terms: Terms, *, matrices: int, paths: int = 0) -> Fields:
+    """Call `run` in the precision of `terms`. For each time it keeps `matrices` and `paths`."""
     emissions, size = terms["emissions"], len(terms["initial_mean"])
     if not is_plain_call():
         return run()
     require_memory(
-        emissions.dtype.itemsize * len(emissions) * matrices * size * (size + 1),
+        emissions.dtype.itemsize * len(emissions) * size * (matrices * (size + 1) + 2 * paths),
         f"Filtering {len(emissions):,} steps of {size:,} states",
-        "Filter the series in pieces.",
+        "Draw fewer paths at once." if paths > size else "Feed a stream the series in pieces.",
     )
-    is_widened = emissions.dtype == np.float64 and not jax.enable_x64.value
-    with jax.enable_x64(is_widened or jax.enable_x64.value):
-        posterior = run()
-        if not np.isfinite(np.asarray(posterior.marginal_loglik)):
-            _explain(terms, posterior.log_evidence_increments)
+    fields = in_precision(run, emissions.dtype)
+    if not np.isfinite(np.asarray(fields["marginal_loglik"])):
+        _explain(terms, fields["log_evidence_increments"])
+    return fields
+
+
+def in_precision(run: Callable[[], Result], dtype: Any) -> Result:
+    """Call `run` with float64 enabled, if `dtype` needs that."""
+    if dtype != np.float64 or jax.enable_x64.value:
+        return run()
+    with jax.enable_x64(True):
+        result = run()
     # JAX would narrow its own float64 arrays at their first use outside this function.
-    return jax.tree.map(lambda array: np.asarray(array)[()], posterior) if is_widened else posterior
+    return jax.tree.map(lambda array: np.asarray(array)[()], result)
 
 
 def _explain(terms: Terms, increments: Array) -> None:
     if (step := first_invalid_step(increments)) is None:
         return warn_of_collapse(increments, "the model, being free of noise there, rules it out")
+    require_valid(terms)
+    raise ArgumentError(
+        f"The filter broke down at step {step}. A callback returned NaN or infinity, sigma points "
+        f"of negative weight gave a negative variance, or the state overflowed {increments.dtype}."
+    )
+
+
+def require_valid(terms: Terms) -> None:
+    """Name the first term with a bad value, if there is one."""
     for name, term in terms.items():
         values = np.asarray(term)
         is_bad = np.isinf(values) if name == "emissions" else ~np.isfinite(values)
@@ -126,17 +185,15 @@ def _explain(terms: Terms, increments: Array) -> None:
                 f"{name} must be finite; entry {where} is {values[tuple(where)]}. "
                 "Only emissions may have gaps, marked by NaN."
             )
-        if name.endswith("covariance") and not (valid := np.asarray(_factorize(term)[1])).all():
+        if not name.endswith("covariance"):
+            continue
+        if not (valid := np.asarray(in_precision(partial(_factorize, term), term.dtype)[1])).all():
             time = "" if valid.ndim == 0 else f"[{valid.argmin()}]"
             matrix = values if valid.ndim == 0 else values[valid.argmin()]
             raise ArgumentError(
                 f"{name}{time} must be symmetric and positive semidefinite, with no negative "
                 f"variance; got {np.array2string(matrix, threshold=36)}."
             )
-    raise ArgumentError(
-        f"The filter broke down at step {step}. A callback returned NaN or infinity, sigma points "
-        f"of negative weight gave a negative variance, or the state overflowed {increments.dtype}."
-    )
 
 
 @jax.jit
@@ -144,27 +201,42 @@ def _factorize(covariance: Array) -> tuple[Factor, Array]:
     return (jax.vmap(factorize) if covariance.ndim == 3 else factorize)(covariance)
 
 
-def prepare(terms: Terms) -> tuple[Array, Factor, Factor, Factor]:
-    """The initial mean, and factors of the three covariances. They are NaN for a bad model."""
-    names = ("initial_covariance", "transition_covariance", "observation_covariance")
-    (prior, transition, observation), checks = zip(
-        *(_factorize(terms[name]) for name in names), strict=True
-    )
-    is_model_valid = jnp.all(jnp.stack([check.all() for check in checks]))
-    are_values_valid = is_model_valid & ~jnp.isinf(terms["emissions"]).any()
+class Model(NamedTuple):
+    """Terms, with covariances as factors. At one time they are `fixed | row`."""
+
+    fixed: dict[str, Any]
+    varying: dict[str, Any]
+    """Each has a row for each emission. "observed" marks the entries that are not gaps."""
+
+
+def prepare(terms: Terms, start: tuple[Array, Factor] | None = None) -> tuple[Array, Factor, Model]:
+    """The mean and factor of `start` or the prior, which are NaN for a bad model, and the rest."""
+    emissions, model = terms["emissions"], Model({}, {})
+    is_model_valid, are_values_valid = jnp.asarray(True), ~jnp.isinf(emissions).any()
     for name, term in terms.items():
+        value = term
         if name != "emissions":
             are_values_valid &= jnp.isfinite(term).all()
+        if name.endswith("covariance"):
+            value, is_valid = _factorize(term)
+            is_model_valid &= is_valid.all()
+        if not is_varying(name, term):
+            model.fixed[name] = value
+        else:
+            # No transition leads into the start of a series.
+            model.varying[name] = value if len(term) == len(emissions) else _delayed(value)
+    model.varying["observed"] = ~jnp.isnan(emissions)
+    prior = model.fixed.pop("initial_mean"), model.fixed.pop("initial_covariance")
+    mean, factor = start or prior
     # The covariances must not depend on the data, or series in a batch could not share them.
-    prior = prior._replace(variances=prior.variances * _poison(is_model_valid, prior.variances))
-    mean = terms["initial_mean"]
-    return mean * _poison(are_values_valid, mean), prior, transition, observation
+    factor = factor._replace(variances=factor.variances * poison(is_model_valid, mean))
+    return mean * poison(is_model_valid & are_values_valid, mean), factor, model
 
 
-def _poison(is_valid: Array, like: Array) -> Array:
+def poison(is_valid: Array, like: Array) -> Array:
+    """One or NaN. As a factor, it spoils the derivatives of a bad value too."""
     return jnp.where(is_valid, jnp.ones((), like.dtype), jnp.nan)
 
 
-def from_time_zero(transition_term: Array) -> Array:
-    """A term of T - 1 transitions, with a row of zeros for time zero, which has none."""
-    return jnp.pad(transition_term, [(1, 0)] + [(0, 0)] * (transition_term.ndim - 1))
+def _delayed(term: Any) -> Any:
+    return jax.tree.map(lambda part: jnp.pad(part, [(1, 0)] + [(0, 0)] * (part.ndim - 1)), term)

@@ -1,8 +1,7 @@
 """Gaussian vectors as sums of independent sources.
 
-A vector is x = Σ_s z_s loadings[s], with z_s ~ N(0, variances[0, s] + κ variances[1, s]) and κ → ∞.
-The second row of variances, which only a diffuse start has, is exact: no large number stands in
-for κ. A covariance held this way cannot turn negative, and keeps twice the digits of a dense one.
+A vector is x = Σ_s z_s loadings[s], with z_s ~ N(0, variances[s]). A covariance held this way
+cannot turn negative, and keeps twice the digits of a dense one.
 """
 
 from typing import Any, NamedTuple
@@ -12,34 +11,46 @@ import jax.numpy as jnp
 from jax import lax
 
 from smcx.data import Array
-from smcx.gaussian.kernel import product
+from smcx.gaussian.kernel import product, row
 
 
 class Factor(NamedTuple):
     loadings: Array
     """Shape (sources, variables)."""
     variances: Array
-    """Shape (orders, sources): the finite variances, then any diffuse ones."""
 
-    def moments(self) -> Array:
-        """The covariance of each order, shape (orders, variables, variables)."""
-        return jnp.stack(
-            [product(self.loadings.T * v[None], self.loadings) for v in self.variances]
-        )
+    def covariance(self) -> Array:
+        return symmetric(product(self.loadings.T * self.variances[None], self.loadings))
 
     def deviations(self) -> Array:
-        """The standard deviations of each order, for tolerances. They have no derivative."""
+        """The standard deviations, for tolerances. They have no derivative."""
         loadings, variances = lax.stop_gradient(self)
         return jnp.sqrt(product(jnp.abs(variances), loadings * loadings))
 
     def plus(self, other: "Factor") -> "Factor":
-        """The sum with an independent vector, which is not diffuse."""
-        orders = len(self.variances) - len(other.variances)
-        padded = jnp.pad(other.variances, ((0, orders), (0, 0)))
-        return Factor(
-            jnp.concatenate([self.loadings, other.loadings]),
-            jnp.concatenate([self.variances, padded], axis=1),
-        )
+        """The sum with an independent vector."""
+        return Factor(*(jnp.concatenate(parts) for parts in zip(self, other, strict=True)))
+
+
+def symmetric(matrix: Array) -> Array:
+    return (matrix + matrix.mT) / 2
+
+
+def congruent(covariance: Array, matrix: Array) -> Array:
+    """The covariance of x @ matrix."""
+    return product(product(matrix.T, covariance), matrix)
+
+
+def root(factor: Factor) -> Array:
+    """The loadings on sources of unit variance, with finite derivatives where one has none."""
+    is_none = factor.variances[:, None] <= 0
+    deviations = jnp.sqrt(jnp.where(is_none, 1, factor.variances[:, None]))
+    return jnp.where(is_none, 0, deviations) * factor.loadings
+
+
+def resolution(like: Array) -> float:
+    """The fraction of a standard deviation that may be rounding error alone."""
+    return float(jnp.finfo(like.dtype).eps) ** 0.85
 
 
 @jax.custom_jvp
@@ -96,78 +107,36 @@ def factorize(covariance: Array) -> tuple[Factor, Array]:
             done | is_pivot,
         ), None
 
-    start = (covariance + covariance.T) / 2, jnp.zeros_like(covariance), original, indices < 0
+    start = symmetric(covariance), jnp.zeros_like(covariance), original, indices < 0
     (rest, loadings, variances, _), _ = lax.scan(take_pivot, start, length=size)
     # The slack admits a singular matrix that was rounded to float32 on its way here.
     deviations = jnp.sqrt(original)
     slack = max(1e-5, 4 * rounding) * deviations[:, None] * deviations[None]
     is_valid = jnp.all(jnp.abs(rest) + jnp.abs(covariance - covariance.T) <= slack)
-    return Factor(loadings, variances[None]), is_valid
+    return Factor(loadings, variances), is_valid
 
 
-class Elimination(NamedTuple):
-    """Variables written as a sum of new sources, one for each pivot, and an independent rest."""
-
-    explained: Factor
-    rest: Array
-    """Loadings on the old sources. A pivot's column is what earlier pivots left of it."""
-    errors: Array
-
-
-def eliminate(factor: Factor, errors: Array, active: Array) -> Elimination:
+def eliminate(factor: Factor, errors: Array, active: Array) -> tuple[Factor, Array]:
     """Regress the variables on each of the first `len(active)` in turn, by Gram-Schmidt.
 
-    A pivot is skipped unless it is active and its standard deviation exceeds its entry of `errors`,
-    shape (orders, variables). A diffuse pivot is the limit in which the finite parts drop out.
+    A pivot is skipped unless it is active and its standard deviation exceeds its entry of `errors`.
+    The results are the variables' part in new sources, one for each pivot, and the loadings of the
+    rest on the old ones. There, a pivot's column is what earlier pivots left of it.
     """
     columns = jnp.arange(factor.loadings.shape[1])
 
-    def row(matrix: Array, index: Array, axis: int = 0) -> Array:
-        return lax.dynamic_index_in_dim(matrix, index, axis, False, allow_negative_indices=False)
-
-    def regress(carry: tuple[Array, ...], pivot: tuple[Array, Array]) -> tuple[Any, Any]:
+    def regress(carry: tuple[Array, Array], pivot: tuple[Array, ...]) -> tuple[Any, Any]:
         # Carrying the pivot's row apart from the matrix lets XLA update the matrix in place.
-        (rest, own, errors), (index, is_active) = carry, pivot
-        covariances = jnp.stack([product(rest, order * own) for order in factor.variances])
-        variance, error = row(covariances, index, 1), row(errors, index, 1)
-        used = is_active & ~(jnp.abs(variance) <= error * error)
-        if len(used) == 2:
-            used = jnp.stack([used[0] & ~used[1], used[1]])
-        slopes = divide(covariances, variance[:, None], used[:, None] & (columns > index)[None])
-        if len(used) == 2:
-            # Neither residue nor the error that a small pivot magnifies may pass for diffuseness.
-            own = jnp.where(used[1] | (factor.variances[1] == 0), own, 0)
-            inherited = jnp.abs(lax.stop_gradient(slopes[1])) * error[1]
-            errors = jnp.stack([errors[0], jnp.maximum(errors[1], inherited)])
-        slopes = slopes.sum(axis=0)
+        (rest, own), (index, is_active, error) = carry, pivot
+        covariances = product(rest, factor.variances * own)
+        variance = row(covariances, index)
+        is_used = is_active & ~(jnp.abs(variance) <= error * error)
+        slopes = divide(covariances, variance, is_used & (columns > index))
         rest -= slopes[:, None] * own[None]
-        return (rest, row(rest, index + 1), errors), (slopes, zeroed(variance, ~used))
+        return (rest, row(rest, index + 1)), (slopes, zeroed(variance, ~is_used))
 
-    start = factor.loadings.T, factor.loadings[:, 0], errors
-    pivots = jnp.arange(len(active)), active
-    (rest, _, errors), (slopes, variances) = lax.scan(regress, start, pivots)
+    start = factor.loadings.T, factor.loadings[:, 0]
+    pivots = jnp.arange(len(active)), active, errors[: len(active)]
+    (rest, _), (slopes, variances) = lax.scan(regress, start, pivots)
     loadings = slopes + jnp.eye(len(active), len(columns), dtype=slopes.dtype)
-    return Elimination(Factor(loadings, variances.T), rest.T, errors)
-
-
-def resolution(like: Array) -> Array:
-    """For each order, the fraction of a standard deviation that may be rounding error alone.
-
-    A diffuse direction that the data never reach gathers error at every step, so it gets more.
-    """
-    eps = float(jnp.finfo(like.dtype).eps)
-    return jnp.array([[eps**0.85], [eps**0.7]], like.dtype)[: len(like)]
-
-
-def covariance_matrix(moments: Array, deviations: Array) -> Array:
-    """One symmetric matrix, infinite where a diffuse part stands out from `deviations`."""
-    finite = (moments[0] + moments[0].T) / 2
-    if len(moments) == 1:
-        return finite
-    diffuse, tolerance = lax.stop_gradient(moments[1]), resolution(deviations)[1]
-    identity = jnp.eye(len(diffuse), dtype=bool)
-    own = jnp.sqrt(jnp.where(identity, jnp.abs(diffuse), 0).sum(axis=0))
-    is_free = own > tolerance * deviations[1]
-    is_linked = jnp.abs(diffuse) > (tolerance * own)[:, None] * own[None]
-    is_infinite = is_free[:, None] & is_free[None] & is_linked
-    return jnp.where(is_infinite, jnp.copysign(jnp.inf, diffuse), finite)
+    return Factor(loadings, variances), rest.T

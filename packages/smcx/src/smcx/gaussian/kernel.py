@@ -10,15 +10,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from smcx.data import Array
 
 LARGEST_FUSED = 40
 """The most states, and the most emissions, for which one kernel beats the libraries."""
-
-SHORTEST_FUSED = 8
-"""A shorter loop has too few steps to gain."""
 
 _LIBRARY_REDUCTION = 4096
 """XLA hands a sum over this many elements to a library."""
@@ -40,8 +38,36 @@ def product(left: Array, right: Array) -> Array:
     if right.ndim == 1 and left.size < 64:
         return (left * right[None]).sum(axis=1)
     if _is_fusing.value and min(rows, columns) > 1:
-        return jax.lax.map(lambda row: jnp.matmul(row, right, precision="highest"), left)
+        return lax.map(lambda row: jnp.matmul(row, right, precision="highest"), left)
     return jnp.matmul(left, right, precision="highest")
+
+
+def row(array: Array, index: Array) -> Array:
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def loop(step: Callable[[Any, Any], Any], carry: Any, rows: Any, count: Array) -> tuple[Any, Any]:
+    """`lax.scan` over the first `count` rows, or if that is None, a scan that has derivatives.
+
+    XLA rewrites a loop whose length it knows, so only a traced count gives the same bits at every
+    length.
+    """
+    if count is None:
+        return lax.scan(step, carry, rows)
+    length, step = len(jax.tree.leaves(rows)[0]), jax.jit(step)
+
+    def advance(index: Array, held: tuple[Any, Any]) -> tuple[Any, Any]:
+        def written(store: Array, value: Array) -> Array:
+            return lax.dynamic_update_index_in_dim(
+                store, value, index, 0, allow_negative_indices=False
+            )
+
+        carry, outputs = step(held[0], jax.tree.map(lambda leaf: row(leaf, index), rows))
+        return carry, jax.tree.map(written, held[1], outputs)
+
+    _, shapes = step.eval_shape(carry, jax.tree.map(lambda leaf: leaf[0], rows))
+    stores = jax.tree.map(lambda leaf: jnp.zeros((length, *leaf.shape), leaf.dtype), shapes)
+    return lax.fori_loop(jnp.zeros_like(count), count, advance, (carry, stores))
 
 
 def as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -52,7 +78,7 @@ def as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
 
     # XLA aborts the process on a kernel with an unused argument. The barrier stops it from copying
     # constants inside, and returning every argument keeps in use those that the algebra cancels.
-    arguments = jax.lax.optimization_barrier(arguments)
+    arguments = lax.optimization_barrier(arguments)
     with _is_fusing(True):
         results = jax.jit(lambda *given: (function(*given), given))(*arguments)
     (first, *others), structure = jax.tree.flatten(results[0])

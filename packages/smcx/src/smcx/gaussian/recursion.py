@@ -1,176 +1,156 @@
-"""The loop of the linear filter, and the work that it can skip.
+"""The loop of the linear filter.
 
 Covariances depend on which entries were observed, and never on their values. So a fixed model
-reuses its last update once that has stopped changing, and series in a batch share their updates if
-they have the same gaps.
+reuses its last update once that has stopped changing.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from smcx.data import Array
-from smcx.gaussian import smoothing
+from smcx.gaussian import diffuse, smoothing
+from smcx.gaussian.arguments import Fields, Model, Terms, prepare
 from smcx.gaussian.factors import Factor
-from smcx.gaussian.kernel import LARGEST_FUSED, SHORTEST_FUSED, as_one_kernel, product
+from smcx.gaussian.kernel import loop, product
 from smcx.gaussian.steady import Watch, are_factors_near
 from smcx.gaussian.update import Spread, Update, condition, correct
 
+Now: TypeAlias = dict[str, Any]
+"""The model's terms at one time."""
 
-class Matrices(NamedTuple):
-    """Each is fixed, or has a leading axis of length T."""
-
-    transition: Array
-    transition_noise: Factor
-    observation: Array
-    observation_noise: Factor
-
-
-class Vectors(NamedTuple):
-    """Each has a row for each time, or is None."""
-
-    emissions: Array
-    drift: Array
-    offsets: Array
+MATRICES = (
+    "transition_matrix",
+    "transition_covariance",
+    "observation_matrix",
+    "observation_covariance",
+)
+"""The terms on which covariances depend."""
 
 
-def solve(
-    prior: Factor,
-    matrices: Matrices,
-    observed: Array,
-    mean: Array,
-    vectors: Vectors,
-    *,
-    smooth: bool,
-) -> tuple[Array, ...]:
-    """Means and covariances (predicted, filtered and perhaps smoothed), then the increments."""
-    size, (length, count) = len(mean), observed.shape
-    is_fixed = all(matrix.ndim == 2 for matrix in jax.tree.leaves(matrices))
-    every_step = partial(_recur, smooth=smooth, reuse=False)
-    until_steady = partial(_recur, smooth=smooth, reuse=is_fixed)
+class Carry(NamedTuple):
+    """All that the filter remembers. Checkpoint files store these fields by name."""
 
-    @jax.custom_batching.custom_vmap
-    def single(*arguments: Any) -> tuple[Array, ...]:
-        if max(size, count) > LARGEST_FUSED or length < SHORTEST_FUSED:
-            return until_steady(*arguments)
-        return as_one_kernel(until_steady, *arguments)
-
-    @single.def_vmap
-    def batch(batch_size: int, is_batched: list[Any], *arguments: Any) -> tuple[Any, Any]:
-        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
-        separately = jax.vmap(every_step, axes, axis_size=batch_size)
-        if any(jax.tree.leaves(is_batched[:2])):
-            results = separately(*arguments)
-        else:
-            masks = arguments[2] if is_batched[2] else arguments[2][None]
-            together: Any = jax.vmap(
-                until_steady, (*axes[:2], None, *axes[3:]), axis_size=batch_size
-            )
-            results = lax.cond(
-                jnp.all(masks == masks[:1]),
-                lambda: together(*arguments[:2], masks[0], *arguments[3:]),
-                lambda: separately(*arguments),
-            )
-        return results, (True,) * len(results)
-
-    @jax.custom_jvp
-    def values(*arguments: Any) -> tuple[Array, ...]:
-        return single(*arguments)
-
-    # A covariance can be steady while its derivative is not, so derivatives take every step.
-    values.defjvp(partial(_derivative, every_step), symbolic_zeros=True)
-    return values(prior, matrices, observed, mean, vectors)
+    is_first: Array
+    mean: Array
+    factor: Factor
+    """Once steady, the one from which the reused update came, so that it can be made again."""
+    watch: Watch
+    observed: Array
+    regression: diffuse.Regression | None
 
 
-def _replaced(tree: Any, changed: dict[int, Array]) -> Any:
-    """`tree` with the leaves at some positions changed."""
-    leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
+def begin(terms: Terms, carry: Carry | None, directions: Array) -> tuple[Carry, Model]:
+    """`carry`, or the one before any data, and the model. See `diffuse.begin` for `directions`."""
+    mean, factor, model = prepare(terms, carry and (carry.mean, carry.factor))
+    if carry is not None:
+        return carry._replace(mean=mean, factor=factor), model
+    regression = None
+    if directions is not None:
+        factor, regression = diffuse.begin(terms, factor, directions)
+    observed = jnp.ones(terms["emissions"].shape[1], bool)
+    return Carry(jnp.asarray(True), mean, factor, Watch.of(factor), observed, regression), model
 
 
-def _derivative(function: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    leaves = jax.tree.leaves(primals)
-    moving = {
-        index: tangent
-        for index, tangent in enumerate(jax.tree.leaves(tangents))
-        if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
-    }
-
-    def of_moving(changed: dict[int, Array]) -> Any:
-        return function(*_replaced(primals, changed))
-
-    return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
+def transition_at(now: Now, is_first: Array) -> Array:
+    """The prior is already the state at time zero, so the first transition changes nothing."""
+    matrix = now["transition_matrix"]
+    return jnp.where(is_first, jnp.eye(len(matrix), dtype=matrix.dtype), matrix)
 
 
 @partial(jax.jit, static_argnames="link")
-def _update(
-    previous: Factor, matrices: Matrices, observed: Array, is_first: Array, *, link: bool
-) -> Update:
-    noise = matrices.transition_noise
-    # The prior is already the state at time zero, so the first transition changes nothing.
-    identity = jnp.eye(len(previous.loadings), dtype=previous.loadings.dtype)
-    state = Spread.of(previous).mapped(
-        jnp.where(is_first, identity, matrices.transition),
-        noise._replace(variances=jnp.where(is_first, 0, noise.variances)),
-    )
-    emission = state.mapped(matrices.observation, matrices.observation_noise)
-    return condition(state, emission, observed, link=link)
+def update_at(previous: Factor, now: Now, is_first: Array, *, link: bool) -> Update:
+    noise = now["transition_covariance"]
+    noise = noise._replace(variances=jnp.where(is_first, 0, noise.variances))
+    state = Spread.of(previous).mapped(transition_at(now, is_first), noise)
+    emission = state.mapped(now["observation_matrix"], now["observation_covariance"])
+    return condition(state, emission, now["observed"], link=link)
 
 
-def _recur(
-    prior: Factor,
-    matrices: Matrices,
-    observed: Array,
-    mean: Array,
-    vectors: Vectors,
-    *,
-    smooth: bool,
-    reuse: bool,
-) -> tuple[Array, ...]:
-    leaves = jax.tree.leaves(matrices)
-    varying = {index: leaf for index, leaf in enumerate(leaves) if leaf.ndim == 3}
+def expected(now: Now, stage: str, state: Array) -> Array:
+    """The mean of the next state or of the emission, given a state."""
+    mean = product(state, now[f"{stage}_matrix"].T)
+    if f"{stage}_input_matrix" in now:
+        mean += product(now["inputs"], now[f"{stage}_input_matrix"].T)
+    return mean + now[f"{stage}_bias"] if f"{stage}_bias" in now else mean
 
-    def step(carry: tuple[Any, ...], entry: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:
-        (mean, last, watch, seen_last), (time, current, seen, row) = carry, entry
-        model = _replaced(matrices, current)
 
-        def recompute(last: Update, watch: Watch) -> tuple[Update, Watch]:
-            update = _update(last.filtered, model, seen, time == 0, link=smooth)
-            if reuse:
-                watch = watch.after_step(are_factors_near, last.filtered, update.filtered)
-                watch = watch.kept_if(time > 0)
-            return update, watch
+def fields_at(update: Update, mean: Array, now: Now, is_first: Array) -> tuple[Fields, Array]:
+    """One time's fields and residual, from the filtered mean of the time before."""
+    predicted = jnp.where(is_first, mean, expected(now, "transition", mean))
+    emission = jnp.where(now["observed"], now["emissions"], 0)
+    residual = jnp.where(now["observed"], emission - expected(now, "observation", predicted), 0)
 
-        is_same = None
+    def magnitude() -> Array:
+        sizes = jax.tree.map(jnp.abs, (now, predicted))
+        return jnp.abs(emission) + expected(sizes[0], "observation", sizes[1])
+
+    return correct(update, predicted, residual, magnitude), residual
+
+
+def recur(
+    carry: Carry, model: Model, count: Array, *, wanted: frozenset[str], reuse: bool
+) -> Fields:
+    """The `wanted` ones of a result's fields, the last "carry", and the smoother's "trails".
+
+    Only the first `count` rows are read. If that is None, all are, and there are derivatives.
+    """
+    link = smoothing.needs_trails(wanted)
+    reuse = reuse and all(name in model.fixed for name in MATRICES)
+
+    def step(held: tuple[Carry, Any], row: Now) -> tuple[Any, Any]:
+        (carry, cache), now = held, model.fixed | row
         if reuse:
-            watch = watch.kept_if(jnp.all(seen == seen_last))
-            is_same = watch.is_steady
-            update, watch = lax.cond(is_same, lambda *same: same, recompute, last, watch)
+            carry, update, is_same = _reusing(carry, cache[0], cache[1], now, link)
+            cache = update, jnp.asarray(True)
         else:
-            update, watch = recompute(last, watch)
-        predicted = jnp.where(time == 0, mean, product(mean, model.transition.T))
-        predicted = predicted if row.drift is None else predicted + row.drift
-        target = row.emissions if row.offsets is None else row.emissions - row.offsets
-        residual = jnp.where(seen, target - product(predicted, model.observation.T), 0)
+            update, is_same = update_at(carry.factor, now, carry.is_first, link=link), None
+            carry = carry._replace(factor=update.filtered)
+        fields, residual = fields_at(update, carry.mean, now, carry.is_first)
+        mean, regression = fields["filtered_means"], carry.regression
+        trail = update.link and smoothing.Trail.of(update, update.link, mean, residual)
+        if regression is not None:
+            matrices = transition_at(now, carry.is_first), now["observation_matrix"]
+            regression, fields, residuals = diffuse.advance(regression, update, *matrices, fields)
+            if trail and update.link:
+                shifts = product(residuals, update.link.gain)
+                trail = trail._replace(effects=(regression.effects, shifts, update.magnitudes))
+        carry = carry._replace(is_first=jnp.asarray(False), mean=mean, regression=regression)
+        fields = {name: field for name, field in fields.items() if name in wanted}
+        return (carry, cache), (fields, trail, is_same if link else None)
 
-        def magnitude() -> Array:
-            return jnp.abs(row.emissions) + product(
-                jnp.abs(predicted), jnp.abs(model.observation).T
-            )
+    cache = None
+    if reuse:
+        first = model.fixed | jax.tree.map(lambda rows: rows[0], model.varying)
+        shapes = update_at.eval_shape(carry.factor, first, carry.is_first, link=link)
+        cache = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes), jnp.asarray(False)
+    (carry, _), (fields, trails, repeats) = loop(step, (carry, cache), model.varying, count)
+    if link:
+        fields |= smoothing.smooth(trails, carry.regression, repeats)
+    fields |= {"carry": carry, "trails": trails}
+    return {name: fields[name] for name in wanted}
 
-        mean, increment = correct(update, predicted, residual, magnitude)
-        moments = predicted, update.predicted_covariance, mean, update.filtered_covariance
-        backward = update.link and (smoothing.Trail.of(update, update.link, residual), is_same)
-        return (mean, update, watch, seen), (moments, increment, backward)
 
-    first = _replaced(matrices, {index: leaf[0] for index, leaf in varying.items()})
-    shapes = _update.eval_shape(prior, first, observed[0], jnp.asarray(True), link=smooth)
-    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-    start = mean, blank._replace(filtered=prior), Watch.of(prior) if reuse else None, observed[0]
-    entries = jnp.arange(len(observed)), varying, observed, vectors
-    _, (moments, increments, backward) = lax.scan(step, start, entries)
-    smoothed = smoothing.smooth(moments[2], *backward, in_place=reuse) if smooth else ()
-    return *moments, *smoothed, increments
+def _reusing(
+    carry: Carry, last: Update, is_cached: Array, now: Now, link: bool
+) -> tuple[Carry, Update, Array]:
+    """The step's update, the carry after it, and whether it is that of the step before."""
+    watch = carry.watch.kept_if(jnp.all(now["observed"] == carry.observed))
+
+    def recompute(_: Update, factor: Factor, watch: Watch) -> tuple[Update, Factor, Watch]:
+        update = update_at(factor, now, carry.is_first, link=link)
+        watch = watch.after_step(are_factors_near, factor, update.filtered).kept_if(~carry.is_first)
+        return (
+            update,
+            jax.tree.map(partial(jnp.where, watch.is_steady), factor, update.filtered),
+            watch,
+        )
+
+    is_same = watch.is_steady & is_cached
+    update, factor, watch = lax.cond(
+        is_same, lambda *same: same, recompute, last, carry.factor, watch
+    )
+    return carry._replace(factor=factor, watch=watch, observed=now["observed"]), update, is_same

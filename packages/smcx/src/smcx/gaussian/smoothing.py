@@ -1,84 +1,134 @@
-"""The backward pass, which carries the moments of each state's sources to the time before."""
+"""The backward pass, which carries each state's sources to the time before: as moments to smooth,
+or as draws to sample whole paths."""
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from smcx.data import Array
-from smcx.gaussian.factors import Factor, covariance_matrix
-from smcx.gaussian.kernel import product
+from smcx.gaussian import diffuse
+from smcx.gaussian.factors import Factor, congruent, divide, factorize, root, symmetric
+from smcx.gaussian.kernel import product, row
 from smcx.gaussian.steady import Watch, are_moments_near
 from smcx.gaussian.update import Link, Update
 
 
 class Trail(NamedTuple):
-    """What the backward pass needs from one step."""
+    """What the backward pass needs from one step.
 
+    The state is mean + sources @ loadings, and the previous sources are shift + sources @ slopes +
+    noise.
+    """
+
+    mean: Array
     shift: Array
     slopes: Array
     variances: Array
     packed: Array
-    """The link's noise, with the filtered loadings in place of its mirrored half."""
+    """The covariance of the noise, with the loadings in place of its mirrored half."""
+    effects: tuple[Array, Array, Array] | None = None
+    """Those of the diffuse coefficients on the mean and on the shift, and the state's scales."""
 
     @classmethod
-    def of(cls, update: Update, link: Link, residual: Array) -> "Trail":
-        loadings, variances = update.filtered
-        packed = jnp.where(_above_diagonal(loadings)[None], loadings[None], link.noise)
-        return cls(product(residual, link.gain), link.slopes, variances, packed)
+    def of(cls, update: Update, link: Link, mean: Array, residual: Array) -> "Trail":
+        (loadings, variances), (gain, slopes, noise) = update.filtered, link
+        packed = jnp.where(_above_diagonal(loadings), loadings, noise)
+        return cls(mean, product(residual, gain), slopes, variances, packed)
 
-    def factor(self) -> Factor:
+    def loadings(self) -> Array:
         identity = jnp.eye(len(self.slopes), dtype=self.slopes.dtype)
-        return Factor(
-            jnp.where(_above_diagonal(identity), self.packed[0], identity), self.variances
-        )
+        return jnp.where(_above_diagonal(identity), self.packed, identity)
 
     def noise(self) -> Array:
-        return jnp.where(_above_diagonal(self.slopes)[None], self.packed.mT, self.packed)
+        return jnp.where(_above_diagonal(self.slopes), self.packed.T, self.packed)
 
 
 def _above_diagonal(matrix: Array) -> Array:
     return ~jnp.tri(len(matrix), dtype=bool)
 
 
-def smooth(means: Array, trails: Trail, repeats: Array, *, in_place: bool) -> tuple[Array, Array]:
-    """Smoothed means and covariances, from the filtered means and each step's trail.
+def needs_trails(wanted: frozenset[str]) -> bool:
+    return not wanted.isdisjoint(("smoothed_means", "smoothed_covariances", "trails", "paths"))
 
-    `repeats`, if given, marks the steps whose update is that of the step before. With `in_place`
-    the covariances overwrite the trails, since fresh memory costs more than a repeated step.
-    """
 
-    def congruent(moments: Array, matrix: Array) -> Array:
-        return jnp.stack([product(product(matrix.T, moment), matrix) for moment in moments])
+def smooth(
+    trails: Trail, regression: diffuse.Regression | None = None, repeats: Array = None
+) -> dict[str, Array]:
+    """The smoothed fields. `repeats` marks the steps whose update is that of the step before."""
+    # With repeats the covariances overwrite the trails: fresh memory costs more than a reused step.
+    in_place = repeats is not None
+    sources = regression and regression.sources()
 
-    def step(carry: tuple[Array, ...], entry: tuple[Any, ...]) -> tuple[Any, Any]:
-        (shift, moments, covariance, watch, store), (time, mean, trail, is_repeat) = carry, entry
+    def step(carry: tuple[Any, ...], entry: tuple[Any, ...]) -> tuple[Any, Any]:
+        (shift, shifts, moments, given, watch, store), (time, trail, is_repeat) = carry, entry
         if in_place:
-            trail = trail._replace(packed=lax.dynamic_index_in_dim(store, time, keepdims=False))
-        factor = trail.factor()
+            trail = trail._replace(packed=row(store, time))
+        loadings = trail.loadings()
 
         def recompute() -> tuple[Any, ...]:
             earlier = trail.noise() + congruent(moments, trail.slopes)
-            matrix = covariance_matrix(congruent(moments, factor.loadings), factor.deviations())
+            matrix = symmetric(congruent(moments, loadings))
             return earlier, matrix, watch and watch.after_step(are_moments_near, moments, earlier)
 
-        if repeats is None:
-            moments, covariance, _ = recompute()
-        else:
-            reused = moments, covariance, watch
-            moments, covariance, watch = lax.cond(watch.is_steady, lambda: reused, recompute)
-            watch = watch.kept_if(is_repeat)
         if in_place:
-            store = lax.dynamic_update_slice_in_dim(store, covariance[None, None], time, 0)
-        smoothed = mean + product(shift, factor.loadings), None if in_place else covariance
+            reused = moments, given, watch
+            moments, given, watch = lax.cond(watch.is_steady, lambda: reused, recompute)
+            watch = watch.kept_if(is_repeat)
+        else:
+            moments, given, _ = recompute()
+        mean, covariance = trail.mean + product(shift, loadings), given
         shift = trail.shift + product(shift, trail.slopes)
-        return (shift, moments, covariance, watch, store), smoothed
+        if regression is not None:
+            on_mean, on_shift, scales = trail.effects
+            effects = on_mean + product(shifts, loadings)
+            mean, covariance = diffuse.average(regression, sources, mean, given, effects, scales)
+            shifts = on_shift + product(shifts, trail.slopes)
+        if in_place:
+            store = lax.dynamic_update_index_in_dim(store, covariance, time, 0)
+        outputs = mean, None if in_place else covariance
+        return (shift, shifts, moments, given, watch, store), outputs
 
-    identity = jnp.eye(means.shape[1], dtype=means.dtype)
-    moments = trails.variances[-1][:, :, None] * identity[None]
+    moments = trails.variances[-1][None] * jnp.eye(trails.mean.shape[1], dtype=trails.mean.dtype)
     store, trails = (trails.packed, trails._replace(packed=None)) if in_place else (None, trails)
-    watch = None if repeats is None else Watch.of(moments)
-    last: Any = jnp.zeros_like(means[-1]), moments, identity, watch, store
-    entries = jnp.arange(len(means)), means, trails, repeats
-    (*_, store), (smoothed, covariances) = lax.scan(step, last, entries, reverse=True)
-    return smoothed, store[:, 0] if in_place else covariances
+    shifts = regression and jnp.zeros_like(regression.effects)
+    watch = Watch.of(moments) if in_place else None
+    last: Any = jnp.zeros_like(trails.mean[-1]), shifts, moments, moments, watch, store
+    entries = jnp.arange(len(trails.mean)), trails, repeats
+    (*_, store), (means, covariances) = lax.scan(step, last, entries, reverse=True)
+    return {"smoothed_means": means, "smoothed_covariances": store if in_place else covariances}
+
+
+def draw_paths(
+    key: Array, count: int, trails: Trail, regression: diffuse.Regression | None, fields: Any
+) -> Array:
+    """`count` paths from the posterior whose smoothed `fields` are given. See `smooth`.
+
+    Each is the smoothed mean plus a deviation, which runs backwards as the moments do.
+    """
+    keys = jax.random.split(key, len(trails.mean) + 2)
+
+    def draw(key: Array, factor: Factor) -> Array:
+        normals = jax.random.normal(key, (count, len(factor.variances)), factor.variances.dtype)
+        return product(normals, root(factor))
+
+    if regression is not None:
+        ones = jnp.ones_like(regression.weights)
+        variances = divide(ones, regression.weights, regression.is_determined())
+        coefficients = draw(keys[-2], Factor(regression.sources(), variances))
+
+    def step(sources: Array, entry: tuple[Any, ...]) -> tuple[Array, Array]:
+        key, trail = entry
+        deviations = product(sources, trail.loadings())
+        sources = product(sources, trail.slopes) + draw(key, factorize(trail.noise())[0])
+        if regression is not None:
+            deviations += product(coefficients, trail.effects[0])
+            sources += product(coefficients, trail.effects[1])
+        return sources, deviations
+
+    identity = jnp.eye(trails.mean.shape[1], dtype=trails.mean.dtype)
+    last = draw(keys[-1], Factor(identity, trails.variances[-1]))
+    deviations = lax.scan(step, last, (keys[:-2], trails), reverse=True)[1]
+    is_determined = jnp.isfinite(jnp.diagonal(fields["smoothed_covariances"], 0, 1, 2))
+    return jnp.where(is_determined, fields["smoothed_means"], jnp.nan)[:, None] + deviations

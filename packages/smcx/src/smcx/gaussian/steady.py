@@ -51,9 +51,8 @@ def are_factors_near(before: Factor, after: Factor) -> Array:
 
 
 def are_moments_near(before: Array, after: Array) -> Array:
-    identity = jnp.eye(after.shape[1], dtype=bool)[None]
-    deviations = jnp.sqrt(jnp.where(identity, after, 0).sum(axis=1))
-    slack = _tolerance(after) * deviations[:, :, None] * deviations[:, None]
+    deviations = jnp.sqrt(jnp.where(jnp.eye(len(after), dtype=bool), after, 0).sum(axis=0))
+    slack = _tolerance(after) * deviations[:, None] * deviations[None]
     return jnp.all(jnp.abs(after - before) <= slack)
 
 

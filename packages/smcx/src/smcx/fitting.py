@@ -1,0 +1,104 @@
+"""Maximum likelihood over a PyTree of parameters."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sequince.arguments import require_callable
+from sequince.errors import ArgumentError, ConfigurationError, ReliabilityWarning
+from smcx.data import Array, as_array
+from smcx.display import brief, summarized
+from smcx.maximizing import maximize
+from smcx.returns import as_arrays
+from smcx.staging import Callback, PyTree, describe, is_plain_call, spec, stage
+
+_MOST_DIFFERENCED = 24
+"""Up to this many parameters, differences of the compiled function beat its reverse-mode gradient,
+which takes none of the Kalman filter's shortcuts and four times as long to compile."""
+
+
+@summarized
+class FitResult(NamedTuple):
+    """A maximum of a log likelihood."""
+
+    params: PyTree
+    log_likelihood: float
+    standard_errors: PyTree
+    """From the curvature at the maximum. They are NaN on the edge of the valid region, and infinite
+    where the data do not determine a parameter."""
+    converged: bool
+
+
+def fit(log_likelihood_fn: Callable[[PyTree], Any], initial_params: PyTree) -> FitResult:
+    """Climb from `initial_params` to a maximum of `log_likelihood_fn(params)`, in float64.
+
+    The function must work under `jax.jit`. Parameters may have any units, and need no transform:
+    where they are invalid it may return NaN or -inf, as the filters do for a negative variance.
+    """
+    if not is_plain_call():
+        raise ConfigurationError("fit cannot run under jit, grad or vmap. Call it plainly.")
+    require_callable("log_likelihood_fn", log_likelihood_fn)
+    leaves, structure = jax.tree.flatten(initial_params)
+    leaves = [np.asarray(as_array("initial_params", leaf), float) for leaf in leaves]
+    start = np.concatenate([np.empty(0), *(leaf.ravel() for leaf in leaves)])
+    if not start.size or not np.isfinite(start).all():
+        raise ArgumentError(
+            f"initial_params must hold finite numbers; got {brief(initial_params)}."
+        )
+    ends = np.cumsum([leaf.size for leaf in leaves])
+
+    def unravel(point: Array) -> PyTree:
+        parts = zip(leaves, ends, strict=True)
+        arrays = [point[end - leaf.size : end].reshape(leaf.shape)[()] for leaf, end in parts]
+        return jax.tree.unflatten(structure, arrays)
+
+    def of_point(point: Array) -> Any:
+        return log_likelihood_fn(unravel(point))
+
+    with jax.enable_x64(True):
+        function = stage("log_likelihood_fn", of_point, spec(start), check=_one_number)
+        function = jax.device_put(function)
+        if not np.isfinite(first := _value(function, start)):
+            # Called plainly, a filter names the argument at fault.
+            of_point(start)
+            raise ArgumentError(
+                f"log_likelihood_fn is {first} at initial_params, {brief(initial_params)}. Start "
+                "where it is finite."
+            )
+        # This one is compiled anew, since equal callbacks may differ in their custom derivatives.
+        slope = jax.jit(jax.grad(lambda point: function(point)))
+        point, value, errors = maximize(
+            lambda point: float(_value(function, point)),
+            (lambda point: np.asarray(slope(point))) if start.size > _MOST_DIFFERENCED else None,
+            start,
+            float(jnp.finfo(first.dtype).eps),
+        )
+    if errors is None:
+        warnings.warn(
+            f"fit found no maximum, and stopped at {brief(unravel(point))}. The likelihood "
+            "may be unbounded or not smooth, or greatest on an edge that depends on several "
+            "parameters. Such an edge goes away if you fit a Cholesky factor or a ratio instead.",
+            ReliabilityWarning,
+            stacklevel=2,
+        )
+    standard_errors = unravel(np.full(start.size, np.nan) if errors is None else errors)
+    return FitResult(unravel(point), value, standard_errors, errors is not None)
+
+
+def _one_number(name: str, returned: Any) -> Array:
+    value = as_arrays(name, returned)
+    if not isinstance(value, jax.Array) or value.size != 1 or value.dtype.kind != "f":
+        raise ArgumentError(
+            f"{name} must return one number, such as a result's marginal_loglik; got "
+            f"{describe(value):.200}."
+        )
+    return value.reshape(())
+
+
+@jax.jit
+def _value(function: Callback, point: Array) -> Array:
+    return function(point)

@@ -1,0 +1,184 @@
+"""Filtering, smoothing, forecasting and streaming, for any Gaussian method.
+
+Each function takes the method, and the arguments that the public function was `given`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from sequince.arguments import require_count
+from sequince.errors import ArgumentError
+from smcx import keys, likelihood
+from smcx.data import Array, as_array
+from smcx.gaussian import arguments, recursion, smoothing
+from smcx.gaussian.arguments import Fields, Terms, namespace
+from smcx.gaussian.posterior import (
+    GaussianFilterPosterior,
+    GaussianForecast,
+    GaussianSmootherPosterior,
+)
+from smcx.streaming import Stream
+
+_FILTERED = frozenset(GaussianFilterPosterior._fields[1:])
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Task:
+    """What a method is to do with its terms."""
+
+    wanted: frozenset[str] = field(metadata={"static": True})
+    """The fields that its loop must return."""
+    directions: Array = None
+    """A row for each diffuse state, which picks it out."""
+    carry: recursion.Carry | None = None
+    count: Array = None
+    """The number of rows that are not padding, if there is any."""
+    key: Array = None
+    num_paths: int = field(default=0, metadata={"static": True})
+    is_forecast: bool = field(default=False, metadata={"static": True})
+
+    def finish(self, fields: Fields) -> Fields:
+        """Add the fields that follow from the loop's."""
+        trails = fields.pop("trails", None)
+        if self.num_paths:
+            regression = fields["carry"].regression
+            fields["paths"] = smoothing.draw_paths(
+                self.key, self.num_paths, trails, regression, fields
+            )
+        if self.carry is None:
+            fields.pop("carry", None)
+        return fields | {"marginal_loglik": likelihood.total(fields["log_evidence_increments"])}
+
+
+Method: TypeAlias = Callable[[dict[str, Any], Terms, Task], Fields]
+
+
+def filtered(method: Method, given: dict[str, Any]) -> GaussianFilterPosterior:
+    return GaussianFilterPosterior(**_in_one_pass(method, given, Task(_FILTERED)))
+
+
+def smoothed(method: Method, given: dict[str, Any]) -> GaussianSmootherPosterior:
+    task = Task(_FILTERED | {"smoothed_means", "smoothed_covariances"})
+    if given["key"] is not None:
+        count = require_count("num_paths", 1 if given["num_paths"] is None else given["num_paths"])
+        task = Task(
+            task.wanted | {"trails", "carry"}, key=keys.as_key(given["key"]), num_paths=count
+        )
+    elif given["num_paths"] is not None:
+        raise ArgumentError("num_paths needs a key to draw with, such as key=jax.random.key(0).")
+    return GaussianSmootherPosterior(**_in_one_pass(method, given, task))
+
+
+def _in_one_pass(method: Method, given: dict[str, Any], task: Task) -> Fields:
+    terms = arguments.gather(given, given["emissions"], given["inputs"])
+    terms, directions = _at_start(given, terms)
+    return _evaluate(method, given, terms, replace(task, directions=directions))
+
+
+def _evaluate(method: Method, given: dict[str, Any], terms: Terms, task: Task) -> Fields:
+    matrices = 6 if smoothing.needs_trails(task.wanted) else 2
+    matrices *= 8 if given.get("parallel") else 1
+    run = partial(method, given, terms, task)
+    return arguments.evaluate(run, terms, matrices=matrices, paths=task.num_paths)
+
+
+def _at_start(given: dict[str, Any], terms: Terms) -> tuple[Terms, Array]:
+    """The terms with zeros for what time zero ignores, and the diffuse directions."""
+    terms, directions = dict(terms), None
+    if "transition_input_matrix" in terms and "observation_input_matrix" not in terms:
+        # Nothing reads the first row, which a lagged series leaves empty.
+        rows = terms["inputs"]
+        terms["inputs"] = namespace(rows).where(np.arange(len(rows))[:, None] == 0, 0, rows)
+    mask = arguments.as_mask(given.get("diffuse"), len(terms["initial_mean"]))
+    if mask is not None:
+        covariance, xp = terms["initial_covariance"], namespace(mask)
+        is_ignored = mask[:, None] | mask[None]
+        terms["initial_covariance"] = namespace(mask, covariance).where(is_ignored, 0, covariance)
+        directions = np.diag(mask)[mask] if xp is np else xp.diag(mask)
+    return terms, directions
+
+
+def forecast(method: Method, given: dict[str, Any]) -> GaussianForecast:
+    """A forecast is the filter, run on from its last moments with every emission missing."""
+    posterior, length = given["posterior"], require_count("num_steps", given["num_steps"])
+    if not isinstance(posterior, GaussianFilterPosterior | GaussianSmootherPosterior):
+        raise ArgumentError(
+            "posterior must be the result of a Gaussian filter or smoother; got "
+            f"{type(posterior).__name__}."
+        )
+    if posterior.filtered_means.ndim != 2:
+        raise ArgumentError(
+            f"posterior holds a batch of shape {posterior.filtered_means.shape[:-2]}. Forecast it "
+            "under jax.vmap."
+        )
+    mean, covariance = posterior.filtered_means[-1], posterior.filtered_covariances[-1]
+    if namespace(covariance) is np and (is_free := np.isinf(np.diagonal(covariance))).any():
+        raise ArgumentError(
+            f"The emissions do not determine diffuse states {np.flatnonzero(is_free).tolist()}, so "
+            "there is no forecast. Give them a proper prior, or filter more data."
+        )
+    given = given | {"initial_mean": mean, "initial_covariance": covariance}
+    noise = as_array("observation_covariance", given["observation_covariance"])
+    # A view, so that too long a horizon is refused before it takes any memory.
+    gaps = np.broadcast_to(
+        mean.dtype.type(np.nan), (length, noise.shape[-1] if noise.ndim > 1 else 1)
+    )
+    terms = arguments.gather(given, gaps, given["inputs"], "future")
+    fields = _evaluate(method, given, terms, Task(_FILTERED, is_forecast=True))
+    parts = "predicted_means", "predicted_covariances", *GaussianForecast._fields[2:]
+    return GaussianForecast(*(fields[name] for name in parts))
+
+
+def stream(name: str, method: Method, given: dict[str, Any]) -> Stream:
+    # Copies, so that the model stays what it was when the stream was made.
+    given = given | {
+        name: np.array(array) if hasattr(given[name], "dtype") else array.tolist()
+        for name, array in arguments.model_arrays(given).items()
+    }
+
+    def start(emissions: Array, inputs: Array) -> recursion.Carry:
+        terms, directions = _at_start(given, arguments.gather(given, emissions, inputs, "any"))
+        return arguments.in_precision(partial(_begin, terms, directions), terms["emissions"].dtype)
+
+    def advance(carry: Any, time: int, emissions: Array, inputs: Array) -> tuple[Any, Any]:
+        terms = arguments.gather(given, np.asarray(emissions, carry.mean.dtype), inputs, "any")
+        at_start, length = _at_start(given, terms)[0], len(emissions)
+        terms["initial_covariance"] = at_start["initial_covariance"]
+        terms = _chunk(terms if time else at_start, time, length)
+        task = Task(_FILTERED | {"carry"}, carry=carry, count=np.int32(length))
+        fields = _evaluate(method, given, terms, task)
+        carry, total = fields.pop("carry"), fields.pop("marginal_loglik")
+        rows = {name: np.asarray(part)[:length] for name, part in fields.items()}
+        return carry, GaussianFilterPosterior(np.asarray(total)[()], **rows)
+
+    return Stream(name, start, advance)
+
+
+@jax.jit
+def _begin(terms: Terms, directions: Array) -> recursion.Carry:
+    return recursion.begin(terms, None, directions)[0]
+
+
+def _chunk(terms: Terms, time: int, length: int) -> Terms:
+    """The terms for `length` steps from `time`, padded to a power of two to spare compiles."""
+    steps = np.arange(1 << (length - 1).bit_length()).clip(max=length - 1)
+    chunk = dict(terms)
+    for name, term in terms.items():
+        if name in ("emissions", "inputs"):
+            chunk[name] = np.asarray(term)[steps]
+        elif arguments.is_varying(name, term):
+            lag = name.startswith("transition")
+            if time + length > len(term) + lag:
+                raise ArgumentError(
+                    f"{name} varies in time and ends at step {len(term) + lag - 1}, but these "
+                    f"emissions reach step {time + length - 1}. Save the stream, and restore it "
+                    "into one with longer terms."
+                )
+            chunk[name] = term[(time + steps - lag).clip(0)] if len(term) else term
+    return chunk

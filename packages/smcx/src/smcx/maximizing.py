@@ -1,0 +1,255 @@
+"""Finding the maximum of a log likelihood, with nothing to tune.
+
+SciPy's L-BFGS-B does the climbing, but it needs well-scaled coordinates and known bounds, and stops
+on a plateau or a saddle. A log likelihood has a natural unit, since a drop of a half is a standard
+error. So a probe along each axis finds that axis's scale, its edges, and any higher ground. Newton
+steps finish, and their curvature both proves the maximum and gives the standard errors.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import combinations
+from typing import TypeAlias
+
+import numpy as np
+from scipy.optimize import Bounds, minimize
+
+from smcx.data import Array
+
+_ROUNDS = 20
+_NEGLIGIBLE = 1e-4
+"""A change in log likelihood, or a curvature in units of the last one, that counts as none."""
+_TINY = 1e-100
+
+Function: TypeAlias = Callable[[Array], float]
+Gradient: TypeAlias = Callable[[Array], Array] | None
+
+
+def maximize(
+    function: Function, gradient: Gradient, start: Array, eps: float
+) -> tuple[Array, float, Array | None]:
+    """The highest point found, its value, and if it is a maximum, its standard errors.
+
+    Without a `gradient` it takes differences of the `function`, whose precision is `eps`.
+    """
+    results = []
+    # The axis that is probed first may take on another's role and lead up a ridge with no end.
+    for order in (1, -1):
+        search = _Search(function, gradient, start, eps)
+        with np.errstate(all="ignore"):
+            errors = search.run(order)
+        results.append((search.point, search.value, errors))
+        if errors is not None and search.value > results[0][1] - _NEGLIGIBLE:
+            return results[-1]
+    return max(results, key=lambda result: result[1])
+
+
+class _Search:
+    def __init__(self, function: Function, gradient: Gradient, point: Array, eps: float) -> None:
+        self._function, self._gradient, self._eps = function, gradient, eps
+        self.point, self.value = point, function(point)
+        self._scales = np.where(point != 0, np.abs(point) / 10, 0.1)
+        self._edges = {sign: np.full(len(point), sign * np.inf) for sign in (-1, 1)}
+        self._is_flat = np.zeros(len(point), bool)
+
+    def run(self, order: int) -> Array | None:
+        signs, stalled_at = np.where(self.point < 0, -1, 1), -math.inf
+        # Variances go first: until they are about right, every other parameter looks far off.
+        axes = sorted(range(len(signs)), key=self._reset_edges, reverse=True)[::order]
+        for attempt in range(_ROUNDS):
+            before = self.value
+            for axis in axes:
+                self._probe(axis)
+            if attempt and self.value < before + _NEGLIGIBLE:
+                if (errors := self._finish()) is not None:
+                    # A standard deviation that is only ever squared keeps the sign that it had.
+                    for axis in np.flatnonzero(self.point * signs < 0).tolist():
+                        self._take(self._with(axis, -self.point[axis]))
+                    return errors
+                if self.value < stalled_at + _NEGLIGIBLE:
+                    break
+                if self.value < before + _NEGLIGIBLE:
+                    stalled_at = self.value
+                    self._crawl()
+            self._climb()
+        return None
+
+    @property
+    def _noise(self) -> float:
+        return 16 * self._eps * max(abs(self.value), 100)
+
+    def _at(self, point: Array) -> float:
+        value = self._function(point) if np.isfinite(point).all() else math.nan
+        return value if math.isfinite(value) else -math.inf
+
+    def _with(self, axis: int, coordinate: float) -> Array:
+        point = self.point.copy()
+        point[axis] = coordinate
+        return point
+
+    def _take(self, point: Array, slack: float = 0) -> bool:
+        """Move to `point` if it is no lower."""
+        if is_taken := (value := self._at(point)) >= self.value - slack:
+            self.point, self.value = point, value
+        return is_taken
+
+    def _reset_edges(self, axis: int) -> bool:
+        """Forget an axis's edges, and say if zero is one: bisection would never reach it."""
+        below, above = (self._at(self._with(axis, x)) > -math.inf for x in (-_TINY, _TINY))
+        is_edge = below != above and (self.point[axis] >= 0 if above else self.point[axis] <= 0)
+        self._edges[-1][axis] = 0 if is_edge and above else -math.inf
+        self._edges[1][axis] = 0 if is_edge and below else math.inf
+        return bool(is_edge)
+
+    def _probe(self, axis: int) -> None:
+        self._reset_edges(axis)
+        self._is_flat[axis] = False
+        scale = min(self._explore(axis, sign) for sign in (1, -1))
+        self._scales[axis] = scale if 0 < scale < math.inf else max(abs(self.point[axis]), 1) / 10
+
+    def _explore(self, axis: int, sign: int) -> float:
+        """Go one way while the ground rises, and return the distance in which it then falls."""
+        edges, step, growth = self._edges[sign], self._scales[axis], 4.0
+        near, near_drop, far, drop = 0.0, 0.0, math.inf, 0.0
+        for _ in range(200):
+            origin = self.point[axis]
+            step = min(step, abs(edges[axis] - origin))
+            point = self._with(axis, origin + sign * step)
+            if step > 1e150:
+                self._is_flat[axis] |= near_drop < _NEGLIGIBLE**1.5
+                return math.inf
+            value = self._at(point)
+            drop = self.value - value
+            if drop < -self._noise or (point[axis] == edges[axis] and drop <= self._noise):
+                self.point, self.value = point, value
+                if point[axis] == edges[axis]:
+                    return math.inf
+                near, near_drop, far, growth = 0.0, 0.0, far - step, 4.0
+                step = min(growth * step, far / 2)
+                continue
+            # Leaving an edge or a plateau, a long step can pass over a rise.
+            is_blind = origin == self._edges[-sign][axis]
+            is_blind |= near > 0 and near_drop < drop * (near / step) ** 2 / 100
+            most = max(_NEGLIGIBLE, 1e3 * self._noise) if is_blind else 2
+            if drop > most:
+                far = step
+            elif drop > most / 100 or point[axis] == edges[axis]:
+                return step / math.sqrt(2 * drop)
+            else:
+                near, near_drop = step, drop
+            if far == math.inf:
+                step, growth = step * growth, growth * 2
+            elif near == 0 and origin + sign * far / 16 != origin:
+                step *= max(math.sqrt(most / 8 / drop), 1 / 16)
+            elif near < (step := math.sqrt(near) * math.sqrt(far)) < far * (1 - 1e-15):
+                continue
+            else:
+                break
+        if self._at(self._with(axis, self.point[axis] + sign * far)) == -math.inf:
+            edges[axis] = self.point[axis] + sign * near
+            self._take(self._with(axis, edges[axis]), self._noise)
+        return math.inf if self.point[axis] == edges[axis] else far
+
+    def _climb(self) -> None:
+        origin, base, scales = self.point, self.value, self._scales
+        bounds = Bounds(*((self._edges[sign] - origin) / scales for sign in (-1, 1)))
+        step, worst = 10 * math.sqrt(self._noise), 0.0
+
+        def point_at(offsets: Array) -> Array:
+            return np.clip(origin + scales * offsets, self._edges[-1], self._edges[1])
+
+        def loss(offsets: Array) -> tuple[float, Array]:
+            nonlocal worst
+            point = point_at(offsets)
+            if (value := self._at(point)) == -math.inf:
+                # The line search retreats from a high value, and gives up at an infinite one.
+                return worst + 1, np.zeros_like(offsets)
+            worst = max(worst, base - value)
+            if self._gradient and np.isfinite(slopes := self._gradient(point) * scales).all():
+                return base - value, -slopes
+            slopes = np.zeros_like(offsets)
+            for axis, shift in enumerate(np.diag(step * scales)):
+                for sign in (1, -1):
+                    if (other := self._at(point + sign * shift)) > -math.inf:
+                        slopes[axis] = sign * (other - value) / step
+                        break
+            return base - value, -slopes
+
+        # The scales go stale as the point moves, so each climb is short.
+        options = {"maxiter": 20 + 5 * len(origin), "maxcor": 20, "gtol": 1e-3, "ftol": 1e-10}
+        found = minimize(
+            loss, 0 * origin, jac=True, method="L-BFGS-B", bounds=bounds, options=options
+        )
+        self._take(point_at(found.x))
+
+    def _crawl(self) -> None:
+        """The simplex method, which can follow a crease or a slanting edge."""
+        simplex = self.point + np.vstack([np.zeros_like(self.point), np.diag(self._scales)])
+        options = {"initial_simplex": simplex, "xatol": math.inf, "fatol": 1e-8, "adaptive": True}
+        self._take(
+            minimize(lambda x: -self._at(x), self.point, method="Nelder-Mead", options=options).x
+        )
+
+    def _finish(self) -> Array | None:
+        """Take Newton steps. If they end at a maximum, return the standard errors."""
+        room = np.minimum(self.point - self._edges[-1], self._edges[1] - self.point)
+        errors, is_free = np.where(room > 0, np.inf, np.nan), (room > 0) & ~self._is_flat
+        has_run_away = np.any((self._scales < _TINY**2) | (self._scales > 1 / _TINY))
+        if has_run_away or not all(map(self._is_square, np.flatnonzero(room <= 0).tolist())):
+            return None
+        basis, widenings = np.diag(np.minimum(self._scales, 30 * room))[:, is_free], 0
+        for _ in range(12):
+            slopes, curvature, is_quadratic = self._differences(basis)
+            if not np.isfinite(curvature).all():
+                basis /= 10
+                continue
+            bends, axes = np.linalg.eigh(curvature)
+            basis, slopes, is_plain = basis @ axes, slopes @ axes, is_quadratic @ axes**2 > 0.5
+            is_peak, is_dip = is_plain & (bends > _NEGLIGIBLE), is_plain & (bends < -_NEGLIGIBLE)
+            sizes = np.maximum(np.abs(bends), _NEGLIGIBLE)
+            step = np.where(is_dip, np.copysign(1, slopes), np.clip(slopes / sizes, -30, 30))
+            is_top = not is_dip.any() and step @ slopes < max(1e-7, 10 * self._noise)
+            tries = (self._take(self.point + basis @ step / 4**k, self._noise) for k in range(6))
+            if not any(tries) and not is_top:
+                return None
+            # A slight curvature is measured again over a longer distance, before it counts as none.
+            is_slight = (is_peak & (bends < 0.01)) | ((sizes == _NEGLIGIBLE) & (widenings < 2))
+            if is_top and not is_slight.any():
+                spans = (basis / self._scales[:, None]) ** 2
+                is_lost = (spans > 1e-6 * spans.sum(axis=0))[:, ~is_peak].any(axis=1)
+                found = np.linalg.norm(basis[:, is_peak] / np.sqrt(bends[is_peak]), axis=1)
+                return np.where(is_free & ~is_lost, found, errors)
+            basis = basis / np.sqrt(np.where(is_peak | is_slight, sizes, 1))
+            widenings += bool(np.any(is_slight & ~is_peak))
+        return None
+
+    def _is_square(self, axis: int) -> bool:
+        """Whether the edge that a coordinate is on stays there as the others move."""
+        outwards = 1 if self.point[axis] == self._edges[1][axis] else -1
+        beyond = self._with(axis, self.point[axis] + outwards * 1e-6 * self._scales[axis])
+        shifts = np.delete(np.diag(self._scales), axis, axis=0)
+        return all(self._at(beyond + shift) == -math.inf for shift in (*shifts, *-shifts))
+
+    def _differences(self, basis: Array) -> tuple[Array, Array, Array]:
+        """Along each column: the slope, the downward curvature, and whether that holds further."""
+        step = max(0.01, math.sqrt(300 * self._noise))
+        shifts = step * basis.T
+
+        def rises(shifts: Array) -> Array:
+            return np.array([self._at(self.point + shift) - self.value for shift in shifts])
+
+        ahead, behind, far_ahead, far_behind = (rises(k * shifts) for k in (1, -1, 2, -2))
+        slopes = (8 * (ahead - behind) - (far_ahead - far_behind)) / (12 * step)
+        near, far = ahead + behind, (far_ahead + far_behind) / 4
+        changes = np.diag((4 * near - far) / 3)
+        if self._gradient and len(shifts):
+            pairs = [
+                self._gradient(self.point + s) - self._gradient(self.point - s) for s in shifts
+            ]
+            changes = shifts @ np.transpose(pairs) / 2
+        if not self._gradient or not np.isfinite(changes + far).all():
+            changes = np.diag((4 * near - far) / 3)
+            for i, j in combinations(range(len(shifts)), 2):
+                both = rises([shifts[i] + shifts[j], -shifts[i] - shifts[j]]).sum()
+                changes[i, j] = changes[j, i] = (both - near[i] - near[j]) / 2
+        return slopes, -changes / step**2, np.abs(far - near) <= np.abs(near) / 5
