@@ -1,5 +1,6 @@
-"""The Python blocks of each page run in order, as one script."""
+"""The Python blocks of each page run in order, as one script, and save its pictures."""
 
+import os
 import re
 import subprocess
 import sys
@@ -25,9 +26,16 @@ def test_code_blocks_run(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(blocks(page)))
     finished = subprocess.run(
-        [sys.executable, script], cwd=tmp_path, capture_output=True, text=True, check=False
+        [sys.executable, script],
+        cwd=tmp_path,
+        env=os.environ | {"MPLBACKEND": "agg"},
+        capture_output=True,
+        text=True,
+        check=False,
     )
     assert finished.returncode == 0, finished.stderr
+    pictures = re.findall(r"!\[.*\]\((.*)\)", page.read_text())
+    assert [name for name in pictures if not (tmp_path / name).exists()] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=label)

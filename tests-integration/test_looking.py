@@ -236,5 +236,16 @@ def test_gaussian_and_particle_bands_agree(pyplot):
     assert outer[0].min() == pytest.approx(0.5 - 1.96 * 1.5**0.5, abs=1e-3)
     # With an ESS over 20,000, a 2.5% point has a standard error under 0.02 deviations.
     assert outer[1] == pytest.approx(outer[0], abs=4 * 0.02 * 1.5**0.5)
+    ahead = smcx.kalman_forecast(smcx.kalman_filter(0, 1, 1, 1, 1, 1, [1.0]), 1, 1, 1, 1, 2)
+    paths = smcx.particle_forecast(
+        1,
+        smcx.bootstrap_filter(0, *model, [1.0], 100_000),
+        model[1],
+        lambda key, state: state["level"] + jr.normal(key),
+        2,
+    )
+    for forecast in ahead, paths:
+        band = plots.bands(forecast).axes[0].collections[1].get_paths()[0].vertices[:, 1]
+        assert band.max() == pytest.approx(0.5 + 1.96 * 3.5**0.5, abs=4 * 0.02 * 3.5**0.5)
     with pytest.raises(ArgumentError, match="store_history"):
         plots.bands(smcx.bootstrap_filter(0, *model, data, 10, store_history=False))

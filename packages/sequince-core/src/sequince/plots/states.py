@@ -15,7 +15,14 @@ from sequince.plots.figures import add_legend, chosen_columns, stacked_panels
 from sequince.samples import as_names
 from sequince.state import as_float_array
 
-_KINDS = ("smoothed", "filtered", "predicted")
+# For each kind, the field of a particle result. A Gaussian one has KIND_means and KIND_covariances.
+_CLOUDS = {
+    "smoothed": "smoothed_particles",
+    "filtered": "filtered_particles",
+    "predicted": "predicted_particles",
+    "observation": "observations",
+    "state": "states",
+}
 _LEVELS = np.array([0.025, 0.25, 0.5, 0.75, 0.975])
 
 _States = tuple[Any, Callable[[int], Array]]
@@ -33,18 +40,21 @@ def bands(
 ) -> Any:
     """The median and the central 50% and 95% of each state, from a Gaussian or particle result.
 
-    `kind` is "smoothed", "filtered" or "predicted"; by default, the first that the result has.
+    `kind` is "smoothed", "filtered" or "predicted", or for a forecast "observation" or "state"; by
+    default, the first that the result has.
     `data` is drawn as points, its first column in the first panel and so on. `times` defaults to
     the index of pandas `data`. `names` names the states, and `only` picks some by name or index.
     """
     readers = {
         prefix: read
-        for prefix in _KINDS
-        for field, read in (("means", _gaussian), ("particles", _particles))
-        if hasattr(result, f"{prefix}_{field}")
+        for prefix, cloud in _CLOUDS.items()
+        for field, read in ((f"{prefix}_covariances", _gaussian), (cloud, _particles))
+        if hasattr(result, field)
     }
     if not readers:
-        raise ArgumentError(f"bands takes a filter's result; got {type(result).__name__}.")
+        raise ArgumentError(
+            f"bands takes filtered or forecast states; got {type(result).__name__}."
+        )
     kind = next(iter(readers)) if kind is None else kind
     labels, quantiles_of = choose("kind", kind, readers)(result, kind)
     labels = as_names(labels if names is None else names, len(labels))
@@ -52,13 +62,16 @@ def bands(
     quantiles = [quantiles_of(column) for column in columns]
     x_label, times, points = _aligned(times, data, quantiles[0].shape[1])
     figure, panels = stacked_panels([labels[column] for column in columns], x_label, height=2.2)
-    entries = {}
+    entries, median = {}, f"{kind if kind.endswith('ed') else 'forecast'} median"
     for index, (panel, rows) in enumerate(zip(panels, quantiles, strict=True)):
         if index < points.shape[1]:
             (entries["data"],) = panel.plot(times, points[:, index], ".", color="0.25", ms=3)
-        (entries[f"{kind} median"],) = panel.plot(times, rows[2], color="C0", lw=1.2)
+        (entries[median],) = panel.plot(times, rows[2], color="C0", lw=1.2)
         entries["50%"] = panel.fill_between(times, *rows[[1, 3]], color="C0", alpha=0.35, lw=0)
         entries["95%"] = panel.fill_between(times, *rows[[0, 4]], color="C0", alpha=0.18, lw=0)
+    if times.dtype.kind == "M":
+        dates, axis = import_extra("matplotlib.dates", "plots"), panels[-1].xaxis
+        axis.set_major_formatter(dates.ConciseDateFormatter(axis.get_major_locator()))
     add_legend(figure, entries, loc="outside upper right", ncols=4)
     return figure
 
@@ -69,13 +82,13 @@ def _gaussian(result: Any, kind: str) -> _States:
     variances = np.diagonal(to_numpy(getattr(result, f"{kind}_covariances")), axis1=1, axis2=2)
     # A diffuse state that the data have not yet determined has no mean to draw.
     spreads = np.sqrt(np.where(np.isfinite(variances), np.maximum(variances, 0), np.nan))
-    labels = [f"state {index}" for index in range(means.shape[1])]
+    labels = [f"{_noun(kind)}[{index}]" for index in range(means.shape[1])]
     return labels, lambda i: means[:, i] + ndtri(_LEVELS)[:, None] * spreads[:, i]
 
 
 def _particles(result: Any, kind: str) -> _States:
     trees = import_extra("jax.tree_util", "jax")
-    leaves = trees.tree_leaves_with_path(getattr(result, f"{kind}_particles"))
+    leaves = trees.tree_leaves_with_path(getattr(result, _CLOUDS[kind]))
     log_weights = getattr(result, f"{kind}_log_weights", None)
     log_weights = np.zeros(leaves[0][1].shape[:2]) if log_weights is None else to_numpy(log_weights)
     _require_one_series(log_weights)
@@ -83,15 +96,19 @@ def _particles(result: Any, kind: str) -> _States:
         raise ArgumentError("bands needs each time's particles. Filter with store_history=True.")
     shares, columns = weights.normalize(log_weights.astype(float)), {}
     for path, leaf in leaves:
-        name, leaf = trees.keystr(path, simple=True, separator=".") or "state", to_numpy(leaf)
+        name, leaf = trees.keystr(path, simple=True, separator=".") or _noun(kind), to_numpy(leaf)
         for entry in np.ndindex(leaf.shape[2:]):
-            columns[" ".join([name, *map(str, entry)])] = leaf[..., *entry]
+            columns[f"{name}{list(entry) or ''}"] = leaf[..., *entry]
 
     def quantiles_of(index: int) -> Array:
         values = list(columns.values())[index].astype(float)
         return np.quantile(values, _LEVELS, axis=1, weights=shares, method="inverted_cdf")
 
     return list(columns), quantiles_of
+
+
+def _noun(kind: str) -> str:
+    return kind if kind == "observation" else "state"
 
 
 def _require_one_series(array: Array) -> None:
