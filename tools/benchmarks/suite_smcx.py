@@ -1,6 +1,5 @@
-"""smcx beside the reference, dynamax, cuthbert, particles, statsmodels and BlackJAX."""
+"""smcx's particle methods beside the reference, cuthbert, particles and BlackJAX."""
 
-import math
 from collections.abc import Sequence
 from importlib.metadata import version
 from itertools import product
@@ -34,7 +33,7 @@ def ratios(found: Any, library: str) -> list[float]:
 
 def particle_filters(quick: bool) -> None:
     runs = [(1000, 300)] if quick else [(1000, 300), (30_000, 50), (1_000_000, 10)]
-    shapes = [*product(runs, (1, 10)), ((10_000, 100), 4)]
+    shapes = [*product(runs, (1,) if quick else (1, 10)), ((10_000, 100), 4)]
     cases = [
         {"count": count, "size": size, "length": length, "dtype": dtype}
         for ((count, length), size), dtype in product(shapes, ("float32", "float64"))
@@ -63,92 +62,54 @@ def particle_filters(quick: bool) -> None:
     print_table("Bootstrap filter, warm: times faster than each peer", header, rows)
 
 
-def kalman_cases(pairs: list[tuple[str, int]]) -> list[Any]:
-    return [
-        {
-            "size": size,
-            "length": 100 if variant == "vmap" else 1000,
-            "variant": variant,
-            "smooth": smooth,
-        }
-        for (variant, size), smooth in product(pairs, (False, True))
-    ]
-
-
-def kalman_table(title: str, cases: list[Any], peers: list[str]) -> None:
-    found = ask("kalman", ["smcx", "statsmodels"], cases) | ask("kalman", peers, cases, PEERS)
-    rivals = [library for library in found if library not in ("smcx", "statsmodels")]
-    rows = []
-    for index, case in enumerate(cases):
-        ours = found["smcx"][index]
-        for library in ("statsmodels", *rivals):
-            if not math.isclose(found[library][index]["loglik"], ours["loglik"], rel_tol=1e-4):
-                raise RuntimeError(f"{library} disagrees on the likelihood of {case}.")
-        fastest = min(rivals, key=lambda library: found[library][index]["warm"])
-        against: list[Any] = [ratios(found, library)[index] for library in (fastest, "statsmodels")]
-        if case["variant"] in ("fixed", "seasonal"):
-            against = list(map(verdict, against, (2, 2 if case["size"] <= 4 else 1)))
-        task = "smoother" if case["smooth"] else "filter"
-        rows.append(
-            [
-                case["variant"],
-                case["size"],
-                task,
-                1e6 * ours["warm"] / case["length"],
-                fastest,
-                *against,
-            ]
-        )
-    header = [
-        "model",
-        "d",
-        "task",
-        "µs per step",
-        "fastest in JAX",
-        "times that",
-        "times statsmodels",
-    ]
-    print_table(title, header, rows)
-
-
-def kalman_filters(quick: bool) -> None:
-    fixed = [("fixed", size) for size in ((4,) if quick else (1, 4, 13, 32))]
-    cases = kalman_cases(fixed if quick else [*fixed, ("seasonal", 13)])
-    kalman_table("Kalman, warm, complete float64 data", cases, ["smcx", "dynamax", "cuthbert"])
-    if not quick:
-        others = [*product(("varying", "float32"), (4, 32)), ("vmap", 1), ("vmap", 4)]
-        kalman_table("Kalman, warm, other settings", kalman_cases(others), ["dynamax"])
-        # dynamax gives NaN for a series with gaps.
-        gaps = kalman_cases([("gaps", 4), ("gaps", 32)])
-        kalman_table("Kalman, warm, a tenth of the entries missing", gaps, ["cuthbert"])
-
-
 def plain_calls() -> None:
-    bootstrap = {"count": 1000, "size": 1, "length": 300, "dtype": "float64", "plain": True}
-    tasks = {"bootstrap filter": ("particle", bootstrap)}
-    for name, case in zip(("filter", "smoother"), kalman_cases([("plain", 13)]), strict=True):
-        tasks[f"Kalman {name}"] = "kalman", case
+    case = {"count": 1000, "size": 1, "length": 300, "dtype": "float64", "plain": True}
+    (ours,) = ask("particle", ["smcx"], [case])["smcx"]
+    (peer,) = ask("particle", ["smcx"], [case], PEERS)["reference"]
+    first = verdict(peer["first"] / ours["first"], 1)
+    print_table(
+        "A plain call of the bootstrap filter in a new process, with no jit of the caller's",
+        ["first call, s", "times the reference", "later calls, ms", "times the reference"],
+        [[ours["first"], first, 1e3 * ours["warm"], peer["warm"] / ours["warm"]]],
+    )
+
+
+def inference(quick: bool) -> None:
+    # Each gives the task, T, state particles, parameter samples (for each chain) and moves.
+    sizes = [("pmmh", 50, 100, 500, 0), ("smc2", 50, 100, 200, 3)]
+    sizes += [(task, 200, 1000, 0, 1) for task in ("backward", "backward, jit")]
+    if not quick:
+        sizes += [("backward", 100, 10_000, 0, 2), ("backward", 50, 100_000, 0, 1)]
+        sizes += [("pmmh", 100, 500, 500, 0), ("smc2", 100, 500, 300, 3)]
+    fields = "task", "length", "count", "samples", "steps"
+    cases = [dict(zip(fields, size, strict=True)) for size in sorted(sizes)]
+    ours = ask("inference", ["smcx"], cases)["smcx"]
+    peers = list(enumerate(ask("inference", ["particles"], cases, PARTICLES)["particles"]))
+    nested = [index for index, case in enumerate(cases) if case["task"] == "smc2"]
+    reference = ask("inference", ["smcx"], [cases[index] for index in nested], PEERS)["reference"]
     rows = []
-    for name, (worker, case) in tasks.items():
-        (ours,) = ask(worker, ["smcx"], [case])["smcx"]
-        (peer,) = ask(worker, ["smcx"], [case], PEERS)["reference"]
-        first = verdict(peer["first"] / ours["first"], 1)
-        rows.append([name, ours["first"], first, 1e3 * ours["warm"], peer["warm"] / ours["warm"]])
-    header = [
-        "task",
-        "first call, s",
-        "times the reference",
-        "later calls, ms",
-        "times the reference",
-    ]
-    print_table("Plain calls in a new process, with no jit of the caller's", header, rows)
+    for name, target, answers in (
+        ("particles", 3, peers),
+        ("reference", 2, zip(nested, reference, strict=True)),
+    ):
+        for index, peer in answers:
+            own = ours[index]
+            ratio = verdict(peer["warm"] / own["warm"], target)
+            figures = [side[field] for field in ("first", "answer") for side in (own, peer)]
+            rows.append(
+                [*(v or "" for v in cases[index].values()), name, own["warm"], ratio, *figures]
+            )
+    header = ["task", "T", "particles", "samples", "moves", "peer", "s", "times the peer"]
+    header += ["first call, s", "the peer's", "answer", "the peer's"]
+    print_table("Smoothing and parameters, warm", header, rows)
 
 
 def tempering(quick: bool) -> None:
     # Each problem lists seeds for each number of sweeps: ours, BlackJAX's and the reference's.
-    problems = [(10, 2000, {None: 60}, {None: 20, 20: 40, 40: 30}, {None: 3})]
-    if not quick:
-        problems.append((50, 1000, {None: 10}, {None: 4, 100: 4, 200: 5}, {None: 3}))
+    problems = [(10, 2000, {None: 120}, {None: 20, 20: 40, 40: 120}, {None: 3})]
+    problems.append((50, 1000, {None: 10}, {None: 4, 100: 4, 200: 5}, {None: 3}))
+    if quick:
+        problems = [(10, 2000, {None: 20}, {20: 20}, {None: 2})]
     rows = []
     for size, count, *plans in problems:
         costs = []
@@ -181,6 +142,6 @@ def tempering(quick: bool) -> None:
 
 def main(quick: bool) -> None:
     particle_filters(quick)
-    kalman_filters(quick)
     plain_calls()
+    inference(quick)
     tempering(quick)

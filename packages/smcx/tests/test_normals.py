@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import smcx
 from smcx import normals
+from smcx.staging import stage
 
 
 def draws(move, shape, dtype, count, length=2):
@@ -57,5 +58,18 @@ def test_the_logarithm_and_the_sine_are_accurate(x64):
 
 
 def test_a_uniform_that_rounds_to_one_gives_no_exact_zero(monkeypatch):
-    monkeypatch.setattr(normals, "_midpoint", lambda cell, width, dtype: jnp.ones(1, dtype))
+    monkeypatch.setattr(normals, "_midpoint", lambda cell, width, dtype: jnp.ones((), dtype))
     assert normals.normal(jr.key(0), (1,), jnp.float32) != 0
+
+
+def test_short_sums_keep_their_values_and_derivatives():
+    def function(x):
+        inner = jax.jit(lambda part: (part**2).sum())(x[:, :2])
+        return inner * x.sum() + jnp.sin(x.sum(axis=0)).sum() + (x > 0).sum().astype(float)
+
+    point = np.linspace(-1, 2, 12, dtype=np.float32).reshape(3, 4)
+    staged = stage("function", function, point)
+    assert str(jax.make_jaxpr(staged)(point)).count("name=_term_by_term") == 3
+    ours, theirs = (jax.jit(jax.value_and_grad(each))(point) for each in (staged, function))
+    assert_allclose(ours[0], theirs[0], rtol=1e-5)
+    assert_allclose(ours[1], theirs[1], atol=1e-4)

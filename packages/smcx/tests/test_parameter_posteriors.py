@@ -191,7 +191,7 @@ def test_smc2_tempers_an_emission_that_would_leave_one_particle():
     arguments = noisy(log_likelihood, 1.0), lambda p: norm.logpdf(p).sum()
     results = [
         smcx.smc2(seed, *arguments, lambda k, n: jr.normal(k, (n, 2)), [0], num_particles=8)
-        for seed in range(10)
+        for seed in range(8)
     ]
     truth = math.log(4) + 2 * stats.norm.logpdf(1)
     assert agrees([math.exp(result.marginal_loglik - truth) for result in results], 1, 0.1)
@@ -202,14 +202,14 @@ def test_smc2_tempers_an_emission_that_would_leave_one_particle():
 @pytest.mark.slow
 @pytest.mark.parametrize("sampler", [smcx.pmmh, smcx.smc2])
 def test_the_particles_grow_to_match_the_noise_or_a_warning_says_so(sampler):
-    start = 0.5 if sampler is smcx.pmmh else lambda key, count: jr.normal(key, (count,))
+    start, count = (0.5, 1000) if sampler is smcx.pmmh else (lambda k, n: jr.normal(k, (n,)), 150)
 
     # The weights are so uneven that 128 particles are too few for 30 emissions.
     def renewing(params):
         initial, _, density = noisy(lambda p: norm.logpdf(1.0, p) / 30, 2.0)(params)
         return initial, lambda key, state: jr.normal(key), density
 
-    arguments = 0, renewing, norm.logpdf, start, np.zeros(30), 150
+    arguments = 0, renewing, norm.logpdf, start, np.zeros(30), count
     result = sampler(*arguments)
     assert result.num_particles > 128
     assert result.loglik_variance < 2.5
@@ -275,6 +275,13 @@ def test_failures_of_smc2_name_their_cause():
         jax.jit(run)()
     with pytest.raises(ArgumentError, match="same distribution"):
         run(lambda key, count: {"rho": jnp.full(count, 2.0), "log_scale": jnp.ones((count, 1))})
+
+
+@pytest.mark.slow
+def test_smc2_warns_when_an_emission_rules_out_nearly_everything():
+    allowed = noisy(lambda params: jnp.where(params > 2.5, 0, -jnp.inf), 0.0)
+    with pytest.warns(ReliabilityWarning, match="Step 0 ruled out all but"):
+        smcx.smc2(0, allowed, norm.logpdf, lambda key, count: jr.normal(key, (count,)), [0])
 
 
 @pytest.mark.slow

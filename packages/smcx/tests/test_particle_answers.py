@@ -285,6 +285,21 @@ def test_forecasts_match_the_exact_answer():
     assert agrees(replicate(estimates, 50), [mean, mean, *states, *emissions], 0.04)
 
 
+@pytest.mark.slow
+def test_a_batch_of_forecasts_keeps_its_axes_and_the_mean_has_the_right_derivative():
+    def forecast(key, noise=1.0):
+        params, move = jnp.array([1, 1, noise]), callbacks(smcx.bootstrap_filter)[1]
+        result = filtered(key, params=params, store_history=False)
+        return smcx.particle_forecast(key, result, move, move, 2, inputs=INPUTS[LENGTH:])
+
+    batch, slopes = replicate(lambda key: jax.jvp(lambda n: forecast(key, n), (1.0,), (1.0,)))
+    assert_allclose(batch.state_interval()[0], np.quantile(batch.states, 0.025, axis=2), atol=0.3)
+    ahead, steps = np.r_[EMISSIONS, np.full((2, 2), np.nan)], ([1, 1, 1.001], [1, 1, 0.999])
+    above, below = (exact(params, ahead)[1][-4:] for params in steps)
+    assert agrees(slopes.state_means, (above - below) / 0.002, 0.03)
+
+
+@pytest.mark.slow
 def test_smoothers_name_what_is_wrong(posterior):
     with pytest.raises(ArgumentError, match="store_history=True"):
         smcx.ancestral_smoother(posterior._replace(ancestors=posterior.ancestors[-1:]))
@@ -294,10 +309,15 @@ def test_smoothers_name_what_is_wrong(posterior):
         smcx.particle_forecast(KEY, "posterior", None, None, 1)
     with pytest.raises(DensityError, match="into step 3"):
         smcx.backward_smoother(
-            KEY, posterior, lambda x, _, t: jnp.log(2.5 - t[0]), 1, inputs=np.arange(LENGTH)
+            KEY,
+            posterior,
+            lambda x, _, t: jnp.log(jnp.abs(t[0] - 3) - 0.5),
+            1,
+            inputs=np.arange(LENGTH),
         )
 
 
+@pytest.mark.slow
 def test_a_diagnosis_finds_an_outlier_a_collapse_and_lost_ancestors(posterior):
     def diagnose(value):
         emissions = np.where(np.arange(LENGTH)[:, None] == 12, value, EMISSIONS)

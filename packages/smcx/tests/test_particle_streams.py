@@ -98,6 +98,13 @@ def test_every_filter_streams_to_the_same_bits(kind, tmp_path):
         require_the_bits_of_one_pass(kind, [0, 1, 3, 4, 5, 6, 8, 9, 11, 12], tmp_path)
 
 
+@pytest.mark.slow
+def test_a_series_of_two_streams_to_the_same_bits():
+    whole = smcx.bootstrap_filter(7, *MODEL, SERIES[:2], 50, inputs=INPUTS[:2])
+    part = smcx.bootstrap_stream(7, *MODEL, 50).extend(SERIES[:2], INPUTS[:2])
+    jax.tree.map(assert_array_equal, part, whole)
+
+
 def level_stream(count=4, size=1):
     def density(emission, state):
         return jnp.log(emission[0])

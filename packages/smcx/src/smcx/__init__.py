@@ -1,13 +1,7 @@
 """Kalman filters, particle filters and tempering in JAX."""
 
+from smcx import gaussian
 from smcx.gaussian import *  # noqa: F403
-from smcx.gaussian.linear import kalman_filter, kalman_smoother
-from smcx.gaussian.nonlinear import (
-    angular_residual,
-    extended_kalman_filter,
-    unscented_kalman_filter,
-)
-from smcx.gaussian.posterior import GaussianFilterPosterior, GaussianSmootherPosterior
 from smcx.parameters.pmmh import pmmh
 from smcx.parameters.posteriors import PMMHPosterior, SMC2Posterior
 from smcx.parameters.smc2 import smc2
@@ -45,8 +39,6 @@ from smcx.summaries import weighted_mean, weighted_quantile, weighted_variance
 from smcx.tempering import TemperedPosterior, temper
 
 __all__ = [
-    "GaussianFilterPosterior",
-    "GaussianSmootherPosterior",
     "LiuWestPosterior",
     "PMMHPosterior",
     "ParticleDiagnosis",
@@ -58,7 +50,6 @@ __all__ = [
     "Stream",
     "TemperedPosterior",
     "ancestral_smoother",
-    "angular_residual",
     "auxiliary_filter",
     "auxiliary_stream",
     "backward_smoother",
@@ -66,11 +57,8 @@ __all__ = [
     "bootstrap_stream",
     "diagnose",
     "ess",
-    "extended_kalman_filter",
     "guided_filter",
     "guided_stream",
-    "kalman_filter",
-    "kalman_smoother",
     "liu_west_filter",
     "liu_west_stream",
     "log_normalize",
@@ -86,8 +74,8 @@ __all__ = [
     "stratified",
     "systematic",
     "temper",
-    "unscented_kalman_filter",
     "weighted_mean",
     "weighted_quantile",
     "weighted_variance",
 ]
+__all__ += gaussian.__all__

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from sequince import Samples
+from sequince.export import Exportable
 from smcx.data import Array
 from smcx.staging import PyTree
 
@@ -23,10 +24,16 @@ def columns(params: PyTree, num_axes: int) -> tuple[Array, list[str]]:
     return np.concatenate(parts, axis=-1), names
 
 
-def weighted_samples(result: Any) -> Samples:
-    """For a result with weighted `particles` and an evidence."""
-    figures = {
-        "log_evidence": float(result.marginal_loglik),
-        "log_evidence_error": float(result.marginal_loglik_variance) ** 0.5,
-    }
-    return Samples(*columns(result.particles, 1), np.exp(result.log_weights), figures=figures)
+class WeightedParameters(Exportable):
+    """The table and exports of a result that has weighted `particles` and an evidence."""
+
+    def as_samples(self: Any) -> Samples:
+        figures = {
+            "log_evidence": float(self.marginal_loglik),
+            "log_evidence_error": float(self.marginal_loglik_variance) ** 0.5,
+        }
+        return Samples(*columns(self.particles, 1), np.exp(self.log_weights), figures=figures)
+
+    def table(self) -> str:
+        """The mean, standard deviation and quantiles of each parameter, as text."""
+        return self.as_samples().table()

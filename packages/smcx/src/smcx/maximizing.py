@@ -8,7 +8,6 @@ steps finish, and their curvature both proves the maximum and gives the standard
 
 import math
 from collections.abc import Callable
-from itertools import combinations
 from typing import TypeAlias
 
 import numpy as np
@@ -21,7 +20,8 @@ _NEGLIGIBLE = 1e-4
 """A change in log likelihood, or a curvature in units of the last one, that counts as none."""
 _TINY = 1e-100
 
-Function: TypeAlias = Callable[[Array], float]
+Function: TypeAlias = Callable[[Array], Array]
+"""From points in rows to their values."""
 Gradient: TypeAlias = Callable[[Array], Array] | None
 
 
@@ -47,7 +47,7 @@ def maximize(
 class _Search:
     def __init__(self, function: Function, gradient: Gradient, point: Array, eps: float) -> None:
         self._function, self._gradient, self._eps = function, gradient, eps
-        self.point, self.value = point, function(point)
+        self.point, self.value = point, self._at(point)
         self._scales = np.where(point != 0, np.abs(point) / 10, 0.1)
         self._edges = {sign: np.full(len(point), sign * np.inf) for sign in (-1, 1)}
         self._is_flat = np.zeros(len(point), bool)
@@ -59,6 +59,8 @@ class _Search:
         for attempt in range(_ROUNDS):
             before = self.value
             for axis in axes:
+                if attempt:
+                    self._reset_edges(axis)
                 self._probe(axis)
             if attempt and self.value < before + _NEGLIGIBLE:
                 if (errors := self._finish()) is not None:
@@ -71,16 +73,21 @@ class _Search:
                 if self.value < before + _NEGLIGIBLE:
                     stalled_at = self.value
                     self._crawl()
-            self._climb()
+            # After a large gain, the scales that were measured first are out of date.
+            if self.value < before + 30 or attempt > 3:
+                self._climb(attempt)
         return None
 
     @property
     def _noise(self) -> float:
         return 16 * self._eps * max(abs(self.value), 100)
 
+    def _at_each(self, points: Array) -> Array:
+        values = self._function(points).astype(float)
+        return np.where(np.isfinite(values) & np.isfinite(points).all(axis=1), values, -np.inf)
+
     def _at(self, point: Array) -> float:
-        value = self._function(point) if np.isfinite(point).all() else math.nan
-        return value if math.isfinite(value) else -math.inf
+        return self._at_each(point[None]).item()
 
     def _with(self, axis: int, coordinate: float) -> Array:
         point = self.point.copy()
@@ -95,14 +102,14 @@ class _Search:
 
     def _reset_edges(self, axis: int) -> bool:
         """Forget an axis's edges, and say if zero is one: bisection would never reach it."""
-        below, above = (self._at(self._with(axis, x)) > -math.inf for x in (-_TINY, _TINY))
+        pair = np.array([self._with(axis, -_TINY), self._with(axis, _TINY)])
+        below, above = self._at_each(pair) > -math.inf
         is_edge = below != above and (self.point[axis] >= 0 if above else self.point[axis] <= 0)
         self._edges[-1][axis] = 0 if is_edge and above else -math.inf
         self._edges[1][axis] = 0 if is_edge and below else math.inf
         return bool(is_edge)
 
     def _probe(self, axis: int) -> None:
-        self._reset_edges(axis)
         self._is_flat[axis] = False
         scale = min(self._explore(axis, sign) for sign in (1, -1))
         self._scales[axis] = scale if 0 < scale < math.inf else max(abs(self.point[axis]), 1) / 10
@@ -150,33 +157,45 @@ class _Search:
             self._take(self._with(axis, edges[axis]), self._noise)
         return math.inf if self.point[axis] == edges[axis] else far
 
-    def _climb(self) -> None:
+    def _climb(self, attempt: int) -> None:
         origin, base, scales = self.point, self.value, self._scales
-        bounds = Bounds(*((self._edges[sign] - origin) / scales for sign in (-1, 1)))
         step, worst = 10 * math.sqrt(self._noise), 0.0
+        # A likelihood is nearer to quadratic in the cube root of a variance than in the variance.
+        is_rooted = (self._edges[-1] == 0) & (origin > scales / 10)
+        roots = np.where(is_rooted, 3 * origin / scales, 1)
+        lower, upper = ((self._edges[sign] - origin) / scales for sign in (-1, 1))
+        bounds = Bounds(np.where(is_rooted, -roots, lower), np.where(is_rooted, np.inf, upper))
 
         def point_at(offsets: Array) -> Array:
-            return np.clip(origin + scales * offsets, self._edges[-1], self._edges[1])
+            rooted = origin * (1 + offsets / roots) ** 3
+            return np.where(is_rooted, rooted, origin + scales * offsets).clip(
+                *self._edges.values()
+            )
 
         def loss(offsets: Array) -> tuple[float, Array]:
             nonlocal worst
-            point = point_at(offsets)
-            if (value := self._at(point)) == -math.inf:
+            steps = np.where(offsets + step > bounds.ub, -step, step)
+            points = point_at(np.vstack([offsets, offsets + np.diag(steps)]))
+            values = self._at_each(points[:1] if self._gradient else points)
+            if values[0] == -math.inf:
                 # The line search retreats from a high value, and gives up at an infinite one.
                 return worst + 1, np.zeros_like(offsets)
-            worst = max(worst, base - value)
-            if self._gradient and np.isfinite(slopes := self._gradient(point) * scales).all():
-                return base - value, -slopes
-            slopes = np.zeros_like(offsets)
-            for axis, shift in enumerate(np.diag(step * scales)):
-                for sign in (1, -1):
-                    if (other := self._at(point + sign * shift)) > -math.inf:
-                        slopes[axis] = sign * (other - value) / step
-                        break
-            return base - value, -slopes
+            worst, rises = max(worst, base - values[0]), values[1:] - values[0]
+            if self._gradient:
+                rises = self._gradient(points[0]) * np.diagonal(points[1:] - points[:1])
+            if (is_bad := ~np.isfinite(rises)).any():
+                rises[is_bad] = values[0] - self._at_each(
+                    point_at(offsets - np.diag(steps)[is_bad])
+                )
+            return base - values[0], -np.where(np.isfinite(rises), rises, 0) / steps
 
-        # The scales go stale as the point moves, so each climb is short.
-        options = {"maxiter": 20 + 5 * len(origin), "maxcor": 20, "gtol": 1e-3, "ftol": 1e-10}
+        # The scales go stale as the point moves, so the first climbs are short.
+        options = {
+            "maxiter": 15 + 2 * len(origin) * (attempt + 1),
+            "maxcor": 20,
+            "gtol": 1e-4,
+            "ftol": 1e-10,
+        }
         found = minimize(
             loss, 0 * origin, jac=True, method="L-BFGS-B", bounds=bounds, options=options
         )
@@ -235,10 +254,11 @@ class _Search:
         step = max(0.01, math.sqrt(300 * self._noise))
         shifts = step * basis.T
 
-        def rises(shifts: Array) -> Array:
-            return np.array([self._at(self.point + shift) - self.value for shift in shifts])
+        def rises(*shifts: Array) -> list[Array]:
+            values = self._at_each(self.point + np.concatenate(shifts))
+            return np.split(values - self.value, len(shifts))
 
-        ahead, behind, far_ahead, far_behind = (rises(k * shifts) for k in (1, -1, 2, -2))
+        ahead, behind, far_ahead, far_behind = rises(shifts, -shifts, 2 * shifts, -2 * shifts)
         slopes = (8 * (ahead - behind) - (far_ahead - far_behind)) / (12 * step)
         near, far = ahead + behind, (far_ahead + far_behind) / 4
         changes = np.diag((4 * near - far) / 3)
@@ -249,7 +269,7 @@ class _Search:
             changes = shifts @ np.transpose(pairs) / 2
         if not self._gradient or not np.isfinite(changes + far).all():
             changes = np.diag((4 * near - far) / 3)
-            for i, j in combinations(range(len(shifts)), 2):
-                both = rises([shifts[i] + shifts[j], -shifts[i] - shifts[j]]).sum()
-                changes[i, j] = changes[j, i] = (both - near[i] - near[j]) / 2
+            i, j = np.nonzero(np.tri(len(shifts), k=-1))
+            both = sum(rises(shifts[i] + shifts[j], -shifts[i] - shifts[j]))
+            changes[i, j] = changes[j, i] = (both - near[i] - near[j]) / 2
         return slopes, -changes / step**2, np.abs(far - near) <= np.abs(near) / 5

@@ -2,8 +2,8 @@
 
 XLA vectorises only the innermost loop. Over a cloud that is the few coordinates of one particle,
 so `jax.random.normal` runs at scalar speed, and in float64 it calls a scalar logarithm besides.
-A traced sampler has those calls replaced by one with the same distribution, which is still a
-function of its key alone, but runs as one flat loop of plain arithmetic over the whole cloud.
+`rewriting` replaces those calls by one with the same distribution, which is still a function of
+its key alone, but runs as one flat loop of plain arithmetic over the whole cloud.
 """
 
 import math
@@ -15,46 +15,59 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 
-_BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
 def normal(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     """Standard normal draws from a key of two words."""
     size, (high, low) = math.prod(shape), jax.random.key_data(key)
-    draw: Callable[..., jax.Array]
-    if dtype == jnp.float32:
-        # Particles differ in the low word, so coordinates differ in the high one.
-        highs = high + jnp.arange(size, dtype=jnp.uint32) * jnp.uint32(_GOLDEN >> 32)
-        draw, counters = _by_philox, [highs, jnp.full(size, low)]
-    else:
+    if dtype == jnp.float64:
         # Consecutive keys get consecutive stretches of one sequence.
         start = (high.astype(jnp.uint64) << 32 | low.astype(jnp.uint64)) * size
-        draw, counters = _by_splitmix, [start + jnp.arange(size, dtype=jnp.uint64)]
-    return (_flat(draw) if size > 1 else draw)(*counters).reshape(shape)
+        draw = _flat(_by_splitmix) if size > 1 else _by_splitmix
+        return draw(start + jnp.arange(size, dtype=jnp.uint64)).reshape(shape)
+    if size == 1:
+        return _by_philox(high, low)[0].reshape(shape)
+    # Particles differ in the low word, so coordinates differ in the high one.
+    highs = high + jnp.arange((size + 1) // 2, dtype=jnp.uint32) * jnp.uint32(_GOLDEN >> 32)
+    # A loop has one result, so a complex number is the way to get two draws from one hash.
+    pairs = _flat(lambda *words: lax.complex(*_by_philox(*words)))(highs, jnp.full_like(highs, low))
+    return jnp.concatenate([pairs.real, pairs.imag])[:size].reshape(shape)
 
 
-def _flat(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """An elementwise function of vectors, which stays one loop under `vmap`."""
+def word_pairs(words: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """Two vectors of random 32-bit words, several times as fast as `jax.random.bits`."""
+    return _flat(_philox)(jnp.full(count, words[0]), words[1] + jnp.arange(count, dtype=jnp.uint32))
+
+
+def kept_apart(function: Callable[..., Any], *arrays: jax.Array) -> Any:
+    """Call `function` in a branch, so that XLA cannot merge it into each loop that uses it."""
+    first = arrays[0].ravel()[0]
+    always = (first != 1) | (first != 2)
+    return lax.cond(
+        always, function, lambda *a: jax.tree.map(jnp.zeros_like, function(*a)), *arrays
+    )
+
+
+def _flat(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An elementwise function of vectors, which stays one loop of its own, under `vmap` too."""
 
     @jax.custom_batching.custom_vmap
-    def apply(*vectors: jax.Array) -> jax.Array:
-        # The condition always holds. With no branch, XLA would merge the loop into its neighbours.
-        always = (vectors[0][:1] | 1).all()
-        return lax.cond(always, function, lambda *v: jnp.zeros_like(function(*v)), *vectors)
+    def apply(*vectors: jax.Array) -> Any:
+        return kept_apart(function, *vectors)
 
     @apply.def_vmap
-    def over_batch(size: int, is_batched: list[bool], *rows: jax.Array) -> tuple[jax.Array, bool]:
+    def over_batch(size: int, is_batched: list[bool], *rows: jax.Array) -> tuple[Any, Any]:
         shape = size, rows[0].shape[-1]
-        return apply(*(jnp.broadcast_to(row, shape).ravel() for row in rows)).reshape(shape), True
+        flat = apply(*(jnp.broadcast_to(row, shape).ravel() for row in rows))
+        return jax.tree.map(lambda a: a.reshape(shape), flat), jax.tree.map(lambda _: True, flat)
 
     return apply
 
 
-def _by_philox(high: jax.Array, low: jax.Array) -> jax.Array:
-    """Draws in float32, from Philox2x32-10 with a key of zero. They reach 6.7."""
+def _philox(high: jax.Array, low: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Philox2x32-10, with a key of zero."""
     multiplier = lax.full_like(low, 0xD256D193)
     for turn in range(10):
         key = np.uint32(turn * (_GOLDEN >> 32) % 2**32)
@@ -62,9 +75,18 @@ def _by_philox(high: jax.Array, low: jax.Array) -> jax.Array:
             lax.bitwise_xor(lax.mulhi(low, multiplier), key) ^ high,
             lax.mul(low, multiplier),
         )
+    return high, low
+
+
+def _by_philox(high: jax.Array, low: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Two independent draws in float32. They reach 6.7."""
+    high, low = _philox(high, low)
     uniform, angle = _midpoint(low >> 1, 31, jnp.float32), _midpoint(high >> 9, 23, jnp.float32)
     # Rounding up to one would give an exact zero, which a model may divide by.
-    return _box_muller(jnp.log(jnp.minimum(uniform, 1 - 2.0**-24)), angle, terms=6)
+    draw = partial(_box_muller, jnp.log(jnp.minimum(uniform, 1 - 2.0**-24)), terms=6)
+    # The cosine is the sine of the complement, and a spare bit gives it a sign.
+    cosine = draw(1 - jnp.abs(angle - 0.5))
+    return draw(angle), jnp.where(high & 1 == 1, cosine, -cosine)
 
 
 def _by_splitmix(positions: jax.Array) -> jax.Array:
@@ -104,40 +126,3 @@ def _series(value: jax.Array, coefficients: list[float]) -> jax.Array:
     for coefficient in reversed(coefficients[:-1]):
         total = total * value + coefficient
     return total
-
-
-def with_fast_normals(jaxpr: Any) -> Any:
-    """`jaxpr` with `normal` in place of `jax.random.normal`, in calls, branches and loops too."""
-    return jaxpr.replace(eqns=[_rewritten(equation) for equation in jaxpr.eqns])
-
-
-def _rewritten(equation: Any) -> Any:
-    def within(inner: Any) -> Any:
-        if isinstance(inner, tuple):
-            return tuple(map(within, inner))
-        return core.ClosedJaxpr(with_fast_normals(inner.jaxpr), inner.consts)
-
-    if (name := _BODIES.get(equation.primitive.name)) is None:
-        return equation
-    inner = equation.params[name]
-    if _is_normal(equation):
-        (key,), (result,) = inner.in_avals, inner.out_avals
-        inner = jax.make_jaxpr(partial(normal, shape=result.shape, dtype=result.dtype))(key)
-    else:
-        inner = within(inner)
-    return equation.replace(params=equation.params | {name: inner})
-
-
-def _is_normal(equation: Any) -> bool:
-    variables = *equation.invars, *equation.outvars
-    if equation.params.get("name") != "_normal" or len(variables) != 2:
-        return False
-    key, result = (variable.aval for variable in variables)
-    if key.shape or str(key.dtype) != "key<phx4>" or result.dtype not in (jnp.float32, jnp.float64):
-        return False
-    # The caller may have a function of the same name, but only JAX's has this trace.
-    draw = partial(jax.random.normal, shape=result.shape, dtype=result.dtype)
-    genuine = jax.make_jaxpr(draw)(key).eqns
-    return result.size > 0 and any(
-        e.params.get("jaxpr") is equation.params["jaxpr"] for e in genuine
-    )

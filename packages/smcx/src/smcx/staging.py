@@ -19,7 +19,7 @@ from jax.extend import core
 
 from sequince.arguments import require_callable
 from sequince.errors import ArgumentError
-from smcx.normals import with_fast_normals
+from smcx.rewriting import for_clouds
 
 PyTree: TypeAlias = Any
 P = ParamSpec("P")
@@ -59,7 +59,7 @@ class Callback:
         return self.program.output
 
     def __call__(self, *arguments: PyTree) -> PyTree:
-        jaxpr = with_fast_normals(self.program.jaxpr)
+        jaxpr = for_clouds(self.program.jaxpr)
         results = jax.core.eval_jaxpr(jaxpr, [], *self.constants, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(self.output), results)
 

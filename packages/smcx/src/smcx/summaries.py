@@ -96,4 +96,6 @@ def _quantile(shares: Array, column: Array, levels: Array) -> Array:
     found = jnp.searchsorted(running, levels * running[-1]).astype(last.dtype)
     positions = jnp.where(levels == 1, last, jnp.minimum(found, last))
     is_valid = (levels >= 0) & (levels <= 1) & jnp.isfinite(running[-1])
+    # NaN sorts last, where it would go unseen.
+    is_valid &= ~jnp.isnan(column[-1])
     return jnp.where(is_valid, column[positions], jnp.nan)

@@ -10,17 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sequince import ParticleState, Samples, SequentialMonteCarlo, SMCResult, StepContext, export
+from sequince import ParticleState, SequentialMonteCarlo, SMCResult, StepContext
 from sequince.arguments import require_between, require_count, require_memory
 from sequince.errors import ArgumentError, ConfigurationError
 from sequince.plots import Curves
-from sequince.steps import Group, Step, StepResult
+from sequince.steps import Group, RandomWalk, Step, StepResult
 from sequince.steps.mutation import Chains, Reference, Space, SweepingMutation
+from sequince.steps.mutation.sweeps import Sweep
 from sequince.targets import power
 from sequince.tempering import make_standard_bayesian_smc
 from smcx import exporting, keys
 from smcx.data import Array
 from smcx.display import summarized
+from smcx.normals import kept_apart
 from smcx.resampling import ResamplingFn, stage_resampler, systematic
 from smcx.returns import as_arrays, log_density, matching, vectors_of
 from smcx.staging import (
@@ -35,10 +37,7 @@ from smcx.staging import (
 )
 
 
-@summarized
-class TemperedPosterior(NamedTuple):
-    """The posterior particles, log Z, and a figure for each stage."""
-
+class _TemperedFields(NamedTuple):
     particles: Array
     log_weights: Array
     marginal_loglik: Array
@@ -49,6 +48,11 @@ class TemperedPosterior(NamedTuple):
     marginal_loglik_variance: Array
     """The Monte Carlo variance of `marginal_loglik`, estimated from this run alone."""
 
+
+@summarized
+class TemperedPosterior(_TemperedFields, exporting.WeightedParameters):
+    """The posterior particles, log Z, and a figure for each stage."""
+
     def run_curves(self) -> Curves:
         """Each stage's figures, for `sequince.plots.diagnostics`."""
         panels = {
@@ -57,22 +61,6 @@ class TemperedPosterior(NamedTuple):
             "acceptance rate": self.acceptance_rates,
         }
         return Curves("stage", range(1, len(self.ess) + 1), panels)
-
-    def as_samples(self) -> Samples:
-        """The weighted parameters and the evidence, as the core's exports and plots read them."""
-        return exporting.weighted_samples(self)
-
-    def table(self) -> str:
-        """The mean, standard deviation and quantiles of each parameter, as text."""
-        return self.as_samples().table()
-
-    def to_arviz(self, **options: Any) -> Any:
-        """See `sequince.export.to_arviz`."""
-        return export.to_arviz(self, **options)
-
-    def to_anesthetic(self, **options: Any) -> Any:
-        """See `sequince.export.to_anesthetic`."""
-        return export.to_anesthetic(self, **options)
 
 
 def temper(
@@ -127,7 +115,7 @@ def temper(
         densities,
         stage_resampler(resampling_fn, count, position.dtype),
         callbacks,
-        "random-walk" if mutation is None else mutation,
+        mutation,
         None if num_mcmc_steps is None else require_count("num_mcmc_steps", num_mcmc_steps),
         require_between("target_ess", target_ess, 0, 1),
     )
@@ -203,6 +191,19 @@ def _stage_mutation(
 
 
 @dataclass(frozen=True, eq=False)
+class _Walk(RandomWalk):
+    """Tests for mixing after several sweeps. A test costs more than a sweep, and 2d are needed."""
+
+    def repeat(self, sweep: Sweep, chains: Chains, *rest: Any) -> tuple[Chains, Any, Array]:
+        stride = 1 if self.num_steps else min(1 + chains.position.shape[1] // 2, 8)
+
+        def several(*held: Any) -> tuple[Chains, Any, Array]:
+            return jax.lax.fori_loop(0, stride, lambda _, held: sweep(*held), held)
+
+        return super().repeat(several, chains, *rest)
+
+
+@dataclass(frozen=True, eq=False)
 class _CallbackMutation(SweepingMutation):
     """The caller's kernel, with a state of its own for each particle."""
 
@@ -245,7 +246,8 @@ class _Recipe:
     target_ess: float = field(metadata={"static": True})
 
     def build(self) -> tuple[SequentialMonteCarlo, Any, dict[str, Any]]:
-        mutation = self.mutation if self.callbacks is None else _CallbackMutation(*self.callbacks)
+        mutation = _Walk() if self.mutation is None else self.mutation
+        mutation = mutation if self.callbacks is None else _CallbackMutation(*self.callbacks)
         settings = {} if self.num_steps is None else {"num_steps": self.num_steps}
         if settings and not isinstance(mutation, str):
             if not hasattr(mutation, "num_steps"):
@@ -268,7 +270,7 @@ class _Recipe:
 
 @compiled()
 def _over_cloud(density: Callback, particles: Array) -> Array:
-    return jax.vmap(density)(particles)
+    return kept_apart(jax.vmap(density), particles)
 
 
 @compiled()
@@ -314,7 +316,7 @@ def _run(recipe: _Recipe, particles: Array, key: Array) -> SMCResult:
     state = ParticleState(particles)
     if _needs_host(smc, state):
         return smc.run(state, rng=key, metadata=metadata)
-    iterate = partial(_iterate, recipe) if isinstance(recipe.mutation, str) else None
+    iterate = partial(_iterate, recipe) if isinstance(recipe.mutation, str | None) else None
 
     def iteration(*given: Any) -> StepResult:
         nonlocal iterate

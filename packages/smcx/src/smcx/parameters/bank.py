@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from sequince.arguments import require_callable, require_memory
+from sequince.arguments import require_callable, require_count, require_memory
 from sequince.errors import ArgumentError, ConfigurationError, DensityError
 from smcx import keys, likelihood
 from smcx.data import Array, ArrayLike, as_inputs, as_series, with_series
@@ -24,7 +24,7 @@ from smcx.staging import Callback, PyTree, compiled, is_plain_call, num_bytes, r
 FEWEST_PARTICLES = 128
 MOST_PARTICLES = 2**13
 """The limits on a number of state particles that is chosen for the caller."""
-TOLERABLE_VARIANCE = 4.0
+_TOLERABLE_VARIANCE = 4.0
 """Above this variance of the log likelihood, a pseudo-marginal chain starts to stick."""
 
 _MODELS: dict[Any, Callable[..., Any]] = {
@@ -98,6 +98,7 @@ class Bank:
 
     def resize(self, num_filters: int, num_particles: int) -> None:
         """Prepare to run this many filters at once, each with this many particles."""
+        num_particles = require_count("num_particles", num_particles)
         model = _MODELS[self._filter_fn]
         names = list(inspect.signature(model).parameters)[1:]
 
@@ -167,7 +168,15 @@ class Bank:
             with np.errstate(invalid="ignore"):
                 gaps.append(np.nan_to_num(np.abs(pair[0] - pair[1]), nan=np.inf, posinf=np.inf))
         quartile = np.quantile(gaps, 0.75, method="nearest")
-        return float(quartile / _UPPER_QUARTILE) ** 2 / 2
+        deviation = float(quartile) / _UPPER_QUARTILE
+        return deviation * deviation / 2
+
+    def noise_problems(self, variance: float) -> list[str]:
+        """A sentence of warning, if this variance is too high."""
+        return [
+            f"The log likelihood has a variance of {variance:.3g} with {self.num_particles:,} "
+            "particles, so the parameters may stick. Raise num_particles, or use a guided filter."
+        ] * (variance > _TOLERABLE_VARIANCE)
 
     def particles_for(self, variance: float) -> int:
         """The power of two that would bring this variance near one, within limits."""

@@ -15,7 +15,7 @@ from sequince.progress import progress_bar
 from smcx import keys
 from smcx.data import Array, ArrayLike, as_array
 from smcx.display import brief
-from smcx.parameters.bank import FEWEST_PARTICLES, TOLERABLE_VARIANCE, Bank, require_plain_call
+from smcx.parameters.bank import FEWEST_PARTICLES, Bank, require_plain_call
 from smcx.parameters.posteriors import PMMHPosterior
 from smcx.parameters.warm_up import warm_up
 from smcx.particle.feynman_kac import Criterion
@@ -85,7 +85,7 @@ def pmmh(
             bar.update()
     positions, logliks, states, moved = jax.tree.map(lambda *rows: np.stack(rows, 1), *draws)
     sizes = _effective_sizes(positions)
-    _warn(sizes.min(), variance, bank.num_particles)
+    _warn(sizes.min(), bank.noise_problems(variance))
     return PMMHPosterior(
         params=bank.params(positions),
         log_likelihoods=jnp.asarray(logliks),
@@ -119,13 +119,7 @@ def _effective_sizes(positions: Array) -> Array:
     return count * length / times.clip(min=1)
 
 
-def _warn(ess: float, variance: float, num_particles: int) -> None:
-    problems = []
-    if variance > TOLERABLE_VARIANCE:
-        problems.append(
-            f"The log likelihood has a variance of {variance:.3g} with {num_particles:,} "
-            "particles, so the chains may stick. Raise num_particles, or use a guided filter."
-        )
+def _warn(ess: float, problems: list[str]) -> None:
     if ess < _FEWEST_EFFECTIVE:
         problems.append(
             f"One parameter has only {ess:.0f} effective samples. Raise num_samples and "

@@ -1,23 +1,21 @@
 """What `pmmh` and `smc2` return."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sequince import Samples, export
+from sequince import Samples
+from sequince.export import Exportable
 from smcx import exporting
 from smcx.data import Array
 from smcx.display import summarized
 from smcx.staging import PyTree
 
 
-@summarized
-class PMMHPosterior(NamedTuple):
-    """Markov chains over the parameters. Warm-up is not among them."""
-
+class _PMMHFields(NamedTuple):
     params: PyTree
     """Leaves of shape (num_chains, num_samples, ...)."""
     log_likelihoods: Array
@@ -30,6 +28,11 @@ class PMMHPosterior(NamedTuple):
     num_particles: int
     loglik_variance: float
     """The variance of one filter's log likelihood, at typical parameters."""
+
+
+@summarized
+class PMMHPosterior(_PMMHFields, Exportable):
+    """Markov chains over the parameters. Warm-up is not among them."""
 
     @property
     def particles(self) -> PyTree:
@@ -51,19 +54,8 @@ class PMMHPosterior(NamedTuple):
         """The mean, standard deviation, quantiles and ESS of each parameter, as text."""
         return self.as_samples().table(ESS=[f"{n:.0f}" for n in exporting.columns(self.ess, 0)[0]])
 
-    def to_arviz(self, **options: Any) -> Any:
-        """See `sequince.export.to_arviz`."""
-        return export.to_arviz(self, **options)
 
-    def to_anesthetic(self, **options: Any) -> Any:
-        """See `sequince.export.to_anesthetic`."""
-        return export.to_anesthetic(self, **options)
-
-
-@summarized
-class SMC2Posterior(NamedTuple):
-    """Weighted parameters given all the emissions, and the evidence."""
-
+class _SMC2Fields(NamedTuple):
     params: PyTree
     """Leaves of shape (num_samples, ...)."""
     log_weights: Array
@@ -82,23 +74,12 @@ class SMC2Posterior(NamedTuple):
     loglik_variance: float
     """The variance of one filter's log likelihood, at typical parameters."""
 
+
+@summarized
+class SMC2Posterior(_SMC2Fields, exporting.WeightedParameters):
+    """Weighted parameters given all the emissions, and the evidence."""
+
     @property
     def particles(self) -> PyTree:
         """`params`, for the weighted summaries."""
         return self.params
-
-    def as_samples(self) -> Samples:
-        """The weighted parameters and the evidence, as the core's exports and plots read them."""
-        return exporting.weighted_samples(self)
-
-    def table(self) -> str:
-        """The mean, standard deviation and quantiles of each parameter, as text."""
-        return self.as_samples().table()
-
-    def to_arviz(self, **options: Any) -> Any:
-        """See `sequince.export.to_arviz`."""
-        return export.to_arviz(self, **options)
-
-    def to_anesthetic(self, **options: Any) -> Any:
-        """See `sequince.export.to_anesthetic`."""
-        return export.to_anesthetic(self, **options)

@@ -36,6 +36,7 @@ from smcx.staging import Callback, PyTree, compiled, describe
 
 _ESS_SHARE = 0.5
 _MOST_SWEEPS = 30
+_FEWEST_EFFECTIVE = 30
 _RESTART_VARIANCE = 2.5
 
 
@@ -178,15 +179,19 @@ class _Run:
         self.acceptance_rates.append(float(np.mean(rates)))
 
     def result(self) -> SMC2Posterior:
-        if self.noise > banks.TOLERABLE_VARIANCE or self.num_unmixed:
-            warnings.warn(
-                f"The parameters may have mixed poorly: the log likelihood has a variance of "
-                f"{self.noise:.3g} with {self.bank.num_particles:,} particles, and "
-                f"{self.num_unmixed} resamplings left most of them unmoved. Raise num_particles, "
-                "or use a guided filter.",
-                ReliabilityWarning,
-                stacklevel=3,
+        problems = self.bank.noise_problems(self.noise)
+        if (least := min(self.sizes)) < min(_FEWEST_EFFECTIVE, len(self.draws) / 5):
+            problems.append(
+                f"Step {self.sizes.index(least)} ruled out all but {least:.0f} of the samples, so "
+                "the posterior may be too narrow. Raise num_samples."
             )
+        if self.num_unmixed:
+            problems.append(
+                f"After {self.num_unmixed} resamplings most parameters did not move. Raise "
+                "num_samples, or choose parameters that are less strongly dependent."
+            )
+        if problems:
+            warnings.warn(" ".join(problems), ReliabilityWarning, stacklevel=3)
         return SMC2Posterior(
             params=self.bank.params(self.filters.positions),
             log_weights=jnp.asarray(self.log_weights),

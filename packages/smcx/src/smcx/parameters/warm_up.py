@@ -76,5 +76,5 @@ def _search(bank: Bank, positions: Array) -> tuple[Array, Array]:
 def _resize(bank: Bank, positions: Array, *, may_shrink: bool) -> None:
     variance = bank.noise(positions, bank.length)
     # Each new size compiles again, so a near miss is left alone.
-    if variance > 1.7 or (may_shrink and variance < 0.3):
+    if variance > 1.5 or (may_shrink and variance < 0.3):
         bank.resize(len(positions), bank.particles_for(variance))

@@ -114,10 +114,10 @@ class FeynmanKac(NamedTuple):
         return lax.cond(is_due, resampled, kept)
 
 
-def take(cloud: PyTree, indices: Array) -> PyTree:
-    """The particles at `indices`."""
+def take(cloud: PyTree, indices: Array, mode: str = "clip") -> PyTree:
+    """The particles at `indices`. With mode "fill", an index of -1 gives NaN."""
     return jax.tree.map(
-        lambda rows: rows.at[indices].get(mode="clip", wrap_negative_indices=False), cloud
+        lambda rows: rows.at[indices].get(mode=mode, wrap_negative_indices=False), cloud
     )
 
 

@@ -1,13 +1,13 @@
 """Running particles on past the last emission."""
 
-from types import SimpleNamespace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sequince import resamplers
+from sequince import resamplers, weights
 from sequince.arguments import require_between, require_count, require_memory
 from smcx import keys
 from smcx.data import Array, ArrayLike, as_inputs, with_series
@@ -15,11 +15,12 @@ from smcx.display import summarized
 from smcx.parameters.posteriors import PMMHPosterior, SMC2Posterior
 from smcx.particle.feynman_kac import take
 from smcx.particle.filters import LiuWestPosterior
+from smcx.particle.gradients import derivative_only
 from smcx.particle.models import sample_each
 from smcx.particle.plans import Sampler, Shapes
-from smcx.particle.smoothing import require_run
+from smcx.particle.smoothing import ParticleSmootherPosterior, require_run
 from smcx.staging import Callback, PyTree, compiled, num_bytes, row_spec
-from smcx.summaries import weighted_quantile
+from smcx.summaries import weighted_mean, weighted_quantile
 
 
 @summarized
@@ -31,14 +32,16 @@ class ParticleForecast(NamedTuple):
     states: PyTree
     """Leaves of shape (num_steps, num_paths, ...). Column j is one path."""
     observations: PyTree
+    path_log_weights: Array
+    """All equal, shape (num_paths,)."""
 
     def state_interval(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
         """The lower and upper ends of a central interval for each coordinate of the state."""
-        return _interval(self.states, level)
+        return _interval(ParticleSmootherPosterior(self.states, self.path_log_weights), level)
 
     def observation_interval(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
         """The lower and upper ends of a central interval for each coordinate of the emission."""
-        return _interval(self.observations, level)
+        return _interval(ParticleSmootherPosterior(self.observations, self.path_log_weights), level)
 
 
 def particle_forecast(
@@ -101,7 +104,8 @@ def _forecast(
 ) -> ParticleForecast:
     root = keys.root(key)
     chosen, _ = resamplers.systematic(keys.wrap(keys.derive(root, 0)), jnp.exp(log_weights), count)
-    first, *params = take(clouds, chosen)
+    # A filter that failed under jit has NaN weights, and must not yield a plausible forecast.
+    first, *params = take(clouds, jnp.where(jnp.isnan(log_weights[0]), -1, chosen), mode="fill")
 
     def step(states: PyTree, entry: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
         words, input_t = keys.derive(root, entry[0]), entry[1]
@@ -110,14 +114,13 @@ def _forecast(
         return states, (states, emissions)
 
     paths = lax.scan(step, first, (jnp.arange(1, length + 1, dtype=jnp.int32), inputs))[1]
-    # A filter that failed under jit has NaN weights, and must not yield a plausible forecast.
-    fault = jnp.where(jnp.isnan(log_weights).any(), jnp.nan, 0.0)
-    paths = jax.tree.map(lambda leaf: leaf + fault if leaf.dtype.kind == "f" else leaf, paths)
-    return ParticleForecast(*jax.tree.map(lambda leaf: leaf.mean(axis=1), paths), *paths)
+    equal = weights.log_normalize(derivative_only(take(log_weights, chosen)))[0]
+    means = weighted_mean(ParticleSmootherPosterior(paths, equal))
+    return ParticleForecast(means[0], means[1], paths[0], paths[1], equal)
 
 
-def _interval(paths: PyTree, level: float) -> tuple[PyTree, PyTree]:
+def _interval(paths: ParticleSmootherPosterior, level: float) -> tuple[PyTree, PyTree]:
     tail = (1 - require_between("level", level, 0, 1)) / 2
-    equal = jnp.zeros(jax.tree.leaves(paths)[0].shape[:2])
-    ends = weighted_quantile(SimpleNamespace(log_weights=equal), [tail, 1 - tail], paths)
-    return jax.tree.map(lambda both: both[:, 0], ends), jax.tree.map(lambda both: both[:, 1], ends)
+    ends, axis = weighted_quantile(paths, [tail, 1 - tail]), paths.path_log_weights.ndim
+    lower, upper = (jax.tree.map(partial(jnp.take, indices=i, axis=axis), ends) for i in (0, 1))
+    return lower, upper

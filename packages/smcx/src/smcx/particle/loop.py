@@ -111,9 +111,10 @@ def run(
         kernel, record = plan(row_spec(emissions), row_spec(inputs))
         summary = stage_summary(summary_fn, record)
         require_room(record, summary, len(emissions), store_history)
-        return _whole(
-            keys.as_key(key), kernel, summary, emissions, inputs, store_history=bool(store_history)
-        )
+        # XLA would unroll a loop of one turn, which then rounds differently from a stream's.
+        stop = jnp.int32(2) if len(emissions) == 2 and is_plain_call() else None
+        given = keys.as_key(key), kernel, summary, emissions, inputs, stop
+        return _whole(*given, store_history=bool(store_history))
 
     series = as_series("emissions", emissions)
     posterior = with_series(run_on, series, as_inputs(inputs, len(series)))
@@ -183,11 +184,16 @@ def fold(
 ) -> tuple[Progress, PyTree]:
     """Filter a range of rows, passing what is kept through `keep(kept, row, progress)`."""
 
-    def step(row: Array, held: tuple[Progress, PyTree]) -> tuple[Progress, PyTree]:
-        progress = _progress(*kernel.advance(words_for(row), row_of(observations, row), held[0]))
-        return progress, keep(held[1], row, progress)
+    def fetch(row: Array) -> tuple[Array, Observation]:
+        return words_for(row), row_of(observations, row)
 
-    return lax.fori_loop(*rows, step, start)
+    def step(row: Array, held: tuple[Any, ...]) -> tuple[Any, ...]:
+        before, kept, (words, now) = held
+        progress = _progress(*kernel.advance(words, now, before))
+        # A row is fetched a step early, since XLA does not vectorise a loop that does its own.
+        return progress, keep(kept, row, progress), fetch(row + 1)
+
+    return lax.fori_loop(*rows, step, (*start, fetch(rows[0])))[:2]
 
 
 def _progress(private: PyTree, record: ParticleFilterRecord) -> Progress:
@@ -202,12 +208,14 @@ def _whole(
     summary: Callback | None,
     emissions: Array,
     inputs: Array,
+    stop: Array,
     *,
     store_history: bool,
 ) -> ParticleFilterPosterior:
     observations = observe(emissions, inputs)
     words = jax.vmap(keys.derive, (None, 0))(keys.root(key), observations.time)
-    first, rows = begin(kernel, words[0], observations), (1, len(emissions))
+    first = begin(kernel, words[0], observations)
+    rows = (1, len(emissions)) if stop is None else (jnp.ones_like(stop), stop)
     return _recorded(kernel, summary, words, observations, first, rows, store_history)[1]
 
 

@@ -20,6 +20,7 @@ from sequince.errors import ArgumentError, DensityError
 from smcx import keys
 from smcx.data import Array, ArrayLike, as_inputs, with_series
 from smcx.display import summarized
+from smcx.normals import word_pairs
 from smcx.particle.feynman_kac import take
 from smcx.particle.filters import LiuWestPosterior
 from smcx.particle.loop import ParticleFilterPosterior, row_of
@@ -30,14 +31,18 @@ from smcx.staging import Callback, PyTree, compiled, is_plain_call, num_bytes, r
 
 @summarized
 class ParticleSmootherPosterior(NamedTuple):
-    """Weighted paths. Column j, over all the times, is one path."""
+    """Paths. Column j, over all the times, is one path."""
 
     smoothed_particles: PyTree
     """Leaves of shape (T, num_paths, ...)."""
-    smoothed_log_weights: Array
-    """Shape (T, num_paths), the same at each time."""
-    indices: Array
-    """Where each path lies in each of the filter's clouds."""
+    path_log_weights: Array
+    """Normalised, shape (num_paths,)."""
+
+    @property
+    def smoothed_log_weights(self) -> Array:
+        """The paths' weights again for each time, shape (T, num_paths)."""
+        shape = jax.tree.leaves(self.smoothed_particles)[0].shape[: self.path_log_weights.ndim + 1]
+        return jnp.broadcast_to(self.path_log_weights[..., None, :], shape)
 
 
 def require_run(posterior: Any, *, with_history: bool) -> None:
@@ -87,7 +92,7 @@ def backward_smoother(
     count = count if num_paths is None else require_count("num_paths", num_paths)
     steps = require_count("num_mcmc_steps", num_mcmc_steps)
     state = row_spec(row_spec(posterior.filtered_particles))
-    size = length * count * (num_bytes(state) + 12)
+    size = length * count * num_bytes(state)
     require_memory(size, f"Drawing {count:,} paths of {length:,} steps", "Ask for fewer.")
 
     def run(inputs: Array) -> tuple[ParticleSmootherPosterior, Array]:
@@ -98,7 +103,7 @@ def backward_smoother(
 
     smoothed, is_valid = with_series(run, as_inputs(inputs, length))
     if is_plain_call() and not np.asarray(is_valid).all():
-        step = np.asarray(is_valid).argmin() + 1
+        step = np.flatnonzero(~np.asarray(is_valid))[-1] + 1
         raise DensityError(
             f"log_transition_fn was NaN for a move into step {step}. It must be a number, or -inf "
             "for zero probability, for any two particles."
@@ -115,9 +120,8 @@ def trace_back(ancestors: Array) -> Array:
 
 @jax.jit
 def _ancestry(particles: PyTree, log_weights: Array, ancestors: Array) -> ParticleSmootherPosterior:
-    indices = trace_back(ancestors)
-    final = jnp.broadcast_to(log_weights[-1], indices.shape)
-    return ParticleSmootherPosterior(jax.vmap(take)(particles, indices), final, indices)
+    paths = jax.vmap(take)(particles, trace_back(ancestors))
+    return ParticleSmootherPosterior(paths, log_weights[-1])
 
 
 @compiled("count", "steps")
@@ -132,37 +136,43 @@ def _backward(
     count: int,
     steps: int,
 ) -> tuple[ParticleSmootherPosterior, Array]:
-    root, length, dtype = keys.root(key), len(ancestors), log_weights.dtype
+    (length, num_particles), dtype = ancestors.shape, log_weights.dtype
+    words = jax.random.bits(key, (length, steps + 1, 2), jnp.uint32)
 
-    def by_weight(words: Array, time: Array) -> Array:
-        odds = jnp.exp(row_of(log_weights, time))
-        return resamplers.systematic(keys.wrap(words), odds, count)[0]
+    def by_weight(words: Array, log_weights: Array, size: int) -> Array:
+        return resamplers.systematic(keys.wrap(words), jnp.exp(log_weights), size)[0]
 
-    def retreat(later: Array, time: Array) -> tuple[Array, tuple[Array, Array]]:
-        states, cloud = take(row_of(particles, time), later), row_of(particles, time - 1)
+    def retreat(later: Array, states: PyTree, before: Any, now: Any) -> Array:
+        """The index of each path's previous state, or -1 where the density is NaN."""
+        (cloud, log_weights), (parents, words, input_t) = before, now
+        # A uniform pick from a resampled cloud is a draw by weight, and needs no search.
+        pool = by_weight(words[0], log_weights, num_particles)
 
         def score(indices: Array) -> Array:
             pairs = states, take(cloud, indices)
-            return score_each(density, None, pairs, row_of(inputs, time)).astype(dtype)
+            return score_each(density, None, pairs, input_t).astype(dtype)
 
         def step(turn: Array, held: tuple[Array, Array]) -> tuple[Array, Array]:
-            words = keys.derive(keys.derive(root, time), turn)
-            bits = jax.random.bits(keys.wrap(keys.branch(words, 0)), (2, count), jnp.uint32)
-            # A uniform pick from a systematic sample is a draw by weight, and needs no search.
-            picks = lax.mulhi(bits[0], jnp.full(count, count, jnp.uint32))
-            proposed = take(by_weight(keys.branch(words, 1), time - 1), picks)
+            picks, chances = word_pairs(words[turn], count)
+            proposed = take(pool, lax.mulhi(picks, jnp.full_like(picks, len(pool))))
             gain = score(proposed)
-            uniforms = (bits[1] >> 8).astype(dtype) * 2.0**-24
-            is_taken = (uniforms < jnp.exp(gain - held[1])) | jnp.isnan(gain)
+            # Single precision is ample for a chance, and its exponential is faster.
+            odds = jnp.exp((gain - held[1]).astype(jnp.float32))
+            is_taken = ((chances >> 8).astype(jnp.float32) < 2.0**24 * odds) | jnp.isnan(gain)
             return jnp.where(is_taken, proposed, held[0]), jnp.where(is_taken, gain, held[1])
 
-        start = take(row_of(ancestors, time), later)
-        earlier, scores = lax.fori_loop(0, steps, step, (start, score(start)))
-        return earlier, (earlier, ~jnp.isnan(scores).any())
+        start = take(parents, later)
+        earlier, scores = lax.fori_loop(1, steps + 1, step, (start, score(start)))
+        return jnp.where(jnp.isnan(scores), -1, earlier)
 
-    last = by_weight(keys.derive(root, 0), length - 1)
-    times = jnp.arange(1, length, dtype=jnp.int32)
-    earlier, is_valid = lax.scan(retreat, last, times, reverse=True)[1]
-    indices = jnp.concatenate([earlier, last[None]])
-    equal = jnp.full(indices.shape, jnp.where(is_valid.all(), -math.log(count), jnp.nan), dtype)
-    return ParticleSmootherPosterior(jax.vmap(take)(particles, indices), equal, indices), is_valid
+    def visit(indices: Array, time: Array) -> tuple[Array, tuple[PyTree, Array]]:
+        states = take(row_of(particles, time), indices, mode="fill")
+        rows = row_of((particles, log_weights), time - 1), row_of((ancestors, words, inputs), time)
+        earlier = lax.cond(time > 0, retreat, lambda *_: indices, indices, states, *rows)
+        return earlier, (states, indices.min() >= 0)
+
+    last = by_weight(words[0, 0], log_weights[-1], count)
+    # A filter that failed under jit has NaN weights, and must not yield plausible paths.
+    last = jnp.where(jnp.isnan(log_weights[-1, 0]), -1, last)
+    paths, is_valid = lax.scan(visit, last, jnp.arange(length, dtype=jnp.int32), reverse=True)[1]
+    return ParticleSmootherPosterior(paths, jnp.full(count, -math.log(count), dtype)), is_valid

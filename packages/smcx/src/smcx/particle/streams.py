@@ -1,7 +1,8 @@
 """The particle filters, fed as data arrive.
 
 Each function takes the arguments of its filter, without `emissions` and `inputs`, and returns a
-`Stream` that gives the bits of that filter's one pass with the same key.
+`Stream` that gives the bits of that filter's one pass with the same key. Its results hold NumPy
+arrays.
 """
 
 from collections.abc import Callable
@@ -155,11 +156,9 @@ class _Feeder:
         series = jax.tree.map(partial(_padded, capacity), (emissions, inputs), rows)
         given: Any = carry, np.int32(start), np.int32(length), kernel, summary, *series
         carry, result = loop.resume(*given, store_history=self._store_history)
-        if length < capacity:
-            result = jax.tree.map(
-                lambda part: jax.device_put(np.asarray(part)[:length]) if part.ndim else part,
-                result,
-            )
+        result = jax.tree.map(
+            lambda a: np.asarray(a)[:length] if a.ndim else np.asarray(a)[()], result
+        )
         loop.check(result.log_evidence_increments, emissions, start)
         return carry, result
 
