@@ -170,7 +170,7 @@ def test_the_parallel_scan_needs_no_fallback_on_a_regular_model(x64):
     @jax.jit
     def count_disagreements(terms):
         _, prior, model = arguments.prepare(terms)
-        return (~time_parallel.scan_updates(prior, model, link=False)[1]).sum()
+        return (~time_parallel.scan_updates(prior, model, frozenset())[1]).sum()
 
     series = np.random.default_rng(5).normal(size=1000)
     series[::7] = np.nan

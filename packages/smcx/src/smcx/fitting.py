@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from sequince.arguments import require_callable
 from sequince.errors import ArgumentError, ConfigurationError, ReliabilityWarning
@@ -19,6 +20,7 @@ from smcx.staging import Callback, PyTree, describe, is_plain_call, spec, stage
 _MOST_DIFFERENCED = 24
 """Up to this many parameters, differences of the compiled function beat its reverse-mode gradient,
 which takes none of the Kalman filter's shortcuts and four times as long to compile."""
+_BATCH = 32
 
 
 @summarized
@@ -62,18 +64,26 @@ def fit(log_likelihood_fn: Callable[[PyTree], Any], initial_params: PyTree) -> F
     with jax.enable_x64(True):
         function = stage("log_likelihood_fn", of_point, spec(start), check=_one_number)
         function = jax.device_put(function)
-        if not np.isfinite(first := _value(function, start)):
+        room = np.empty((_BATCH, start.size))
+
+        def values(points: Array) -> Array:
+            """One call takes many points, since it costs as much to start as a small filter."""
+            count = min(len(points), _BATCH)
+            room[:count] = points[:count]
+            found = np.asarray(_values(function, room, count))[:count]
+            return np.append(found, values(points[_BATCH:])) if len(points) > _BATCH else found
+
+        if not np.isfinite(first := values(start[None])[0]):
             # Called plainly, a filter names the argument at fault.
             of_point(start)
             raise ArgumentError(
                 f"log_likelihood_fn is {first} at initial_params, {brief(initial_params)}. Start "
                 "where it is finite."
             )
-        # This one is compiled anew, since equal callbacks may differ in their custom derivatives.
-        slope = jax.jit(jax.grad(lambda point: function(point)))
+        gradient = _gradient(function) if start.size > _MOST_DIFFERENCED else None
         point, value, errors = maximize(
-            lambda point: float(_value(function, point)),
-            (lambda point: np.asarray(slope(point))) if start.size > _MOST_DIFFERENCED else None,
+            values,
+            gradient,
             start,
             float(jnp.finfo(first.dtype).eps),
         )
@@ -99,6 +109,15 @@ def _one_number(name: str, returned: Any) -> Array:
     return value.reshape(())
 
 
+def _gradient(function: Callback) -> Callable[[Array], Array]:
+    # It is compiled anew, since callbacks that are equal may differ in their custom derivatives.
+    slope = jax.jit(jax.grad(lambda point: function(point)))
+    return lambda point: np.asarray(slope(point))
+
+
 @jax.jit
-def _value(function: Callback, point: Array) -> Array:
-    return function(point)
+def _values(function: Callback, points: Array, count: int) -> Array:
+    def fill(index: Array, values: Array) -> Array:
+        return values.at[index].set(function(points[index]))
+
+    return lax.fori_loop(0, count, fill, jnp.zeros(len(points), function.output.dtype))

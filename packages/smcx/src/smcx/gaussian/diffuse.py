@@ -152,9 +152,8 @@ def advance(
         ("filtered", filtered, after),
     ):
         names = f"{stage}_means", f"{stage}_covariances"
-        if names[0] in given:
-            moments = given[names[0]], given[names[1]], effects, update.magnitudes
-            fields |= zip(names, average(regression, regression.sources(), *moments), strict=True)
+        moments = given[names[0]], given[names[1]], effects, update.magnitudes
+        fields |= zip(names, average(regression, regression.sources(), *moments), strict=True)
     return after, fields, residuals
 
 
@@ -201,6 +200,9 @@ def average(
 ) -> tuple[Array, Array]:
     """A state's moments, from those given δ = 0. Its `scales` are like standard deviations."""
     loadings, is_determined = product(sources, effects), known.is_determined()
+    mean += product(jnp.where(is_determined, known.values, 0), loadings)
+    if covariance is None:
+        return mean, None
     variances = divide(jnp.ones_like(known.weights), known.weights, is_determined)
     covariance += Factor(loadings, variances).covariance()
 
@@ -213,5 +215,4 @@ def average(
         links = product(signs.T, signs)
         return jnp.where(links != 0, jnp.copysign(jnp.inf, links), covariance)
 
-    mean += product(jnp.where(is_determined, known.values, 0), loadings)
     return mean, lax.cond(is_determined.all(), lambda: covariance, with_infinities)

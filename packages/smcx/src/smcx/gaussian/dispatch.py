@@ -16,18 +16,20 @@ from jax.interpreters import batching, mlir, partial_eval
 
 from smcx.data import Array
 from smcx.gaussian.arguments import Fields, Model
-from smcx.gaussian.kernel import LARGEST_FUSED, as_one_kernel
+from smcx.gaussian.kernel import IS_TESTED_JAX, as_one_kernel, can_fuse
 from smcx.gaussian.recursion import MATRICES, Carry, recur
 
 _recur = jax.jit(recur, static_argnames=("wanted", "reuse"))
 
 
 def solve(carry: Carry, model: Model, count: Array, wanted: frozenset[str]) -> Fields:
-    """`recur`, in its fastest form."""
-    if count is not None:
-        return _single(carry, model, count, wanted)
-    every_step = partial(_recur, count=None, wanted=wanted, reuse=False)
-    shapes, fields = jax.tree.flatten_with_path(jax.eval_shape(every_step, carry, model))
+    """`recur`, in its fastest form. Only a plain call may give a `count`."""
+    given = carry, model, jnp.int32(len(model.varying["observed"])) if count is None else count
+
+    def every_step(carry: Carry, model: Model, _: Array) -> Fields:
+        return _recur(carry, model, None, wanted=wanted, reuse=False)
+
+    shapes, fields = jax.tree.flatten_with_path(jax.eval_shape(every_step, *given))
     outputs = tuple((path[0].key, shape) for path, shape in shapes)
 
     @jax.custom_jvp
@@ -36,7 +38,7 @@ def solve(carry: Carry, model: Model, count: Array, wanted: frozenset[str]) -> F
         return jax.tree.unflatten(fields, _loop.bind(*leaves, structure=structure, outputs=outputs))
 
     values.defjvp(partial(_derivative, every_step), symbolic_zeros=True)
-    return values(carry, model)
+    return values(*given)
 
 
 def _derivative(function: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
@@ -55,21 +57,21 @@ def _derivative(function: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
     return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
 
 
-def _single(carry: Carry, model: Model, count: Array, wanted: frozenset[str]) -> Fields:
-    run = partial(recur, wanted=wanted, reuse=True)
-    widths = [len(carry.mean), *(leaf.shape[-1] for leaf in jax.tree.leaves(model))]
-    if max(widths) > LARGEST_FUSED:
-        return run(carry, model, lax.optimization_barrier(count))
-    return as_one_kernel(run, carry, model, count)
+def _is_small(carry: Carry, model: Model) -> bool:
+    return can_fuse(max(leaf.shape[-1] for leaf in jax.tree.leaves((carry.mean, model))))
 
 
 def _lower(*leaves: Array, structure: Any, outputs: Any) -> list[Array]:
-    carry, model = structure.unflatten(leaves)
-    count = jnp.int32(len(model.varying["observed"]))
-    return jax.tree.leaves(_single(carry, model, count, frozenset(dict(outputs))))
+    carry, model, count = structure.unflatten(leaves)
+    run = partial(recur, wanted=frozenset(dict(outputs)), reuse=True)
+    if _is_small(carry, model):
+        return jax.tree.leaves(as_one_kernel(run, carry, model, count))
+    return jax.tree.leaves(run(carry, model, lax.optimization_barrier(count)))
 
 
-def _prune(is_used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _prune(is_used: list[bool], *others: Any) -> tuple[list[bool], Any]:
+    # Later releases of JAX pass another argument before the equation.
+    equation = others[-1]
     outputs = equation.params["outputs"]
     wanted = {name for (name, _), used in zip(outputs, is_used, strict=True) if used}
     kept = [index for index, (name, _) in enumerate(outputs) if name in wanted]
@@ -82,27 +84,35 @@ def _prune(is_used: list[bool], equation: Any) -> tuple[list[bool], Any]:
 
 def _batch(leaves: Any, axes: Any, *, structure: Any, outputs: Any) -> tuple[Any, Any]:
     moved = [x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(leaves, axes, strict=True)]
-    carry, model = structure.unflatten(moved)
-    carry_axes, model_axes = structure.unflatten(None if axis is None else 0 for axis in axes)
-    size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
+    batched = {index: moved[index] for index, axis in enumerate(axes) if axis is not None}
+    carry, model, _ = structure.unflatten(moved)
+    carry_axes, model_axes, _ = structure.unflatten(None if axis is None else 0 for axis in axes)
 
-    def run(model: Model, model_axes: Model, reuse: bool) -> Fields:
+    def at_once(model: Model, model_axes: Model, reuse: bool) -> list[Array]:
         single = partial(_recur, count=None, wanted=frozenset(dict(outputs)), reuse=reuse)
-        return jax.vmap(single, (carry_axes, model_axes), axis_size=size)(carry, model)
+        return jax.tree.leaves(jax.vmap(single, (carry_axes, model_axes))(carry, model))
+
+    def one(own: dict[int, Array]) -> list[Array]:
+        arguments = [own.get(index, leaf) for index, leaf in enumerate(moved)]
+        return _loop.bind(*arguments, structure=structure, outputs=outputs)
+
+    def separately() -> list[Array]:
+        if _is_small(carry, model):
+            return lax.map(one, batched)
+        return at_once(model, model_axes, False)
 
     def with_gaps(model: Model, observed: Any) -> Model:
         return model._replace(varying=model.varying | {"observed": observed})
 
-    separately, masks = partial(run, model, model_axes, False), model.varying["observed"]
-    term_axes = model_axes.fixed | model_axes.varying
+    masks, term_axes = model.varying["observed"], model_axes.fixed | model_axes.varying
     if jax.tree.leaves([carry_axes.factor, *(term_axes[name] for name in MATRICES)]):
-        fields = separately()
+        results = separately()
     elif term_axes["observed"] is None:
-        fields = run(model, model_axes, True)
+        results = at_once(model, model_axes, True)
     else:
-        together = partial(run, with_gaps(model, masks[0]), with_gaps(model_axes, None), True)
-        fields = lax.cond(jnp.all(masks == masks[:1]), together, separately)
-    return jax.tree.leaves(fields), [0] * len(outputs)
+        together = partial(at_once, with_gaps(model, masks[0]), with_gaps(model_axes, None), True)
+        results = lax.cond(jnp.all(masks == masks[:1]), together, separately)
+    return results, [0] * len(outputs)
 
 
 # `outputs` holds the field and the shape of each array that it returns.
@@ -113,5 +123,6 @@ _loop.def_abstract_eval(
     lambda *_, structure, outputs: [jax.core.ShapedArray(s.shape, s.dtype) for _, s in outputs]
 )
 mlir.register_lowering(_loop, mlir.lower_fun(_lower))
-partial_eval.dce_rules[_loop] = _prune
 batching.primitive_batchers[_loop] = _batch
+if IS_TESTED_JAX:
+    partial_eval.dce_rules[_loop] = _prune

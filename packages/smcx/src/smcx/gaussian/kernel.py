@@ -15,14 +15,14 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from smcx.data import Array
 
-LARGEST_FUSED = 40
+_LARGEST_FUSED = 40
 """The most states, and the most emissions, for which one kernel beats the libraries."""
 
 _LIBRARY_REDUCTION = 4096
 """XLA hands a sum over this many elements to a library."""
 
-# The attribute is XLA's own and undocumented, so it is set only for the releases that were tested.
-_CAN_FUSE = jax.__version_info__ < (0, 13)
+IS_TESTED_JAX = jax.__version_info__ < (0, 13)
+"""Fusing and pruning rest on undocumented hooks, so each release must pass their tests first."""
 
 
 _is_fusing = jax.make_user_context(False)
@@ -38,6 +38,8 @@ def product(left: Array, right: Array) -> Array:
     if right.ndim == 1 and left.size < 64:
         return (left * right[None]).sum(axis=1)
     if _is_fusing.value and min(rows, columns) > 1:
+        if columns <= 16:
+            return lax.map(lambda row: sum(a * b for a, b in zip(row, right, strict=True)), left)
         return lax.map(lambda row: jnp.matmul(row, right, precision="highest"), left)
     return jnp.matmul(left, right, precision="highest")
 
@@ -70,12 +72,15 @@ def loop(step: Callable[[Any, Any], Any], carry: Any, rows: Any, count: Array) -
     return lax.fori_loop(jnp.zeros_like(count), count, advance, (carry, stores))
 
 
-def as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call `function`, which must be neither batched nor differentiated afterwards."""
+def can_fuse(width: int) -> bool:
+    """Whether `as_one_kernel` may take a function of matrices no wider than this."""
     # With several devices the arguments may be sharded, and a kernel cannot gather them.
-    if not _CAN_FUSE or jax.default_backend() != "cpu" or jax.device_count() > 1:
-        return function(*arguments)
+    is_one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
+    return IS_TESTED_JAX and is_one_cpu and width <= _LARGEST_FUSED
 
+
+def as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function`, which must be neither batched, differentiated nor pruned afterwards."""
     # XLA aborts the process on a kernel with an unused argument. The barrier stops it from copying
     # constants inside, and returning every argument keeps in use those that the algebra cancels.
     arguments = lax.optimization_barrier(arguments)

@@ -61,13 +61,16 @@ def transition_at(now: Now, is_first: Array) -> Array:
     return jnp.where(is_first, jnp.eye(len(matrix), dtype=matrix.dtype), matrix)
 
 
-@partial(jax.jit, static_argnames="link")
-def update_at(previous: Factor, now: Now, is_first: Array, *, link: bool) -> Update:
+@partial(jax.jit, static_argnames="wanted")
+def update_at(previous: Factor, now: Now, is_first: Array, *, wanted: frozenset[str]) -> Update:
+    """The step's update, without what only fields that are not `wanted` need."""
     noise = now["transition_covariance"]
     noise = noise._replace(variances=jnp.where(is_first, 0, noise.variances))
     state = Spread.of(previous).mapped(transition_at(now, is_first), noise)
     emission = state.mapped(now["observation_matrix"], now["observation_covariance"])
-    return condition(state, emission, now["observed"], link=link)
+    update = condition(state, emission, now["observed"], link=smoothing.needs_trails(wanted))
+    names = "predicted_covariance", "filtered_covariance"
+    return update._replace(**{name: None for name in names if f"{name}s" not in wanted})
 
 
 def expected(now: Now, stage: str, state: Array) -> Array:
@@ -104,10 +107,10 @@ def recur(
     def step(held: tuple[Carry, Any], row: Now) -> tuple[Any, Any]:
         (carry, cache), now = held, model.fixed | row
         if reuse:
-            carry, update, is_same = _reusing(carry, cache[0], cache[1], now, link)
+            carry, update, is_same = _reusing(carry, cache[0], cache[1], now, wanted)
             cache = update, jnp.asarray(True)
         else:
-            update, is_same = update_at(carry.factor, now, carry.is_first, link=link), None
+            update, is_same = update_at(carry.factor, now, carry.is_first, wanted=wanted), None
             carry = carry._replace(factor=update.filtered)
         fields, residual = fields_at(update, carry.mean, now, carry.is_first)
         mean, regression = fields["filtered_means"], carry.regression
@@ -125,7 +128,7 @@ def recur(
     cache = None
     if reuse:
         first = model.fixed | jax.tree.map(lambda rows: rows[0], model.varying)
-        shapes = update_at.eval_shape(carry.factor, first, carry.is_first, link=link)
+        shapes = update_at.eval_shape(carry.factor, first, carry.is_first, wanted=wanted)
         cache = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes), jnp.asarray(False)
     (carry, _), (fields, trails, repeats) = loop(step, (carry, cache), model.varying, count)
     if link:
@@ -135,13 +138,13 @@ def recur(
 
 
 def _reusing(
-    carry: Carry, last: Update, is_cached: Array, now: Now, link: bool
+    carry: Carry, last: Update, is_cached: Array, now: Now, wanted: frozenset[str]
 ) -> tuple[Carry, Update, Array]:
     """The step's update, the carry after it, and whether it is that of the step before."""
     watch = carry.watch.kept_if(jnp.all(now["observed"] == carry.observed))
 
     def recompute(_: Update, factor: Factor, watch: Watch) -> tuple[Update, Factor, Watch]:
-        update = update_at(factor, now, carry.is_first, link=link)
+        update = update_at(factor, now, carry.is_first, wanted=wanted)
         watch = watch.after_step(are_factors_near, factor, update.filtered).kept_if(~carry.is_first)
         return (
             update,

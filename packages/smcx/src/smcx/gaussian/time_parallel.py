@@ -26,12 +26,12 @@ _BLOCK = 16
 
 def solve(carry: Carry, model: Model, wanted: frozenset[str]) -> Fields:
     """What `recursion.recur` returns."""
-    rows, link = model.varying, smoothing.needs_trails(wanted)
+    rows = model.varying
     is_first = jnp.arange(len(rows["observed"])) == 0
-    updates, is_exact = scan_updates(carry.factor, model, link)
+    updates, is_exact = scan_updates(carry.factor, model, wanted)
 
     def in_sequence(previous: Factor, entry: tuple[Now, Array]) -> tuple[Factor, Update]:
-        update = recursion.update_at(previous, model.fixed | entry[0], entry[1], link=link)
+        update = recursion.update_at(previous, model.fixed | entry[0], entry[1], wanted=wanted)
         return update.filtered, update
 
     updates = lax.cond(
@@ -51,7 +51,7 @@ def solve(carry: Carry, model: Model, wanted: frozenset[str]) -> Fields:
     means = _prefixes(_Affine.then, jax.vmap(affine)(updates, rows, is_first)).shift
     fields, residuals = jax.vmap(filtered)(updates, _delayed(carry.mean, means), rows, is_first)
     fields["carry"] = carry
-    if link:
+    if updates.link:
         trails = jax.vmap(smoothing.Trail.of)(
             updates, updates.link, fields["filtered_means"], residuals
         )
@@ -111,18 +111,20 @@ def _effects(update: Update, now: Now, is_first: Array) -> tuple[Array, Factor]:
     return _through(update, slopes, now["observation_matrix"])
 
 
-def scan_updates(prior: Factor, model: Model, link: bool) -> tuple[Update, Array]:
+def scan_updates(prior: Factor, model: Model, wanted: frozenset[str]) -> tuple[Update, Array]:
     """Each step's update, and whether it leads to the factor that the scan gave the next step.
 
     It may not: given one state, later ones can be certain or unstable where the filter's are not.
     """
 
-    def update_at(previous: Factor, row: Now, is_first: Array, link: bool = link) -> Update:
-        return recursion.update_at(previous, model.fixed | row, is_first, link=link)
+    def update_at(
+        previous: Factor, row: Now, is_first: Array, wanted: frozenset[str] = wanted
+    ) -> Update:
+        return recursion.update_at(previous, model.fixed | row, is_first, wanted=wanted)
 
     def stretch(row: Now, is_first: Array) -> _Stretch:
         known = prior._replace(variances=jnp.where(is_first, prior.variances, 0))
-        update = update_at(known, row, is_first, link=False)
+        update = update_at(known, row, is_first, wanted=frozenset())
         slopes, information = _effects(update, model.fixed | row, is_first)
         return _Stretch(slopes, update.filtered, _compact(Spread.of(information)))
 
