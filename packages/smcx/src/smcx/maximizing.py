@@ -55,12 +55,10 @@ class _Search:
     def run(self, order: int) -> Array | None:
         signs, stalled_at = np.where(self.point < 0, -1, 1), -math.inf
         # Variances go first: until they are about right, every other parameter looks far off.
-        axes = sorted(range(len(signs)), key=self._reset_edges, reverse=True)[::order]
+        axes = sorted(range(len(signs)), key=self._test_zero, reverse=True)[::order]
         for attempt in range(_ROUNDS):
             before = self.value
             for axis in axes:
-                if attempt:
-                    self._reset_edges(axis)
                 self._probe(axis)
             if attempt and self.value < before + _NEGLIGIBLE:
                 if (errors := self._finish()) is not None:
@@ -100,8 +98,8 @@ class _Search:
             self.point, self.value = point, value
         return is_taken
 
-    def _reset_edges(self, axis: int) -> bool:
-        """Forget an axis's edges, and say if zero is one: bisection would never reach it."""
+    def _test_zero(self, axis: int) -> bool:
+        """Whether an axis ends at zero: the usual edge, which bisection would never reach."""
         pair = np.array([self._with(axis, -_TINY), self._with(axis, _TINY)])
         below, above = self._at_each(pair) > -math.inf
         is_edge = below != above and (self.point[axis] >= 0 if above else self.point[axis] <= 0)
@@ -110,8 +108,15 @@ class _Search:
         return bool(is_edge)
 
     def _probe(self, axis: int) -> None:
-        self._is_flat[axis] = False
-        scale = min(self._explore(axis, sign) for sign in (1, -1))
+        # An edge may have moved with the other coordinates.
+        if self.point[axis] == 0:
+            self._test_zero(axis)
+        for sign, edges in self._edges.items():
+            edges[axis] = 0 if edges[axis] == 0 else sign * math.inf
+        self._is_flat[axis], before = False, self.value
+        scale = self._explore(axis, 1)
+        if self.value < before + 1 or scale == math.inf:
+            scale = min(scale, self._explore(axis, -1))
         self._scales[axis] = scale if 0 < scale < math.inf else max(abs(self.point[axis]), 1) / 10
 
     def _explore(self, axis: int, sign: int) -> float:

@@ -3,7 +3,7 @@
 Following ancestors is free, but the paths soon share one ancestor. Backward sampling instead
 draws each state's predecessor in proportion to weight × transition density. Doing so exactly costs
 O(N) for each path, so it makes Metropolis steps on that distribution instead, starting at the true
-ancestor and proposing by weight (Bunch and Godsill, 2013; Dau and Chopin, 2023).
+ancestor and proposing from the cloud (Bunch and Godsill, 2013; Dau and Chopin, 2023).
 """
 
 import math
@@ -27,6 +27,8 @@ from smcx.particle.loop import ParticleFilterPosterior, row_of
 from smcx.particle.models import score_each
 from smcx.particle.plans import LogDensity, Shapes
 from smcx.staging import Callback, PyTree, compiled, is_plain_call, num_bytes, row_spec
+
+_EVEN_SHARE = 0.5
 
 
 @summarized
@@ -98,7 +100,7 @@ def backward_smoother(
     def run(inputs: Array) -> tuple[ParticleSmootherPosterior, Array]:
         shapes = Shapes(count, None, row_spec(inputs))
         density = shapes.density("log_transition_fn", log_transition_fn, state, state)
-        history = posterior[1:4]
+        history = posterior[1:5]
         return _backward(keys.as_key(key), density, *history, inputs, count=count, steps=steps)
 
     smoothed, is_valid = with_series(run, as_inputs(inputs, length))
@@ -131,6 +133,7 @@ def _backward(
     particles: PyTree,
     log_weights: Array,
     ancestors: Array,
+    ess: Array,
     inputs: Array,
     *,
     count: int,
@@ -144,13 +147,20 @@ def _backward(
 
     def retreat(later: Array, states: PyTree, before: Any, now: Any) -> Array:
         """The index of each path's previous state, or -1 where the density is NaN."""
-        (cloud, log_weights), (parents, words, input_t) = before, now
-        # A uniform pick from a resampled cloud is a draw by weight, and needs no search.
-        pool = by_weight(words[0], log_weights, num_particles)
+        (cloud, log_weights, ess), (parents, words, input_t) = before, now
+        # A uniform pick from a resampled cloud is a draw by weight, and needs no search. Nearly
+        # even weights are not worth even that, and go into the test instead.
+        pool, tilts = lax.cond(
+            ess > _EVEN_SHARE * num_particles,
+            lambda: (jnp.arange(num_particles, dtype=jnp.int32), log_weights),
+            lambda: (by_weight(words[0], log_weights, num_particles), jnp.zeros_like(log_weights)),
+        )
 
         def score(indices: Array) -> Array:
-            pairs = states, take(cloud, indices)
-            return score_each(density, None, pairs, input_t).astype(dtype)
+            pairs, tilt = (states, take(cloud, indices)), take(tilts, indices)
+            scores = tilt + score_each(density, None, pairs, input_t).astype(dtype)
+            # A particle may have lost its weight by leaving the density's domain.
+            return jnp.where(tilt == -jnp.inf, tilt, scores)
 
         def step(turn: Array, held: tuple[Array, Array]) -> tuple[Array, Array]:
             picks, chances = word_pairs(words[turn], count)
@@ -167,7 +177,10 @@ def _backward(
 
     def visit(indices: Array, time: Array) -> tuple[Array, tuple[PyTree, Array]]:
         states = take(row_of(particles, time), indices, mode="fill")
-        rows = row_of((particles, log_weights), time - 1), row_of((ancestors, words, inputs), time)
+        rows = (
+            row_of((particles, log_weights, ess), time - 1),
+            row_of((ancestors, words, inputs), time),
+        )
         earlier = lax.cond(time > 0, retreat, lambda *_: indices, indices, states, *rows)
         return earlier, (states, indices.min() >= 0)
 
