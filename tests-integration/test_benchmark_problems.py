@@ -55,7 +55,8 @@ def test_no_detectable_bias_and_honest_error_bars(method, names):
 
 
 @pytest.mark.parametrize(
-    "names", [["gaussian-30"], [name for name in PROBLEMS if name != "gaussian-30"]]
+    "names",
+    [["gaussian-30"], ["rosenbrock-10"], [name for name in PROBLEMS if name != "gaussian-30"]],
 )
 def test_the_front_door_and_its_shells(names):
     scores = []
@@ -97,7 +98,7 @@ def test_the_front_door_on_other_problems(name):
 def test_a_narrow_mode_beside_a_broad_one_is_kept():
     def log_likelihood(x):
         broad, narrow = (
-            scipy.stats.norm.logpdf(x, *mode).sum(axis=1) for mode in ((0.25, 0.03), (0.75, 0.01))
+            scipy.stats.norm.logpdf(x, *mode).sum(axis=1) for mode in ((0.25, 0.03), (0.75, 0.006))
         )
         return np.logaddexp(broad, narrow)
 

@@ -131,9 +131,9 @@ def test_a_likelihood_that_holds_a_lock_resumes(tmp_path):
 
     options = {"seed": 0, "num_particles": 100}
     with pytest.raises(KeyboardInterrupt):
-        sequince_ns.sample(Locked(2200), BOX, checkpoint=tmp_path, **options)
+        sequince_ns.sample(Locked(1200), BOX, checkpoint=tmp_path, **options)
     expected = sequince_ns.sample(normal, BOX, **options)
-    allowance = Locked(expected.num_likelihood_calls - 1600)
+    allowance = Locked(expected.num_likelihood_calls - 800)
     resumed = sequince_ns.sample(allowance, BOX, checkpoint=tmp_path, **options)
     assert resumed.summary() == expected.summary()
 

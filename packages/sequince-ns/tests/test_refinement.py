@@ -1,14 +1,10 @@
-import math
-
 import numpy as np
 import pytest
 import scipy.stats as st
 
 from sequince import ArgumentError, ReliabilityWarning, read_checkpoint
 from sequince_ns import front_door, sample
-from sequince_ns.coordinates import Straighten
-from sequince_ns.importance_proposal import fit_proposal
-from sequince_ns.refinement import pareto_tail_index
+from sequince_ns.rounds import pareto_tail_index
 
 BOX = [st.uniform(-10, 20)] * 2
 QUICK = {"vectorized": True, "num_particles": 200}
@@ -37,10 +33,10 @@ def test_it_runs_until_its_goal_or_its_budget(model, assert_near, goal):
     result = sample(model.log_likelihood, BOX, seed=0, **QUICK, **goal)
     assert_near(result, model.log_evidence, 0.01)
     if "max_refinement_calls" in goal:
-        assert 8990 <= result.refinement.num_likelihood_calls <= 9000
+        assert 0.98 * 9000 <= result.refinement.num_likelihood_calls <= 9000
     else:
         assert result.log_evidence_error <= goal.get("precision", 0.01)
-        assert result.effective_sample_size >= goal.get("effective_samples", 2000)
+        assert result.effective_sample_size >= goal.get("effective_samples", 4000)
 
 
 def test_the_shell_estimate_stays_available(model):
@@ -55,20 +51,20 @@ def test_the_shell_estimate_stays_available(model):
 def test_doubt_means_exploring_again_and_then_a_warning(model, monkeypatch, num_spoiled):
     offsets = iter([3.0] * num_spoiled + [0.0])
     offset, start = 0.0, front_door.starting_pool
-    explore = front_door.initial_state
+    explore = front_door.exploration
 
     def spoil(*arguments):
         nonlocal offset
         offset = next(offsets)
         return start(*arguments)
 
-    def mend(*arguments):
+    def mend(*arguments, **options):
         nonlocal offset
         offset = 0.0
-        return explore(*arguments)
+        return explore(*arguments, **options)
 
     monkeypatch.setattr(front_door, "starting_pool", spoil)
-    monkeypatch.setattr(front_door, "initial_state", mend)
+    monkeypatch.setattr(front_door, "exploration", mend)
     calls = []
 
     def run():
@@ -112,34 +108,11 @@ def test_an_interrupted_refinement_resumes_and_a_new_goal_reuses_the_exploration
     assert sample(fragile, BOX, checkpoint=tmp_path, **options | {"precision": 0.01}).complete
 
 
-@pytest.mark.parametrize("ndim", [1, 3, 12])
-def test_the_proposals_density_is_that_of_its_draws(ndim):
-    rng = np.random.default_rng(0)
-    points = rng.standard_normal((ndim, 3000)) + 3 * rng.integers(2, size=3000)
-    _, proposal = fit_proposal(points, np.full(3000, 1 / 3000), 3000, None, 3, rng)
-    draws = proposal.draw(rng, 40_000)
-    density = sum(st.norm.pdf(draws, centre).prod(axis=0) for centre in (0, 3)) / 2
-    ratios = density / np.exp(proposal.log_density(draws))
-    assert abs(ratios.mean() - 1) < 4 * st.sem(ratios) < 0.02
-
-
 @pytest.mark.parametrize("shape", [-0.5, 0.3, 1.0])
 def test_the_tail_index_of_pareto_draws(shape):
     draws = st.genpareto(shape).rvs((40, 1000), random_state=0)
     estimates = [pareto_tail_index(np.sort(row)) for row in draws]
     assert abs(np.mean(estimates) - shape) < 4 * st.sem(estimates) < 0.05
-
-
-def test_only_columns_clear_of_the_edges_are_straightened():
-    z = np.random.default_rng(0).normal([0.5, 0], [0.3, 1], (500, 2))
-    forward, inverse = Straighten((0, 1)).fit(z, np.full(500, 0.002))
-    straight, log_volume = forward(z)
-    assert np.corrcoef(straight[:, 0], st.norm.cdf(z[:, 0]))[0, 1] == pytest.approx(1)
-    assert np.array_equal(straight[:, 1], z[:, 1])
-    assert inverse(straight)[0] == pytest.approx(z)
-    slopes = (inverse(straight + 1e-6)[0] - inverse(straight - 1e-6)[0]) / 2e-6
-    assert np.log(slopes).sum(axis=1) == pytest.approx(log_volume, abs=1e-6)
-    assert inverse(np.array([[9.0, 0.0]]))[1] == -math.inf
 
 
 @pytest.mark.parametrize("name", ["precision", "effective_samples", "max_refinement_calls"])

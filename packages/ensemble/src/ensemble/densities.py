@@ -13,6 +13,7 @@ from sequince import backend
 from sequince.arguments import require_callable
 from sequince.backend import Array
 from sequince.batched import BatchedLogDensity, Vectorized, one_value_each
+from sequince.blobs import split_blob
 from sequince.densities import as_real_array
 from sequince.errors import DensityError
 from sequince.pools import one_number_each
@@ -21,6 +22,8 @@ WROTE_TO_ARGUMENT = (
     "The log density wrote to its argument, which would make its value belong to another point. "
     "Work on a copy: x = x.copy()."
 )
+
+_split = partial(split_blob, name="logdensity")
 
 Evaluated = tuple[Array, Any]
 """n values, and blobs: an array of n rows, a list with None for gaps, or None."""
@@ -82,24 +85,6 @@ class Density:
         else:
             blobs = self.logdensity.batch(values, read_only(points))
         return values, blobs if self.has_blobs else None
-
-
-def _split(returned: Any, axis: int = 0) -> tuple[Any, Any]:
-    """A value, and a copy of its blob. Several blobs are stacked."""
-    if not isinstance(returned, tuple) or len(returned) < 2:
-        if np.all(returned == -np.inf):
-            return returned, None
-        raise DensityError(
-            f"With blobs, logdensity must return a tuple (value, blob); got {returned!r:.200}."
-        )
-    value = returned[0].copy() if isinstance(returned[0], np.ndarray) else returned[0]
-    if returned[1] is None:
-        return value, None
-    like = backend.widen(value) if axis and backend.is_array(value) else np.empty(0)
-    parts = [as_real_array(part, like, "logdensity, as its blob,") for part in returned[1:]]
-    if len({part.shape for part in parts}) > 1:
-        raise DensityError("Several blobs must share one shape; otherwise, join them in an array.")
-    return value, backend.namespace(like).stack(parts, axis=axis) if parts[1:] else parts[0]
 
 
 def blob_shape_of(blobs: Any) -> tuple[int, ...]:

@@ -29,6 +29,7 @@ _FIT_DEGREES_OF_FREEDOM = 10.0
 _INNER_SHARE = 0.45
 """The part of the variance of log r that the inner tail is given, if a flat centre has less."""
 _EVEN_SHARE = 0.3
+_LOOK_AHEAD = 0.35
 _STARVED = 0.15
 """A component with less than this part of an equal share is spare."""
 _SHARED = 0.8
@@ -113,6 +114,21 @@ def from_moments(weights: Array, means: Array, covariances: Array) -> Components
 def pooled_covariance(components: Components) -> Array:
     xp = backend.namespace(components["weights"])
     return xp.sum(components["weights"][:, None, None] * components["covariances"], axis=0)
+
+
+def favour_best(weights: Array, log_likelihood: Array, ndim: int) -> tuple[Array, Array]:
+    """The rows from best to worst, and in that order the weights to fit them with.
+
+    Later targets grow out of the best particles. A fit that neglects them leaves them stuck, which
+    cost a quarter of a nat on a funnel, so each halving of rank gets the same extra weight.
+    """
+    xp, size = backend.namespace(weights), weights.shape[0]
+    order = xp.argsort(-log_likelihood, stable=False)
+    extra = 1 / (np.arange(size) + 0.01 * size + 1)
+    # Uneven weights add noise, which a covariance with few points to each entry cannot afford.
+    ahead = _LOOK_AHEAD * min(size / (10 * ndim**2), 1)
+    weights = xp.take(weights, order) * ((1 - ahead) / xp.sum(weights))
+    return order, weights + backend.asarray(ahead * extra / extra.sum(), weights)
 
 
 def refine(components: Components, points: Array, weights: Array, distinct: Array) -> Components:

@@ -10,7 +10,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import cloudpickle
@@ -18,6 +18,7 @@ import numpy as np
 
 from sequince.arguments import require_callable
 from sequince.backend import Array
+from sequince.blobs import split_blob, stack_blobs
 from sequince.densities import as_log_values, as_real_array
 from sequince.errors import ArgumentError, DensityError
 
@@ -184,7 +185,8 @@ class BatchEvaluator:
     """A batched log density on NumPy arrays, made from a function of one point.
 
     With `vectorized`, the function takes a batch already. With `pool`, its workers share the
-    points. The values do not depend on the number of workers.
+    points. The values do not depend on the number of workers. With `blobs`, the function returns
+    its value and then its blob.
     """
 
     def __init__(
@@ -193,22 +195,56 @@ class BatchEvaluator:
         *,
         vectorized: bool = False,
         pool: Pool | None = None,
+        blobs: bool = False,
         name: str = "log_likelihood",
     ) -> None:
         require_callable(name, function)
+        if blobs:
+            function = partial(_call_and_split, function, name, int(vectorized))
         self._function, self._vectorized, self._name = function, vectorized, name
         self._pooled = None if pool is None else PoolFunction(function, pool)
+        self._has_blobs = blobs
 
     def __call__(self, points: Array) -> Array:
+        # Blobs that are not kept are still checked, so that a fault shows at the first call.
+        return (self.with_blobs if self._has_blobs else self._evaluate)(points)[0]
+
+    def with_blobs(self, points: Array) -> tuple[Array, Array]:
+        """The values, and the blobs of those that are above -inf."""
+        values, blobs = self._evaluate(points)
+        rows = self._rows(blobs, points) if self._vectorized else blobs
+        kept = [rows[row] for row in np.flatnonzero(values > -math.inf)]
+        return values, stack_blobs(kept, self._name)
+
+    def _rows(self, blobs: list[Any], points: Array) -> list[Any]:
+        rows: list[Any] = []
+        for blob, batch in zip(blobs, self._batches(points), strict=True):
+            if blob is not None and np.shape(blob)[:1] != (len(batch),):
+                raise DensityError(
+                    f"{self._name} returned a blob of shape {np.shape(blob)} for {len(batch)} "
+                    "points; expected a row for each."
+                )
+            rows += [None] * len(batch) if blob is None else list(blob)
+        return rows
+
+    def _batches(self, points: Array) -> list[Array]:
+        return [points] if self._pooled is None else split_batch(points)
+
+    def _evaluate(self, points: Array) -> tuple[Array, list[Any]]:
         # The function gets a copy, so that an error shows the point as it was sent.
         sent = np.array(points, order="C")
+        items = self._batches(sent) if self._vectorized else sent
+        returned = map(self._function, items) if self._pooled is None else self._pooled.map(items)
+        blobs: list[Any] = []
+        if self._has_blobs:
+            returned, blobs = map(list, zip(*returned, strict=True))
         if not self._vectorized:
-            returned = one_number_each(self._map(sent), points, self._name)
-            return as_log_values(returned, points, self._name)
-        if self._pooled is None:
-            return as_log_values(self._function(sent), points, self._name)
-        pairs = zip(self._map(split_batch(sent)), split_batch(points), strict=True)
-        return np.concatenate([as_log_values(values, batch, self._name) for values, batch in pairs])
+            numbers = one_number_each(returned, points, self._name)
+            return as_log_values(numbers, points, self._name), blobs
+        pairs = zip(returned, self._batches(points), strict=True)
+        return np.concatenate([as_log_values(v, batch, self._name) for v, batch in pairs]), blobs
 
-    def _map(self, items: Any) -> Iterable[Any]:
-        return map(self._function, items) if self._pooled is None else self._pooled.map(items)
+
+def _call_and_split(function: Callable[[Any], Any], name: str, axis: int, argument: Any) -> Any:
+    # The blob is copied where it is made, before the next call can reuse its array.
+    return split_blob(function(argument), name, axis)

@@ -212,19 +212,24 @@ class ComposedTransform(Transform):
         for transform in self.transforms:
             bijections.append(transform.fit(particles, weights))
             particles, _ = bijections[-1].forward(particles)
+        return compose(bijections)
 
-        def chain(maps: list[Map]) -> Map:
-            def apply(points: Array) -> tuple[Array, Array]:
-                total = _no_volume_change(points)
-                for direction in maps:
-                    points, log_volume = direction(points)
-                    total = total + log_volume
-                return points, total
 
-            return apply
+def compose(bijections: Sequence[Bijection]) -> Bijection:
+    """Several bijections, the first applied first."""
 
-        forwards, inverses = [b.forward for b in bijections], [b.inverse for b in bijections]
-        return Bijection(chain(forwards), chain(inverses[::-1]))
+    def chain(maps: list[Map]) -> Map:
+        def apply(points: Array) -> tuple[Array, Array]:
+            total = _no_volume_change(points)
+            for direction in maps:
+                points, log_volume = direction(points)
+                total = total + log_volume
+            return points, total
+
+        return apply
+
+    forwards, inverses = [b.forward for b in bijections], [b.inverse for b in bijections]
+    return Bijection(chain(forwards), chain(inverses[::-1]))
 
 
 def as_transform(transform: Transform | str | None) -> Transform:

@@ -4,8 +4,9 @@ Its particles are the prior's standard normal coordinates z, and u = Φ(z) is th
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -22,9 +23,12 @@ from sequince.transforms import (
     PeriodicTransform,
     Transform,
 )
+from sequince_ns.untangling import Untangle, misfit
 
 _EDGE_WIDTH = 0.3
 _EDGE_MASS = 0.03
+_NARROW = 0.05
+"""A column that leans on an edge with less spread than this may span decades there."""
 
 
 @dataclass(frozen=True)
@@ -34,50 +38,77 @@ class Straighten(Transform):
     Φ bends a straight ridge of the likelihood, which costs a thin ridge most of its proposals. But
     ellipsoids fit a hard edge badly, and in z there is none. The map has slope one at the mean, so
     a column can change over without upsetting the fit.
+
+    With `slack`, the columns that lean are straightened too, unless that worsens the fit by more
+    than so many nats. Draws beyond an edge cost no calls, and in z a mode there has a long tail.
     """
 
     columns: tuple[int, ...]
+    slack: float | None = None
 
     def fit(self, particles: Array, weights: Array) -> Bijection:
         columns = np.array(self.columns, dtype=int)
         cube = special.ndtr(particles[:, columns])
         spread = np.sqrt(weights @ (cube - weights @ cube) ** 2)
         at_edge = weights @ (np.minimum(cube, 1 - cube) <= _EDGE_WIDTH * spread + 1e-6)
-        columns = columns[at_edge < _EDGE_MASS]
-        centre = (weights @ particles[:, columns])[:, None]
-        log_slope = -0.5 * centre**2 - LOG_ROOT_TWO_PI
-        quantile, slope = special.ndtr(centre), np.exp(log_slope)
-
-        def log_volume(normal: Array) -> Array:
-            return (0.5 * (normal - centre) * (normal + centre)).sum(axis=0)
-
-        def forward(z: Array) -> tuple[Array, Array]:
-            straight, normal = np.array(z.T, order="C"), z.T[columns]
-            straight[columns] = centre + (special.ndtr(normal) - quantile) / slope
-            return straight.T, log_volume(normal)
-
-        def inverse(straight: Array) -> tuple[Array, Array]:
-            z = np.array(straight.T, order="C")
-            cube = quantile + (z[columns] - centre) * slope
-            inside = (cube > 0) & (cube < 1)
-            z[columns] = normal = special.ndtri(np.where(inside, cube, 0.5))
-            return z.T, np.where(inside.all(axis=0), log_volume(normal), -math.inf)
-
-        return Bijection(forward, inverse)
+        is_clear = at_edge < _EDGE_MASS
+        cautious = _straighten(columns[is_clear], weights @ particles)
+        if self.slack is None or is_clear.all():
+            return cautious
+        bold = _straighten(columns[is_clear | (spread > _NARROW)], weights @ particles)
+        loss = misfit(bold, particles, weights) - misfit(cautious, particles, weights)
+        return bold if loss < self.slack else cautious
 
 
-def proposal_coordinates(prior: Prior, periodic: Iterable[int | str]) -> Transform:
+def _straighten(columns: Array, mean: Array) -> Bijection:
+    centre = mean[columns, None]
+    quantile, slope = special.ndtr(centre), np.exp(-0.5 * centre**2 - LOG_ROOT_TWO_PI)
+
+    def log_volume(normal: Array) -> Array:
+        return (0.5 * (normal - centre) * (normal + centre)).sum(axis=0)
+
+    def forward(z: Array) -> tuple[Array, Array]:
+        straight, normal = np.array(z.T, order="C"), z.T[columns]
+        straight[columns] = centre + (special.ndtr(normal) - quantile) / slope
+        return straight.T, log_volume(normal)
+
+    def inverse(straight: Array) -> tuple[Array, Array]:
+        z = np.array(straight.T, order="C")
+        cube = quantile + (z[columns] - centre) * slope
+        inside = (cube > 0) & (cube < 1)
+        z[columns] = normal = special.ndtri(np.where(inside, cube, 0.5))
+        return z.T, np.where(inside.all(axis=0), log_volume(normal), -math.inf)
+
+    return Bijection(forward, inverse)
+
+
+class Coordinates(NamedTuple):
+    for_chains: Transform
+    for_replenishing: Transform
+    for_refining: Transform
+    for_scouting: Transform
+    """The parameters' own, up to their units, where the prior is flat."""
+
+
+def proposal_coordinates(prior: Prior, periodic: Iterable[int | str]) -> Coordinates:
     transforms: list[Transform] = []
     if columns := _periodic_columns(periodic, prior):
-        is_periodic = np.isin(np.arange(prior.ndim), columns)
-        to_normal = BoundedTransform(
-            np.where(is_periodic, 0, -math.inf), np.where(is_periodic, 1, math.inf)
-        )
+        to_normal = _from_cube(columns, prior.ndim)
         turn = PeriodicTransform(dict.fromkeys(columns, (0, 1)))
         transforms += [InverseTransform(to_normal), turn, to_normal]
-    if prior.flat_columns:
-        transforms.append(Straighten(prior.flat_columns))
-    return ComposedTransform(transforms)
+    flat = prior.flat_columns
+    return Coordinates(
+        ComposedTransform([*transforms, Straighten(flat)] if flat else transforms),
+        # Replenishing thins its draws to the prior, so a poor fit there costs time but no calls.
+        ComposedTransform([*transforms, Straighten(flat, slack=2.0), Untangle()]),
+        ComposedTransform([*transforms, Straighten(flat, slack=0.5), Untangle()]),
+        InverseTransform(_from_cube(flat, prior.ndim)),
+    )
+
+
+def _from_cube(columns: Sequence[int], ndim: int) -> Transform:
+    chosen = np.isin(np.arange(ndim), columns)
+    return BoundedTransform(np.where(chosen, 0, -math.inf), np.where(chosen, 1, math.inf))
 
 
 def _periodic_columns(periodic: Iterable[int | str], prior: Prior) -> list[int]:

@@ -13,8 +13,10 @@ from sequince.steps.base import Step
 from sequince.steps.mutation import AdaptiveMutation
 from sequince.steps.resampling import Resample
 from sequince.targets import Target
-from sequince.transforms import Transform
+from sequince_ns.coordinates import Coordinates
+from sequince_ns.replenishing import SPARSE, Replenish
 from sequince_ns.schedules import QuantileThresholdSchedule
+from sequince_ns.stages import Start
 from sequince_ns.steps import ShellSelection, SurvivorWeighting
 
 _INITIAL_DRAWS_PER_PARTICLE = 16
@@ -22,37 +24,51 @@ _MOST_INITIAL_DRAWS = 1_000_000
 _MOST_FRUITLESS_DRAWS = 200_000
 
 
-def exploration_steps(
-    target: Target, size: int, transform: Transform, upper_bound: float | None, *, thorough: bool
-) -> list[Step]:
-    """Unless `thorough`, the mutation mixes only well enough to guide and check a refinement."""
-    mutation = AdaptiveMutation(transform=transform, correlation=0.25 if thorough else 0.5)
-    return [
-        ShellSelection(target, _KeepAtMost(size), log_likelihood_upper_bound=upper_bound),
-        SurvivorWeighting(),
-        Resample(num_particles=size),
-        mutation,
+def exploration(
+    target: Target,
+    size: int,
+    ndim: int,
+    coordinates: Coordinates,
+    upper_bound: float | None,
+    *,
+    thorough: bool,
+) -> tuple[list[Step], Start]:
+    """Chains if `thorough`, and otherwise only what it takes to guide and check a refinement."""
+    first_kept = size if thorough else size // 2
+    mutation = AdaptiveMutation(
+        transform=coordinates.for_chains, correlation=0.25 if thorough else 0.5
+    )
+    steps: list[Step] = [
+        ShellSelection(target, _Halve(size, first_kept), log_likelihood_upper_bound=upper_bound)
     ]
+    if thorough:
+        steps += [SurvivorWeighting(), Resample(num_particles=size), mutation]
+    else:
+        steps += [Replenish(size, coordinates.for_replenishing, mutation, upper_bound is None)]
+    return steps, lambda rng: (initial_state(target, first_kept, ndim, rng), {})
 
 
 @dataclass(frozen=True)
-class _KeepAtMost:
-    """Keeps half the particles, or `size` of the larger initial sample."""
+class _Halve:
+    """Keeps `first_kept` of the large initial sample, and then half, until too few are left."""
 
     size: int
+    first_kept: int
 
     def __call__(self, log_likelihoods: Array, state: ParticleState, context: StepContext) -> Array:
-        schedule = QuantileThresholdSchedule(max(0.5, 1 - self.size / state.num_particles))
-        return schedule(log_likelihoods, state, context)
+        if state.ess < SPARSE * self.size:
+            return math.inf
+        discarded = 0.5 if context.step_index else 1 - self.first_kept / state.num_particles
+        return QuantileThresholdSchedule(discarded)(log_likelihoods, state, context)
 
 
 def initial_state(
     target: Target, size: int, ndim: int, generator: np.random.Generator
 ) -> ParticleState:
-    """Draws from the prior, many more than the `size` that later levels have.
+    """Draws from the prior, many more than the `size` that the first level keeps.
 
-    Sixteen times as many replace the first four levels, for about as many likelihood calls, with
-    half the variance and no mutation. If the likelihood is flat almost everywhere, drawing goes on
+    Sixteen times as many replace the first four levels, for about as many likelihood calls and with
+    no fit that could miss a mode. If the likelihood is flat almost everywhere, drawing goes on
     until enough points are off the plateau.
     """
     fewest = min(_INITIAL_DRAWS_PER_PARTICLE * size, _MOST_INITIAL_DRAWS)

@@ -1,33 +1,37 @@
 """Nested sampling in one call."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sequince import random
 from sequince.arguments import require_between, require_count, require_memory
-from sequince.checkpoints import CheckpointWriter, read_checkpoint
-from sequince.errors import CheckpointError, ReliabilityWarning
+from sequince.backend import Array
+from sequince.errors import ReliabilityWarning
 from sequince.pools import BatchEvaluator, Pool
 from sequince.priors import Prior, log_standard_normal
 from sequince.results import SMCResult
-from sequince.runner import SequentialMonteCarlo
-from sequince.state import ParticleState
-from sequince.steps.base import Step
 from sequince.steps.mutation import AdaptiveMutation
 from sequince.storage import PathLike
-from sequince_ns.coordinates import proposal_coordinates
-from sequince_ns.exploration import exploration_steps, initial_state
-from sequince_ns.refinement import ImportanceRound, RefinementTarget, starting_pool
-from sequince_ns.results import IN_NORMAL_COORDINATES, NestedSamplingSMCResult
+from sequince_ns.blobs import CollectBlobs, WithBlobs
+from sequince_ns.coordinates import Coordinates, proposal_coordinates
+from sequince_ns.exploration import exploration
+from sequince_ns.pool import starting_pool
+from sequince_ns.refinement import ImportanceRound
+from sequince_ns.results import NestedSamplingSMCResult
+from sequince_ns.scouting import Scout, modes_found
 from sequince_ns.shells import Shells
+from sequince_ns.stages import PosteriorStep, RefinementTarget, Stages
 from sequince_ns.steps import LikelihoodConstrainedPrior
 
 _GROWTH_AFTER_DOUBT = 4
+_SCOUTING_SHARE = 0.1
+"""The likelihood calls that false leads may cost, over those of exploration."""
+_EXACT = 1e-6
+"""An error so small that the likelihood must be flat, which leaves nothing to refine."""
 
 
 def sample(
@@ -36,10 +40,11 @@ def sample(
     *,
     seed: int | np.random.Generator,
     precision: float | None = 0.01,
-    effective_samples: int = 2000,
+    effective_samples: int = 4000,
     max_refinement_calls: int = 1_000_000,
     num_particles: int | None = None,
     vectorized: bool = False,
+    blobs: bool = False,
     periodic: Iterable[int | str] = (),
     log_likelihood_upper_bound: float | None = None,
     pool: Pool | None = None,
@@ -48,8 +53,9 @@ def sample(
 ) -> NestedSamplingSMCResult:
     """Compute the evidence and the posterior of a model.
 
-    Nested sampling explores, and importance sampling then refines. If the two disagree, or the
-    importance weights have a heavy tail, both are done again with four times the particles.
+    Nested sampling explores, scouts follow up any modes that it lost, and importance sampling
+    refines. If the two estimates disagree, or the importance weights have a heavy tail, all is done
+    again with Markov chains and four times the particles.
 
     Args:
         log_likelihood: A function of one parameter vector, or with `vectorized` of an (n, d) batch.
@@ -59,6 +65,7 @@ def sample(
         effective_samples: The least effective sample size to refine to.
         max_refinement_calls: The likelihood calls after which a refinement settles for less.
         num_particles: More particles make it less likely that a mode is missed.
+        blobs: The likelihood returns its value and then derived quantities, which are kept.
         periodic: The names or indices of parameters whose two ends meet, such as angles.
         log_likelihood_upper_bound: If known, the run goes on until no peak that high could matter.
         pool: Anything with a `map` method, whose workers share the likelihood calls.
@@ -66,60 +73,39 @@ def sample(
         progress: Show a progress bar if standard error is a terminal.
     """
     prior = prior if isinstance(prior, Prior) else Prior(prior)
-    size = _population_size(num_particles, prior.ndim)
-    transform = proposal_coordinates(prior, periodic)
-    evaluate = BatchEvaluator(log_likelihood, vectorized=vectorized, pool=pool)
-    # The particles are the prior's standard normal coordinates. A prior then needs no density or
-    # inverse, so discrete parameters and unit-cube transforms work like any other.
-    densities = log_standard_normal, lambda normal: evaluate(prior.from_normal(normal))
-    stages = _Stages(random.as_seed(seed, "seed"), prior.ndim, checkpoint, progress)
-
-    def explore(name: str, size: int, *, thorough: bool) -> SMCResult:
-        target = LikelihoodConstrainedPrior(*densities)
-        steps = exploration_steps(
-            target, size, transform, log_likelihood_upper_bound, thorough=thorough
-        )
-        return stages.run(
-            name, steps, lambda rng: (initial_state(target, size, prior.ndim, rng), {})
-        )
-
+    size = _population_size(num_particles, prior.ndim, is_refined=precision is not None)
+    evaluate = BatchEvaluator(log_likelihood, vectorized=vectorized, pool=pool, blobs=blobs)
+    job = _Job(
+        prior,
+        # The particles are the prior's standard normal coordinates. A prior then needs no density
+        # or inverse, so discrete parameters and unit-cube transforms work like any other.
+        RefinementTarget(log_standard_normal, lambda normal: evaluate(prior.from_normal(normal))),
+        WithBlobs(evaluate, prior) if blobs else None,
+        proposal_coordinates(prior, periodic),
+        log_likelihood_upper_bound,
+        Stages(random.as_seed(seed, "seed"), prior.ndim, checkpoint, progress),
+    )
     if precision is None:
-        return _announced(NestedSamplingSMCResult(explore("", size, thorough=True), prior=prior))
-    rounds = ImportanceRound(
-        RefinementTarget(*densities),
-        transform,
+        return job.finish(job.explore("", size, thorough=True), None)
+    goals = (
         require_between("precision", precision, 0),
         require_count("effective_samples", effective_samples),
         require_count("max_refinement_calls", max_refinement_calls),
     )
-
-    def refine(name: str, explored: SMCResult, other_calls: int) -> NestedSamplingSMCResult:
-        # With the goals in the folder's name, asking for more reuses the exploration.
-        goals = f"{rounds.precision:g}-{rounds.effective_samples}-{rounds.max_calls}"
-        refined = stages.run(
-            f"{name}-{goals}",
-            [rounds],
-            lambda rng: starting_pool(Shells(explored), rounds.target, rng),
-        )
-        return NestedSamplingSMCResult(
-            explored, prior=prior, refinement=refined, other_calls=other_calls
-        )
-
-    result = NestedSamplingSMCResult(explore("", size, thorough=False), prior=prior)
-    if (
-        result.log_evidence_error > rounds.precision
-        or result.effective_sample_size < rounds.effective_samples
-    ):
-        result = refine("refinement", result.smc_result, 0)
-    if result.doubt:
-        explored = explore("second-exploration", _GROWTH_AFTER_DOUBT * size, thorough=True)
-        result = refine("second-refinement", explored, result.num_likelihood_calls)
-    return _announced(result)
+    explored = job.explore("", size, thorough=False)
+    plain = NestedSamplingSMCResult(explored, prior=prior)
+    if plain.log_evidence_error < _EXACT and plain.effective_sample_size >= effective_samples:
+        return job.finish(explored, None)
+    refined = job.refine("", explored, *goals)
+    if NestedSamplingSMCResult(explored, refinement=refined).doubt:
+        explored = job.explore("second-exploration", _GROWTH_AFTER_DOUBT * size, thorough=True)
+        refined = job.refine("second-", explored, *goals)
+    return job.finish(explored, refined)
 
 
-def _population_size(num_particles: int | None, ndim: int) -> int:
-    # With 1,000, one run in 15 loses a mode with a hundredth of another's volume.
-    default = max(2000, 50 * ndim)
+def _population_size(num_particles: int | None, ndim: int, *, is_refined: bool) -> int:
+    # Without scouts, one run in 15 with 1,000 loses a mode with a hundredth of another's volume.
+    default = max(1000, ndim * min(ndim, 50)) if is_refined else max(2000, 50 * ndim)
     fewest = AdaptiveMutation.fewest_particles(ndim)
     size = (
         default if num_particles is None else require_count("num_particles", num_particles, fewest)
@@ -128,49 +114,61 @@ def _population_size(num_particles: int | None, ndim: int) -> int:
     return size
 
 
-def _announced(result: NestedSamplingSMCResult) -> NestedSamplingSMCResult:
-    for doubt in result.warnings:
-        warnings.warn(doubt, ReliabilityWarning, stacklevel=3)
-    return result
+@dataclass(frozen=True)
+class _Job:
+    """The stages of one call of `sample`."""
 
+    prior: Prior
+    target: RefinementTarget
+    with_blobs: WithBlobs | None
+    coordinates: Coordinates
+    upper_bound: float | None
+    stages: Stages
 
-@dataclass
-class _Stages:
-    """Runs pipelines in turn, each with its own random stream and checkpoint subfolder."""
+    def explore(self, name: str, size: int, *, thorough: bool) -> SMCResult:
+        target = LikelihoodConstrainedPrior(self.target.log_prior, self.target.log_likelihood)
+        steps, start = exploration(
+            target, size, self.prior.ndim, self.coordinates, self.upper_bound, thorough=thorough
+        )
+        return self.stages.run(name, steps, start)
 
-    seed: int
-    ndim: int
-    checkpoint: PathLike | None
-    progress: bool
-    num_started: int = 0
-
-    def run(
-        self,
-        name: str,
-        steps: Sequence[Step],
-        start: Callable[[np.random.Generator], tuple[ParticleState, dict[str, Any]]],
+    def refine(
+        self, prefix: str, explored: SMCResult, precision: float, ess: int, max_calls: int
     ) -> SMCResult:
-        rng = np.random.default_rng([self.seed, self.num_started])
-        self.num_started += 1
-        writers = [] if self.checkpoint is None else [CheckpointWriter(Path(self.checkpoint, name))]
-        smc = SequentialMonteCarlo(steps, checkpoint_writers=writers)
-        identity = {
-            "seed": self.seed,
-            "number of parameters": self.ndim,
-            IN_NORMAL_COORDINATES: True,
-        }
-        if not (writers and writers[0].exists()):
-            for writer in writers:
-                writer.claim("", 0)
-            state, metadata = start(rng)
-            return smc.run(
-                state, rng=rng, metadata=metadata | identity, progress=self.progress, warn=False
-            )
-        saved = read_checkpoint(writers[0].path).context.metadata
-        for setting, value in identity.items():
-            if saved.get(setting) != value:
-                raise CheckpointError(
-                    f"{self.checkpoint} holds a run whose {setting} is {saved.get(setting)}, not "
-                    f"{value}. Give each run a checkpoint path of its own."
-                )
-        return smc.run(runtime=smc.resume_from(writers[0]), progress=self.progress, warn=False)
+        shells, allowance = Shells(explored), int(_SCOUTING_SHARE * explored.num_likelihood_calls)
+        scout = Scout(self.target, self.coordinates.for_scouting, allowance, shells)
+        modes = modes_found(self._after(explored, f"{prefix}scouting", scout).context)
+        rounds = ImportanceRound(
+            self.target, self.coordinates.for_refining, precision, ess, max_calls, self.with_blobs
+        )
+        # With the goals in the folder's name, asking for more reuses the exploration.
+        goals = f"{precision:g}-{ess}-{max_calls}{'-blobs' if self.with_blobs else ''}"
+        return self.stages.run(
+            f"{prefix}refinement-{goals}",
+            [rounds],
+            lambda rng: starting_pool(shells, modes, self.target, rng),
+        )
+
+    def finish(self, explored: SMCResult, refined: SMCResult | None) -> NestedSamplingSMCResult:
+        shell_blobs: Array | None = None
+        plain = NestedSamplingSMCResult(explored, refinement=refined)
+        if self.with_blobs is not None and (refined is None or plain.doubt):
+            collect = CollectBlobs(self.target, self.with_blobs, plain.shells.posterior()[0])
+            name = f"blobs-{self.stages.num_started}"
+            records = self._after(explored, name, collect).records("blobs")
+            shell_blobs = np.concatenate([record["blobs"] for record in records])
+        result = NestedSamplingSMCResult(
+            explored,
+            prior=self.prior,
+            refinement=refined,
+            other_calls=self.stages.num_likelihood_calls - plain.num_likelihood_calls,
+            shell_blobs=shell_blobs,
+        )
+        for doubt in result.warnings:
+            warnings.warn(doubt, ReliabilityWarning, stacklevel=3)
+        return result
+
+    def _after(self, explored: SMCResult, name: str, step: PosteriorStep) -> SMCResult:
+        # The last particles are there for a resumed run to check its likelihood against.
+        state = explored.state.replace(cache_owner=self.target)
+        return self.stages.run(name, [step], lambda _: (state, {}))

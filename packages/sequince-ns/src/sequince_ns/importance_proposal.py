@@ -1,6 +1,6 @@
-"""The proposal of the refinement stage: a mixture fitted to the posterior, with a wide fringe.
+"""A fitted mixture with a wide fringe, which bounds the importance weights of its draws.
 
-Points are columns here, shape (d, n), as in `sequince.mixture`.
+Inside the mixture, points are columns, shape (d, n), as in `sequince.mixture`.
 """
 
 import math
@@ -11,98 +11,83 @@ from scipy import special
 
 from sequince import mixture as mixtures
 from sequince.backend import Array
-from sequince.covariance import weighted_moments
-from sequince.mixture import Components, Mixture
+from sequince.mixture import Mixture
+from sequince.priors import log_standard_normal
+from sequince.transforms import Bijection
 
-_FRINGE = 0.08
-"""The share of draws from a copy of the mixture with far heavier tails, to bound the weights."""
-_MOST_COMPONENTS = 64
-_FIT_STEPS = 5
-_VALUES_AT_ONCE = 500_000
+_RADIAL_FRINGE = 0.08
+"""The share of draws whose radius has a far heavier tail."""
+_AXIAL_FRINGE = 0.08
+"""The share whose whitened coordinates are independent Student-t variates. In many dimensions only
+these get far along one direction while staying near in the others, as a ridge or a tail does."""
+_DEGREES_OF_FREEDOM = 3
+_VALUES_AT_ONCE = 200_000
 
 
 @dataclass(frozen=True)
 class ImportanceProposal:
+    """A distribution of particles: `mixture`, in the coordinates that `bijection` maps them to."""
+
     mixture: Mixture
+    bijection: Bijection
 
-    @property
-    def _fringe(self) -> Mixture:
-        return self.mixture._replace(sharpness=np.maximum(self.mixture.sharpness / 3, 1.0))
+    def draw(self, size: int, generator: np.random.Generator) -> tuple[Array, Array]:
+        """Those of `size` draws that the prior allows, and the log of prior over proposal."""
+        position = draw_points(self.mixture, size, generator)
+        particles, log_volume = self.bijection.inverse(position.T)
+        log_prior = log_standard_normal(particles) + log_volume
+        allowed = log_prior > -math.inf
+        log_masses = log_prior[allowed] - log_density(self.mixture, position[:, allowed])
+        return particles[allowed], log_masses
 
-    def draw(self, generator: np.random.Generator, size: int) -> Array:
-        num_components, ndim = self.mixture.means.shape
-        quantiles, in_fringe = generator.random(size), generator.random(size) < _FRINGE
-        radii = np.where(in_fringe, self._fringe.radius(quantiles), self.mixture.radius(quantiles))
-        points = generator.standard_normal((ndim, size))
-        points *= radii / np.linalg.norm(points, axis=0)
-        labels = generator.choice(num_components, size, p=self.mixture.weights)
-        for label, (mean, factor) in enumerate(
-            zip(self.mixture.means, self.mixture.factors, strict=True)
-        ):
-            points[:, labels == label] = mean[:, None] + factor @ points[:, labels == label]
-        return points
+    def log_masses(self, particles: Array) -> Array:
+        """The log of prior over proposal."""
+        position, log_volume = self.bijection.forward(particles)
+        return log_standard_normal(particles) + log_volume - log_density(self.mixture, position.T)
 
-    def log_density(self, points: Array) -> Array:
-        ndim = points.shape[0]
-        log_ball = ndim / 2 * math.log(math.pi) - special.gammaln(ndim / 2 + 1)
-        parts = math.ceil(points.size * len(self.mixture.weights) / _VALUES_AT_ONCE)
-        chunks = np.array_split(points, parts, axis=1)
-        return np.concatenate([self._log_density_times_ball(chunk) for chunk in chunks]) - log_ball
 
-    def _log_density_times_ball(self, points: Array) -> Array:
-        whitened = self.mixture.whiten(points)
-        core, fringe = (
-            mixtures.responsibilities(part.log_terms(whitened))[1]
-            for part in (self.mixture, self._fringe)
+def draw_points(mixture: Mixture, size: int, generator: np.random.Generator) -> Array:
+    ndim = mixture.means.shape[1]
+    quantiles, kinds = generator.random((2, size))
+    is_radial, is_axial = kinds < _RADIAL_FRINGE, kinds > 1 - _AXIAL_FRINGE
+    radii = np.where(is_radial, _blunted(mixture).radius(quantiles), mixture.radius(quantiles))
+    points = generator.standard_normal((ndim, size))
+    points *= radii / np.linalg.norm(points, axis=0)
+    axial = generator.standard_t(_DEGREES_OF_FREEDOM, (ndim, np.count_nonzero(is_axial)))
+    points[:, is_axial] = _axial_scale(mixture) * axial
+    labels = generator.choice(len(mixture.weights), size, p=mixture.weights)
+    for label, (mean, factor) in enumerate(zip(mixture.means, mixture.factors, strict=True)):
+        points[:, labels == label] = mean[:, None] + factor @ points[:, labels == label]
+    return points
+
+
+def log_density(mixture: Mixture, points: Array) -> Array:
+    """The log density of `draw_points`."""
+    ndim, half = len(points), _DEGREES_OF_FREEDOM / 2
+    log_ball = ndim / 2 * math.log(math.pi) - special.gammaln(ndim / 2 + 1)
+    width = _axial_scale(mixture) * math.sqrt(_DEGREES_OF_FREEDOM)
+    log_volumes = np.log(np.linalg.diagonal(mixture.factors) * width).sum(axis=1)
+    axial_peaks = np.log(mixture.weights) - log_volumes - ndim * special.betaln(0.5, half)
+
+    def of_chunk(chunk: Array) -> Array:
+        whitened = mixture.whiten(chunk)
+        with np.errstate(over="ignore"):
+            falloff = np.log(np.prod(1 + whitened * whitened / width**2, axis=1))
+        terms = (
+            mixture.log_terms(whitened) + (math.log(1 - _RADIAL_FRINGE - _AXIAL_FRINGE) - log_ball),
+            _blunted(mixture).log_terms(whitened) + (math.log(_RADIAL_FRINGE) - log_ball),
+            (axial_peaks + math.log(_AXIAL_FRINGE))[:, None] - (half + 0.5) * falloff,
         )
-        return np.logaddexp(core + math.log(1 - _FRINGE), fringe + math.log(_FRINGE))
+        return mixtures.responsibilities(np.concatenate(terms))[1]
+
+    parts = points.size * len(mixture.weights) // _VALUES_AT_ONCE + 1
+    chunks = [chunk for chunk in np.array_split(points, parts, axis=1) if chunk.size]
+    return np.concatenate([np.empty(0), *map(of_chunk, chunks)])
 
 
-def fit_proposal(
-    points: Array,
-    weights: Array,
-    worth: float,
-    start: Components | None,
-    doublings: int,
-    generator: np.random.Generator,
-) -> tuple[Components, ImportanceProposal]:
-    """Improve `start`, doubling its components up to `doublings` times, and keep the best fit.
-
-    `worth` is the number of independent points that the weighted ones amount to. Fits are compared
-    by Akaike's estimate of their log density at new points.
-    """
-    ndim = points.shape[0]
-    parameters_each = (ndim + 1) * (ndim + 2) / 2
-    components = start or _one_component(points, weights)
-    fits = []
-    while True:
-        for _ in range(_FIT_STEPS):
-            if len(components["weights"]) > 2:
-                components, _ = mixtures.reassign_spare(components, generator.standard_normal(ndim))
-            components = mixtures.refine(components, points, weights, np.float64(worth))
-        proposal = ImportanceProposal(
-            mixtures.with_radial_law(components, points, weights, np.float64(worth))
-        )
-        size = len(components["weights"])
-        score = weights @ proposal.log_density(points) - size * parameters_each / worth
-        fits.append((score, components, proposal))
-        is_supported = 2 * size <= min(_MOST_COMPONENTS, max(worth / parameters_each / 2, 2))
-        if len(fits) > doublings or not is_supported:
-            return max(fits, key=lambda fit: fit[0])[1:]
-        components = _doubled(components)
+def _blunted(mixture: Mixture) -> Mixture:
+    return mixture._replace(sharpness=np.maximum(mixture.sharpness / 3, 1.0))
 
 
-def _one_component(points: Array, weights: Array) -> Components:
-    mean, covariance = weighted_moments(points.T, weights)
-    return mixtures.from_moments(np.ones(1), mean[None], covariance[None])
-
-
-def _doubled(components: Components) -> Components:
-    """Each component cut in two across its longest axis."""
-    variances, axes = np.linalg.eigh(components["covariances"])
-    offsets = 0.8 * np.sqrt(variances[:, -1:]) * axes[:, :, -1]
-    halved = components["covariances"] - offsets[:, :, None] * offsets[:, None, :]
-    means = np.concatenate([components["means"] + offsets, components["means"] - offsets])
-    return mixtures.from_moments(
-        np.tile(components["weights"] / 2, 2), means, np.tile(halved, (2, 1, 1))
-    )
+def _axial_scale(mixture: Mixture) -> float:
+    return float(mixture.radius(np.float64(0.5))) / math.sqrt(mixture.means.shape[1])

@@ -14,13 +14,12 @@ from sequince.priors import Prior
 from sequince.results import SMCResult
 from sequince.storage import PathLike, read_tree, write_tree
 from sequince_ns.estimates import LARGEST_GAP, Estimate, WeightedSamples
-from sequince_ns.refinement import Rounds
+from sequince_ns.rounds import Rounds
 from sequince_ns.schedules import METADATA_KEY
 from sequince_ns.shells import NestedSamplingLevel, Shells
+from sequince_ns.stages import IN_NORMAL_COORDINATES
 from sequince_ns.steps import StopReason
 
-IN_NORMAL_COORDINATES = "in_normal_coordinates"
-"""A metadata entry that marks the front door's runs."""
 _FILE_KIND = "nested sampling result"
 _MOST_INFLATION = 4.0
 
@@ -29,7 +28,8 @@ class NestedSamplingSMCResult(Estimate):
     """A view of an `SMCResult` from a nested-sampling pipeline.
 
     The keywords are the front door's. Its particles are the standard normal coordinates of `prior`,
-    `refinement` is its run of importance sampling, and `other_calls` went into earlier attempts.
+    `refinement` is its run of importance sampling, `other_calls` went into its other stages, and
+    `shell_blobs` go with the shells' particles.
     """
 
     def __init__(
@@ -39,13 +39,14 @@ class NestedSamplingSMCResult(Estimate):
         prior: Prior | None = None,
         refinement: SMCResult | None = None,
         other_calls: int = 0,
+        shell_blobs: Array | None = None,
     ) -> None:
         if not isinstance(result, SMCResult) or METADATA_KEY not in result.context.metadata:
             raise ResultError("This is not the result of a nested-sampling pipeline.")
         self.smc_result, self.refinement = result, refinement
         named = prior or getattr(result.context.target, "log_prior", None)
         self.names = named.names if isinstance(named, Prior) else None
-        self._prior, self._other_calls = prior, other_calls
+        self._prior, self._other_calls, self._shell_blobs = prior, other_calls, shell_blobs
         self.shells = Shells(result)
         self._rounds = None if refinement is None else Rounds.of(refinement.context)
 
@@ -84,9 +85,12 @@ class NestedSamplingSMCResult(Estimate):
     @cached_property
     def doubt(self) -> str | None:
         """Why the refined estimate cannot be trusted, if it cannot."""
-        if (rounds := self._rounds) is None:
+        if (rounds := self._rounds) is None or self.refinement is None:
             return None
-        gap = abs(rounds.log_evidence - self.shells.log_evidence)
+        # The shells lack any modes that scouting found, whose masses are known to about a nat.
+        scouted = np.add(self.refinement.context.metadata.get("scouted_log_masses", []), 1)
+        most = weights.logsumexp(np.append(scouted, self.shells.log_evidence))
+        gap = max(self.shells.log_evidence - rounds.log_evidence, rounds.log_evidence - most)
         if not gap <= LARGEST_GAP * math.hypot(rounds.error, self.shells.error):
             reason = "they disagree"
         elif rounds.has_heavy_tail:
@@ -142,12 +146,11 @@ class NestedSamplingSMCResult(Estimate):
         if self.refinement is None or self.doubt:
             return self._shell_posterior
         records = list(self.refinement.records("draws"))
-        draws, log_weights, log_likelihoods = (
-            _joined(records, name) for name in ("draws", "log_weights", "log_likelihood")
+        draws, log_weights, log_likelihoods, blobs = (
+            _joined(records, name) for name in ("draws", "log_weights", "log_likelihood", "blobs")
         )
-        return WeightedSamples(
-            self._parameters(draws), weights.normalize(log_weights), log_likelihoods
-        )
+        shares = weights.normalize(log_weights)
+        return WeightedSamples(self._parameters(draws), shares, log_likelihoods, blobs)
 
     def posterior_samples(self) -> tuple[Array, Array]:
         """The samples, and weights that sum to one, in the particles' array library and dtype."""
@@ -224,7 +227,9 @@ class NestedSamplingSMCResult(Estimate):
     @cached_property
     def _shell_posterior(self) -> WeightedSamples:
         particles, shares, log_likelihoods = self.shells.posterior()
-        return WeightedSamples(self._parameters(particles), shares, log_likelihoods)
+        return WeightedSamples(
+            self._parameters(particles), shares, log_likelihoods, self._shell_blobs
+        )
 
     def _parameters(self, particles: Array) -> Array:
         if self._prior is not None:
@@ -238,4 +243,5 @@ class NestedSamplingSMCResult(Estimate):
 
 
 def _joined(records: Sequence[dict[str, Any]], name: str) -> Array:
-    return np.concatenate([record[name] for record in records])
+    parts: list[Any] = [record.get(name) for record in records if len(record["draws"])]
+    return None if parts[0] is None else np.concatenate(parts)

@@ -32,7 +32,6 @@ from sequince.steps.mutation.sweeps import Mixing, SweepingMutation, count_diffe
 
 _FRESH, _LOCAL, _DIFFERENCE = range(3)
 _LEAST_SHARE = 0.05
-_LOOK_AHEAD = 0.35
 _TARGET_ACCEPTANCE = 0.3
 _PROPOSAL_COST = 0.3
 """What a proposal costs without its likelihood call, in likelihood calls."""
@@ -149,14 +148,7 @@ def _training_set(others: Array, reference: Reference) -> tuple[Array, Array, Ar
     stride = math.ceil(size / max(_MOST_FITTED_POINTS, 4 * ndim**2))
     points, weights = others[:, ::stride], reference.weights[::stride] + 1e-30
     num_different = count_different(points.T)
-    # Later targets grow out of the best particles. A fit that neglects them leaves them stuck,
-    # which cost a quarter of a nat on a funnel, so each halving of rank gets the same extra weight.
-    order = xp.argsort(-reference.log_likelihood[::stride], stable=False)
-    extra = 1 / (np.arange(order.shape[0]) + 0.01 * order.shape[0] + 1)
-    # Uneven weights add noise, which a covariance with few points to each entry cannot afford.
-    ahead = _LOOK_AHEAD * min(order.shape[0] / (10 * ndim**2), 1)
-    weights = xp.take(weights, order) * ((1 - ahead) / xp.sum(weights))
-    weights = weights + backend.asarray(ahead * extra / extra.sum(), weights)
+    order, weights = mixtures.favour_best(weights, reference.log_likelihood[::stride], ndim)
     distinct = xp.minimum(xp.astype(num_different, weights.dtype), 1 / (weights @ weights))
     return xp.take(points, order, axis=1), weights, distinct
 

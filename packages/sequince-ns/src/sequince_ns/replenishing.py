@@ -1,0 +1,166 @@
+"""Replacing the particles that a level discards, in about one likelihood call for each.
+
+Chains have to move every particle several times. Here the survivors stay, and fresh points come
+from a proposal q fitted to them. A draw is kept with probability min(1, w/c), where w is the prior
+over q, before the likelihood is called. That leaves it the weight max(w, c): inside the region
+where q is ample the draws follow the prior exactly, and outside it the weights make up for q.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sequince import mixture as mixtures
+from sequince import weights
+from sequince.backend import Array, Key
+from sequince.context import StepContext
+from sequince.state import ParticleState, Points
+from sequince.steps.base import HostStep, StepResult, normalize_weights, record
+from sequince.steps.mutation import Mutation
+from sequince.steps.mutation.base import REMAINING_IMPORTANCE
+from sequince.steps.resampling import Resample
+from sequince.targets import current_target
+from sequince.transforms import Transform
+from sequince_ns.clustering import fit_proposal
+from sequince_ns.importance_proposal import ImportanceProposal
+from sequince_ns.steps import SurvivorWeighting
+
+_AMPLE = 0.75
+"""The share of the survivors at which w is below c."""
+_GOOD_EFFICIENCY = 0.4
+_WORST_EFFICIENCY = 0.02
+"""The effective particles gained for a likelihood call, below which chains are no dearer."""
+_ENOUGH = 0.7
+_MOST_DRAWS_PER_CALL = 40
+_NEARLY_DONE = 0.1
+"""A share of the evidence that may be left to few particles."""
+SPARSE = 0.25
+"""A population with less than this part of its size is too sparse to go on."""
+
+
+class _Fresh(NamedTuple):
+    points: Points
+    log_weights: Array
+    ess: float
+    calls: int
+
+
+@dataclass(frozen=True, eq=False)
+class Replenish(HostStep):
+    """Brings the effective size back to `size`. Where draws cannot, it resamples and mutates.
+
+    If `tapers`, the last levels, which hold little of the evidence, get fewer calls and may let the
+    population dwindle.
+    """
+
+    size: int
+    transform: Transform
+    mutation: Mutation
+    tapers: bool
+
+    def initialize_functional_metadata(
+        self, state: ParticleState, metadata: dict[str, Any]
+    ) -> dict[str, Any]:
+        return {"replenishing": {"clusters": None, "efficiency": _GOOD_EFFICIENCY}} | metadata
+
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        state, context = _survivors(state, context, key)
+        book, worth = context.metadata["replenishing"], float(state.ess)
+        order, shares = mixtures.favour_best(state.weights, state.log_likelihood, state.ndim)
+        particles = state.particles[order]
+        proposal, clusters = fit_proposal(
+            self.transform,
+            particles,
+            state.log_prior[order],
+            shares,
+            worth=min(worth, 1 / (shares @ shares)),
+            start=book["clusters"],
+            depth=1 if book["efficiency"] > _GOOD_EFFICIENCY else 6,
+        )
+        log_floor = np.quantile(
+            proposal.log_masses(particles), _AMPLE, weights=shares, method="inverted_cdf"
+        )
+        remaining = float(context.metadata[REMAINING_IMPORTANCE]) if self.tapers else 1.0
+        wanted = max(self.size - worth, self.size / 4)
+        budget = self.size * (0.5 + 20 * remaining**2)
+        fresh = self._draw(proposal, log_floor, wanted, budget, context, key)
+        efficiency = fresh.ess / max(fresh.calls, 1)
+        book = {"clusters": clusters, "efficiency": max(efficiency, _WORST_EFFICIENCY)}
+        context = context.count_calls(fresh.calls).with_metadata(replenishing=book)
+
+        is_short = fresh.ess < _ENOUGH * wanted
+        least = self.size * (SPARSE if remaining < 3 * _NEARLY_DONE else math.inf)
+        if is_short and remaining > _NEARLY_DONE and worth + fresh.ess < least:
+            state, context, key, _ = Resample(num_particles=self.size)(state, context, key)
+            return self.mutation(state, context, key)
+        if fresh.ess:
+            # A share that followed the draws' own ESS would slight the ones with heavy weights.
+            log_share = math.log((fresh.ess if is_short else wanted) / worth)
+            added = weights.log_normalize(fresh.log_weights)[0] + log_share
+            points = Points(*map(np.concatenate, zip(state.points, fresh.points, strict=True)))
+            state = _population(points, np.concatenate([state.log_weights, added]), state)
+        return state, context, key, record(state, ess=state.ess, efficiency=efficiency)
+
+    def _draw(
+        self,
+        proposal: ImportanceProposal,
+        log_floor: float,
+        wanted: float,
+        budget: float,
+        context: StepContext,
+        key: Key,
+    ) -> _Fresh:
+        """Draws inside the constraint, until they are worth about `wanted` or cost `budget`."""
+        target, efficiency = (
+            current_target(context, self),
+            context.metadata["replenishing"]["efficiency"],
+        )
+        batches, calls, ess = [], 0, 0.0
+        while True:
+            count = min((wanted - ess) / efficiency, max(self.size, calls), budget - calls)
+            particles, log_masses = _thinned_draws(proposal, log_floor, math.ceil(count), key)
+            points, used = target.evaluate(particles, context)
+            inside = target.log_density(points, context) > -math.inf
+            # One lucky draw should guide the next fit, but not take over the population.
+            capped = np.minimum(log_masses, log_floor + 0.5 * math.log(self.size))
+            batches.append([part[inside] for part in (*points, capped)])
+            *found, log_weights = map(np.concatenate, zip(*batches, strict=True))
+            calls += int(used)
+            ess = float(weights.ess(log_weights)) if len(log_weights) else 0.0
+            efficiency = ess / calls if len(particles) >= count else 0.0
+            if ess >= _ENOUGH * wanted or calls >= budget or efficiency < _WORST_EFFICIENCY:
+                return _Fresh(Points(*found), log_weights, ess, calls)
+
+
+def _thinned_draws(
+    proposal: ImportanceProposal, log_floor: float, count: int, key: Key
+) -> tuple[Array, Array]:
+    """`count` particles and their log weights, or fewer if hardly any draws are kept."""
+    batches, drawn, kept = [], 0, 0
+    while kept < count and drawn < _MOST_DRAWS_PER_CALL * count:
+        size = min(int(1.1 * (count - kept) * (drawn + 1) / (kept + 1)) + 50, 4 * count + 50)
+        particles, log_masses = proposal.draw(size, key)
+        rows = np.flatnonzero(-key.standard_exponential(len(particles)) < log_masses - log_floor)
+        batches.append((particles[rows], np.maximum(log_masses[rows], log_floor)))
+        drawn, kept = drawn + size, kept + len(rows)
+    particles, log_weights = map(np.concatenate, zip(*batches, strict=True))
+    return particles[:count], log_weights[:count]
+
+
+def _survivors(
+    state: ParticleState, context: StepContext, key: Key
+) -> tuple[ParticleState, StepContext]:
+    """The particles above the threshold, with the loss of volume and its variance booked."""
+    alive, context = normalize_weights(*SurvivorWeighting()(state, context, key)[:2])
+    change = alive.weights - state.weights
+    variance = context.log_normalizer_variance + change @ change
+    alive = alive.take(np.flatnonzero(alive.log_weights > -math.inf))
+    survivors = _population(alive.points, alive.log_weights, alive)
+    return survivors, context.replace(log_normalizer_variance=variance)
+
+
+def _population(points: Points, log_weights: Array, like: ParticleState) -> ParticleState:
+    state = ParticleState(points.particles, log_weights).with_points(points)
+    return state.replace(cache_owner=like.cache_owner, metadata=like.metadata)
