@@ -1,0 +1,81 @@
+"""Exploring in few calls, and finding again the modes that this loses."""
+
+import math
+
+import numpy as np
+import pytest
+import scipy.stats as st
+
+from sequince import read_checkpoint
+from sequince_ns import replenishing, sample
+
+CUBE = [st.uniform()] * 3
+
+
+def one_peak(x):
+    return -0.5 * ((x - 0.3) ** 2).sum(axis=1) / 0.03**2 - 3 * math.log(0.03 * math.tau**0.5)
+
+
+def two_peaks(x):
+    """The second has the same mass, in a thousandth of the volume."""
+    return np.logaddexp(one_peak(x), one_peak(0.3 + 10 * (x - 0.8)) + math.log(1000))
+
+
+def test_a_level_costs_about_one_call_for_each_particle():
+    result = sample(one_peak, CUBE, seed=0, vectorized=True, num_particles=400)
+    assert result.smc_result.num_likelihood_calls < 400 * (8 + len(result.levels()))
+
+
+@pytest.mark.parametrize("with_chains", [False, True])
+def test_the_shells_are_unbiased_by_draws_and_by_chains(monkeypatch, with_chains):
+    if with_chains:
+        monkeypatch.setattr(replenishing, "_ENOUGH", 1e3)
+        monkeypatch.setattr(replenishing, "_WORST_EFFICIENCY", 2)
+    options = {"vectorized": True, "num_particles": 200, "max_refinement_calls": 2000}
+    results = [sample(one_peak, CUBE, seed=seed, **options) for seed in range(12)]
+    assert all(bool(r.smc_result.history("num_sweeps")) == with_chains for r in results)
+    errors = [result.shell_log_evidence for result in results]
+    assert abs(np.mean(errors)) < 4 * st.sem(errors) < 0.3
+
+
+def test_a_mode_that_the_shells_lost_is_scouted(assert_near):
+    results = [sample(two_peaks, CUBE, seed=seed, vectorized=True) for seed in range(4)]
+    for result in results:
+        assert_near(result, math.log(2), 0.011)
+        samples, weights = result.posterior_samples()
+        assert weights @ (samples[:, 0] > 0.6) == pytest.approx(0.5, abs=4 * 0.5 / 4000**0.5)
+    assert any(result.levels()[-1].particles.max() < 0.6 for result in results)
+
+
+def test_a_run_interrupted_at_any_stage_resumes_to_the_same_bits(tmp_path):
+    options = {"seed": 0, "vectorized": True, "num_particles": 300}
+    expected = sample(two_peaks, CUBE, **options)
+    explored = expected.smc_result.num_likelihood_calls
+    scouted = expected.num_likelihood_calls - explored - expected.refinement.num_likelihood_calls
+    for folder, allowance in (("", explored - 1000), ("scouting", explored + scouted - 1)):
+        path = tmp_path / f"in-{folder}"
+
+        def fragile(x):
+            nonlocal allowance
+            if (allowance := allowance - len(x)) < 0:
+                raise KeyboardInterrupt
+            return two_peaks(x)
+
+        with pytest.raises(KeyboardInterrupt):
+            sample(fragile, CUBE, checkpoint=path, **options)
+        assert not read_checkpoint(path / folder).complete
+        resumed = sample(two_peaks, CUBE, checkpoint=path, **options)
+        assert resumed.summary() == expected.summary()
+        np.testing.assert_equal(resumed.posterior_samples(), expected.posterior_samples())
+
+
+@pytest.mark.parametrize("ndim", [1, 2, 5])
+def test_the_fewest_particles_allowed(assert_near, ndim):
+    result = sample(
+        lambda x: st.norm.logpdf(x, 0.5, 0.05).sum(axis=1),
+        [st.uniform()] * ndim,
+        seed=0,
+        vectorized=True,
+        num_particles=8 * (ndim + 1),
+    )
+    assert_near(result, 0, 0.011)
