@@ -238,7 +238,8 @@ def test_each_coordinate_may_have_its_own_units(seed):
 def test_gradients_match_finite_differences(x64, diffuse):
     model = random_model(4, length=12)
     # Entries that are exactly zero, and a singular covariance, must keep their derivatives.
-    model["transition_matrix"] = np.triu(model["transition_matrix"])
+    model["transition_matrix"] = np.tril(model["transition_matrix"])
+    model["observation_matrix"][:, 0] = 0
     model["transition_covariance"], model["initial_covariance"] = np.eye(3, 2), np.eye(3)
 
     def objective(terms):

@@ -31,6 +31,7 @@ def test_the_local_level_forecast():
     assert len(repr(forecast).splitlines()) == 5
 
 
+@pytest.mark.slow
 def test_a_forecast_with_inputs_and_varying_terms_is_the_filter_over_gaps():
     model = random_model(0, varying=True)
     model["emissions"][25:] = np.nan
@@ -53,6 +54,22 @@ def test_a_forecast_with_inputs_and_varying_terms_is_the_filter_over_gaps():
     unknown = past._replace(filtered_covariances=np.inf * past.filtered_covariances)
     with pytest.raises(ArgumentError, match="do not determine diffuse states"):
         smcx.kalman_forecast(unknown, num_steps=5, **future)
+
+
+@pytest.mark.slow
+def test_a_harmonic_that_is_never_seen_changes_neither_the_likelihood_nor_the_forecast():
+    half_turn = [[np.cos(np.pi), np.sin(np.pi)], [-np.sin(np.pi), np.cos(np.pi)]]
+    series, found = np.random.default_rng(0).normal(size=30), []
+    for transition in (half_turn, [[-1]]):
+        identity = np.eye(len(transition))
+        model = transition, identity, identity[0], 1
+        result = smcx.kalman_filter(0 * identity[0], identity, *model, series, diffuse=True)
+        forecast = smcx.kalman_forecast(result, *model, 3)
+        found.append([result.marginal_loglik, *np.ravel(forecast.observation_interval())])
+        if len(identity) == 2:
+            seen = smcx.kalman_forecast(result, transition, identity, [1, 1], 1, 3)
+            assert np.isinf(seen.observation_interval()).all()
+    assert_allclose(*found)
 
 
 def test_a_stationary_start_in_any_units_and_beside_a_trend():
@@ -78,7 +95,8 @@ def test_a_stationary_start_in_any_units_and_beside_a_trend():
         smcx.stationary_start(move / 2, -np.eye(3))
 
 
-@pytest.mark.parametrize("free", [1, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("free", [0, 1])
 def test_paths_have_the_joint_posterior(free):
     model, count = random_model(2, length=8, rank=2), 20_000
     model["initial_mean"][:free] = 0

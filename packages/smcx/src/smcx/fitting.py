@@ -117,7 +117,9 @@ def _gradient(function: Callback) -> Callable[[Array], Array]:
 
 @jax.jit
 def _values(function: Callback, points: Array, count: int) -> Array:
-    def fill(index: Array, values: Array) -> Array:
-        return values.at[index].set(function(points[index]))
+    # JAX prunes unread results inside a scan, but not inside a loop of traced length.
+    def value(entry: tuple[Array, Array]) -> Array:
+        blank = jnp.zeros((), function.output.dtype)
+        return lax.cond(entry[0] < count, lambda point: function(point), lambda _: blank, entry[1])
 
-    return lax.fori_loop(0, count, fill, jnp.zeros(len(points), function.output.dtype))
+    return lax.map(value, (jnp.arange(len(points)), points))

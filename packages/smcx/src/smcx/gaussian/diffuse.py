@@ -79,6 +79,17 @@ def begin(terms: Terms, prior: Factor, directions: Array) -> tuple[Factor, Regre
     )
 
 
+def without_residue(transition: Array) -> Array:
+    """The matrix with half turns made exact.
+
+    Small entries count, since units may explain them. But the sin π of a seasonal model's last
+    harmonic is rounding, and would let the emissions determine a state that they never see.
+    """
+    diagonal = jnp.abs(jnp.diagonal(transition, 0, -2, -1))[..., None]
+    is_slight = jnp.abs(transition) <= 16 * jnp.finfo(transition.dtype).eps * diagonal
+    return zeroed(transition, is_slight & is_slight.mT & (transition == -transition.mT))
+
+
 def _log_units(terms: Terms) -> Array:
     """For each state, the least change that could move some emission by as much as its noise."""
 

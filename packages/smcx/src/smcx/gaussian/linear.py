@@ -152,7 +152,10 @@ def _solve(terms: Terms, task: tasks.Task, *, parallel: bool) -> Fields:
 
     def emission(row: recursion.Now, mean: Array, covariance: Array) -> Fields:
         now = model.fixed | row
-        covariance = symmetric(congruent(covariance, now["observation_matrix"].T))
+        design, is_infinite = now["observation_matrix"].T, jnp.isinf(covariance)
+        is_free = jnp.any((design != 0) & jnp.diagonal(is_infinite)[:, None], axis=0)
+        covariance = symmetric(congruent(jnp.where(is_infinite, 0, covariance), design))
+        covariance = jnp.where(jnp.diag(is_free), jnp.inf, covariance)
         return {
             "observation_means": recursion.expected(now, "observation", mean),
             "observation_covariances": covariance + now["observation_covariance"].covariance(),

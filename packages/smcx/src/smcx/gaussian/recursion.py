@@ -45,6 +45,8 @@ class Carry(NamedTuple):
 
 def begin(terms: Terms, carry: Carry | None, directions: Array) -> tuple[Carry, Model]:
     """`carry`, or the one before any data, and the model. See `diffuse.begin` for `directions`."""
+    if directions is not None or (carry and carry.regression):
+        terms = terms | {"transition_matrix": diffuse.without_residue(terms["transition_matrix"])}
     mean, factor, model = prepare(terms, carry and (carry.mean, carry.factor))
     if carry is not None:
         return carry._replace(mean=mean, factor=factor), model

@@ -77,7 +77,7 @@ def smoothed(method: Method, given: dict[str, Any]) -> GaussianSmootherPosterior
 
 def _in_one_pass(method: Method, given: dict[str, Any], task: Task) -> Fields:
     terms = arguments.gather(given, given["emissions"], given["inputs"])
-    terms, directions = _at_start(given, terms)
+    terms, directions = _with_diffuse(given, _from_time_zero(terms))
     return _evaluate(method, given, terms, replace(task, directions=directions))
 
 
@@ -88,20 +88,23 @@ def _evaluate(method: Method, given: dict[str, Any], terms: Terms, task: Task) -
     return arguments.evaluate(run, terms, matrices=matrices, paths=task.num_paths)
 
 
-def _at_start(given: dict[str, Any], terms: Terms) -> tuple[Terms, Array]:
-    """The terms with zeros for what time zero ignores, and the diffuse directions."""
-    terms, directions = dict(terms), None
-    if "transition_input_matrix" in terms and "observation_input_matrix" not in terms:
-        # Nothing reads the first row, which a lagged series leaves empty.
-        rows = terms["inputs"]
-        terms["inputs"] = namespace(rows).where(np.arange(len(rows))[:, None] == 0, 0, rows)
+def _from_time_zero(terms: Terms) -> Terms:
+    """Without D nothing reads the first inputs, which a lagged series leaves empty."""
+    if "transition_input_matrix" not in terms or "observation_input_matrix" in terms:
+        return terms
+    rows = terms["inputs"]
+    return terms | {"inputs": namespace(rows).where(np.arange(len(rows))[:, None] == 0, 0, rows)}
+
+
+def _with_diffuse(given: dict[str, Any], terms: Terms) -> tuple[Terms, Array]:
+    """The terms without the diffuse states' prior, and a row for each that picks it out."""
     mask = arguments.as_mask(given.get("diffuse"), len(terms["initial_mean"]))
-    if mask is not None:
-        covariance, xp = terms["initial_covariance"], namespace(mask)
-        is_ignored = mask[:, None] | mask[None]
-        terms["initial_covariance"] = namespace(mask, covariance).where(is_ignored, 0, covariance)
-        directions = np.diag(mask)[mask] if xp is np else xp.diag(mask)
-    return terms, directions
+    if mask is None:
+        return terms, None
+    covariance, xp = terms["initial_covariance"], namespace(mask)
+    covariance = namespace(mask, covariance).where(mask[:, None] | mask[None], 0, covariance)
+    directions = np.diag(mask)[mask] if xp is np else xp.diag(mask)
+    return terms | {"initial_covariance": covariance}, directions
 
 
 def forecast(method: Method, given: dict[str, Any]) -> GaussianForecast:
@@ -118,19 +121,24 @@ def forecast(method: Method, given: dict[str, Any]) -> GaussianForecast:
             "under jax.vmap."
         )
     mean, covariance = posterior.filtered_means[-1], posterior.filtered_covariances[-1]
-    if namespace(covariance) is np and (is_free := np.isinf(np.diagonal(covariance))).any():
-        raise ArgumentError(
-            f"The emissions do not determine diffuse states {np.flatnonzero(is_free).tolist()}, so "
-            "there is no forecast. Give them a proper prior, or filter more data."
-        )
     given = given | {"initial_mean": mean, "initial_covariance": covariance}
+    if namespace(covariance) is np and (is_infinite := np.isinf(np.asarray(covariance))).any():
+        given["diffuse"] = np.diagonal(is_infinite)
+        # A state that is unknown by itself stays diffuse. What is known of a sum of them is lost.
+        if "transition_matrix" not in given or np.triu(is_infinite, 1).any():
+            raise ArgumentError(
+                f"The emissions do not determine diffuse states {np.flatnonzero(given['diffuse'])} "
+                "apart from each other. Give them a proper prior, or filter more data."
+            )
     noise = as_array("observation_covariance", given["observation_covariance"])
     # A view, so that too long a horizon is refused before it takes any memory.
     gaps = np.broadcast_to(
         mean.dtype.type(np.nan), (length, noise.shape[-1] if noise.ndim > 1 else 1)
     )
-    terms = arguments.gather(given, gaps, given["inputs"], "future")
-    fields = _evaluate(method, given, terms, Task(_FILTERED, is_forecast=True))
+    terms, directions = _with_diffuse(
+        given, arguments.gather(given, gaps, given["inputs"], "future")
+    )
+    fields = _evaluate(method, given, terms, Task(_FILTERED, directions, is_forecast=True))
     parts = "predicted_means", "predicted_covariances", *GaussianForecast._fields[2:]
     return GaussianForecast(*(fields[name] for name in parts))
 
@@ -143,14 +151,14 @@ def stream(name: str, method: Method, given: dict[str, Any]) -> Stream:
     }
 
     def start(emissions: Array, inputs: Array) -> recursion.Carry:
-        terms, directions = _at_start(given, arguments.gather(given, emissions, inputs, "any"))
+        terms = _from_time_zero(arguments.gather(given, emissions, inputs, "any"))
+        terms, directions = _with_diffuse(given, terms)
         return arguments.in_precision(partial(_begin, terms, directions), terms["emissions"].dtype)
 
     def advance(carry: Any, time: int, emissions: Array, inputs: Array) -> tuple[Any, Any]:
         terms = arguments.gather(given, np.asarray(emissions, carry.mean.dtype), inputs, "any")
-        at_start, length = _at_start(given, terms)[0], len(emissions)
-        terms["initial_covariance"] = at_start["initial_covariance"]
-        terms = _chunk(terms if time else at_start, time, length)
+        terms, length = _with_diffuse(given, terms)[0], len(emissions)
+        terms = _chunk(terms if time else _from_time_zero(terms), time, length)
         task = Task(_FILTERED | {"carry"}, carry=carry, count=np.int32(length))
         fields = _evaluate(method, given, terms, task)
         carry, total = fields.pop("carry"), fields.pop("marginal_loglik")
