@@ -1,11 +1,18 @@
-"""What a precise evidence costs, on the problems for which `peer_cache` has every peer's runs."""
+"""What a precise evidence costs, beside the peers' runs in `peer_cache`, and on two workers."""
+
+import time
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 from harness import print_table, run_worker, verdict
 from peer_cache import PEERS, peer_runs
 from problems import ALL_PROBLEMS
+from scipy.stats import gmean, uniform
+
+import sequince_ns
 
 GOAL = 0.05
+CALL_SECONDS = 0.005
 
 
 def mean(found, name):
@@ -17,34 +24,66 @@ def seconds_to_goal(found):
     return found["seconds"] * max(mean(found, "error") / GOAL, 1) ** 2
 
 
-def row(problem, peers, quick):
-    def ours(**options):
-        request = {"sampler": "sample", "problem": problem, "seconds": 1 if quick else 5}
-        return run_worker("worker_evidence.py", request | {"fewest_seeds": 2, "options": options})
+def ours(problem, quick, **options):
+    request = {"sampler": "sample", "problem": problem, "seconds": 0.5 if quick else 2}
+    return run_worker("worker_evidence.py", request | {"fewest_seeds": 2, "options": options})
 
-    nautilus = peers["nautilus"]
-    matched = ours(
-        precision=mean(nautilus, "error"), effective_samples=round(mean(nautilus, "ess"))
-    )
-    fastest = min(peers, key=lambda name: seconds_to_goal(peers[name]))
-    speed = seconds_to_goal(peers[fastest]) / seconds_to_goal(ours(precision=GOAL))
-    return [
-        problem,
-        fastest,
-        verdict(speed, 10),
-        verdict(mean(nautilus, "calls") / mean(matched, "calls"), 1),
-    ]
+
+def compare_times(cached, quick):
+    rows = []
+    for problem, peers in cached.items():
+        times = {name: seconds_to_goal(found) for name, found in peers.items() if found}
+        if len(times) > 1:
+            own = seconds_to_goal(ours(problem, quick, precision=GOAL))
+            rows.append([problem, own, *map(times.get, PEERS), min(times.values()) / own])
+    rows.append(["geometric mean", *[""] * 5, verdict(gmean([row[-1] for row in rows]), 10)])
+    print_table(f"CPU seconds to {GOAL} nats", ["Problem", "Ours", *PEERS, "Best over ours"], rows)
+
+
+def compare_calls(cached, quick):
+    rows = []
+    for problem, peers in cached.items():
+        if theirs := peers["nautilus"]:
+            error, ess, calls = (mean(theirs, name) for name in ("error", "ess", "calls"))
+            own = mean(ours(problem, quick, precision=error, effective_samples=round(ess)), "calls")
+            rows.append([problem, round(ess), mean(theirs, "miss"), round(calls), round(own)])
+            rows[-1].append(calls / own)
+    rows.append(["geometric mean", *[""] * 4, verdict(gmean([row[-1] for row in rows]), 1)])
+    header = ["Problem", "ESS", "Nautilus's miss", "Its calls", "Ours", "Its over ours"]
+    print_table("Calls to nautilus's precision and effective sample size", header, rows)
+
+
+def slow_likelihood(x):
+    """It keeps a core busy, as a real one would."""
+    until = time.thread_time() + CALL_SECONDS
+    while time.thread_time() < until:
+        pass
+    return -0.5 * x @ x
+
+
+def compare_workers(quick):
+    def seconds(pool):
+        started = time.perf_counter()
+        sequince_ns.sample(
+            slow_likelihood,
+            [uniform(-5, 10)] * 2,
+            seed=0,
+            num_particles=50 if quick else 200,
+            effective_samples=1000,
+            pool=pool,
+        )
+        return time.perf_counter() - started
+
+    with ProcessPoolExecutor(2) as pool:
+        alone, shared = seconds(None), seconds(pool)
+    header = ["No pool, s", "Two workers, s", "Speed-up"]
+    print_table("A 5 ms likelihood", header, [[alone, shared, verdict(alone / shared, 1.8)]])
 
 
 def main(quick):
     cached = {
         problem: {peer: peer_runs(peer, problem) for peer in PEERS} for problem in ALL_PROBLEMS
     }
-    rows = [row(problem, peers, quick) for problem, peers in cached.items() if all(peers.values())]
-    header = [
-        "Problem",
-        "Fastest peer",
-        f"Its time to {GOAL} nats over ours",
-        "Nautilus's calls over ours",
-    ]
-    print_table("The cost of precision", header, rows)
+    compare_times(cached, quick)
+    compare_calls(cached, quick)
+    compare_workers(quick)

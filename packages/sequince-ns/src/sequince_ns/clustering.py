@@ -40,15 +40,18 @@ def fit_proposal(
     worth: float,
     start: Clusters | None,
     depth: int,
+    nearby: Array | None = None,
 ) -> tuple[ImportanceProposal, Clusters]:
     """Improve on the clusters of `start`, cutting each in two up to `depth` times.
 
     `log_target` is the density to be drawn from, at each particle, and `worth` is the number of
-    independent particles that the weighted ones amount to.
+    independent particles that the weighted ones amount to. `nearby` particles, of a slightly wider
+    distribution, help to shape the components but not to size them.
     """
     bijection = transform.fit(particles, weights)
     position, log_volume = bijection.forward(particles)
-    fit = _Fit(np.ascontiguousarray(position.T), weights, worth)
+    others = position[:0] if nearby is None else bijection.forward(nearby)[0]
+    fit = _Fit(np.ascontiguousarray(position.T), weights, worth, others.T)
     if start is None:
         components = _of_labels(fit.points, weights, np.zeros(len(weights)), worth)
     else:
@@ -79,12 +82,14 @@ class _Fit:
     points: Array
     weights: Array
     worth: float
+    nearby: Array
 
     def improved(self, components: Components, steps: int) -> Components:
+        worth = np.float64(self.worth + self.nearby.shape[1])
+        points = np.hstack([self.points, self.nearby])
+        shares = np.append(self.weights * self.worth, np.ones(self.nearby.shape[1])) / worth
         for _ in range(steps):
-            components = mixtures.refine(
-                components, self.points, self.weights, np.float64(self.worth)
-            )
+            components = mixtures.refine(components, points, shares, worth)
         return components
 
     def mixture(self, components: Components) -> Mixture:

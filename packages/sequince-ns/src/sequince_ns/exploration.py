@@ -56,7 +56,7 @@ class _Halve:
     first_kept: int
 
     def __call__(self, log_likelihoods: Array, state: ParticleState, context: StepContext) -> Array:
-        if state.ess < SPARSE * self.size:
+        if state.num_particles < SPARSE * self.size:
             return math.inf
         discarded = 0.5 if context.step_index else 1 - self.first_kept / state.num_particles
         return QuantileThresholdSchedule(discarded)(log_likelihoods, state, context)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sequince import mixture as mixtures
-from sequince import weights
+from sequince import resamplers, weights
 from sequince.backend import Array, Key
 from sequince.context import StepContext
 from sequince.state import ParticleState, Points
@@ -66,6 +66,7 @@ class Replenish(HostStep):
         return {"replenishing": {"clusters": None, "efficiency": _GOOD_EFFICIENCY}} | metadata
 
     def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        nearby = self._discarded(state, context, key)
         state, context = _survivors(state, context, key)
         book, worth = context.metadata["replenishing"], float(state.ess)
         order, shares = mixtures.favour_best(state.weights, state.log_likelihood, state.ndim)
@@ -78,6 +79,7 @@ class Replenish(HostStep):
             worth=min(worth, 1 / (shares @ shares)),
             start=book["clusters"],
             depth=1 if book["efficiency"] > _GOOD_EFFICIENCY else 6,
+            nearby=nearby,
         )
         log_floor = np.quantile(
             proposal.log_masses(particles), _AMPLE, weights=shares, method="inverted_cdf"
@@ -103,6 +105,19 @@ class Replenish(HostStep):
             state = _population(points, np.concatenate([state.log_weights, added]), state)
         return state, context, key, record(state, ess=state.ess, efficiency=efficiency)
 
+    def _discarded(self, state: ParticleState, context: StepContext, key: Key) -> Array | None:
+        """Some of the level's shell. Above ten dimensions it has nearly the survivors' shape.
+
+        A fit to the survivors alone is then too narrow in some directions, and the weights that
+        should make up for it are too rare. That put log Z half a nat high in 30 dimensions.
+        """
+        count = int(self.size / 2 * min(state.ndim / 10 - 1, 1))
+        if count <= 0 or context.step_index == 0:
+            return None
+        is_out = current_target(context, self).log_density(state.points, context) == -math.inf
+        rows, _ = resamplers.systematic(key, state.weights * is_out, count)
+        return state.particles[np.unique(rows)]
+
     def _draw(
         self,
         proposal: ImportanceProposal,
@@ -124,7 +139,7 @@ class Replenish(HostStep):
             points, used = target.evaluate(particles, context)
             inside = target.log_density(points, context) > -math.inf
             # One lucky draw should guide the next fit, but not take over the population.
-            capped = np.minimum(log_masses, log_floor + 0.5 * math.log(self.size))
+            capped = np.minimum(log_masses, log_floor + math.log(self.size / 10 + 10))
             batches.append([part[inside] for part in (*points, capped)])
             *found, log_weights = map(np.concatenate, zip(*batches, strict=True))
             calls += int(used)
