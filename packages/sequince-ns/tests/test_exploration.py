@@ -36,6 +36,24 @@ def test_the_shells_are_unbiased_by_draws_and_by_chains(monkeypatch, with_chains
     assert all(bool(r.smc_result.history("num_sweeps")) == with_chains for r in results)
     errors = [result.shell_log_evidence for result in results]
     assert abs(np.mean(errors)) < 4 * st.sem(errors) < 0.3
+    assert all(result.mixed for result in results)
+
+
+def test_draws_that_slight_the_outskirts_are_caught(monkeypatch, tmp_path, assert_near):
+    draws = replenishing._thinned_draws
+
+    def inner_half(proposal, log_floor, count, key):
+        particles, log_weights = draws(proposal, log_floor, 2 * count, key)
+        rows = np.argsort(np.linalg.norm(particles - particles.mean(axis=0), axis=1))[:count]
+        return particles[rows], log_weights[rows]
+
+    monkeypatch.setattr(replenishing, "_thinned_draws", inner_half)
+    result = sample(one_peak, CUBE, seed=0, vectorized=True, num_particles=200, checkpoint=tmp_path)
+    first = read_checkpoint(tmp_path).as_nested_sampling_result()
+    assert first.insertion_score > 4.5
+    assert not first.mixed
+    assert result.mixed
+    assert_near(result, 0, 0.011)
 
 
 def test_a_mode_that_the_shells_lost_is_scouted(assert_near):

@@ -97,13 +97,17 @@ class Replenish(HostStep):
         if is_short and remaining > _NEARLY_DONE and worth + fresh.ess < least:
             state, context, key, _ = Resample(num_particles=self.size)(state, context, key)
             return self.mutation(state, context, key)
-        if fresh.ess:
-            # A share that followed the draws' own ESS would slight the ones with heavy weights.
-            log_share = math.log((fresh.ess if is_short else wanted) / worth)
-            added = weights.log_normalize(fresh.log_weights)[0] + log_share
-            points = Points(*map(np.concatenate, zip(state.points, fresh.points, strict=True)))
-            state = _population(points, np.concatenate([state.log_weights, added]), state)
-        return state, context, key, record(state, ess=state.ess, efficiency=efficiency)
+        if not fresh.ess:
+            return state, context, key, None
+        output = record(
+            state, efficiency=efficiency, insertion_score=_insertion_score(state, fresh)
+        )
+        # A share that followed the draws' own ESS would slight the ones with heavy weights.
+        log_share = math.log((fresh.ess if is_short else wanted) / worth)
+        added = weights.log_normalize(fresh.log_weights)[0] + log_share
+        points = Points(*map(np.concatenate, zip(state.points, fresh.points, strict=True)))
+        state = _population(points, np.concatenate([state.log_weights, added]), state)
+        return state, context, key, output | {"ess": state.ess}
 
     def _discarded(self, state: ParticleState, context: StepContext, key: Key) -> Array | None:
         """Some of the level's shell. Above ten dimensions it has nearly the survivors' shape.
@@ -128,10 +132,8 @@ class Replenish(HostStep):
         key: Key,
     ) -> _Fresh:
         """Draws inside the constraint, until they are worth about `wanted` or cost `budget`."""
-        target, efficiency = (
-            current_target(context, self),
-            context.metadata["replenishing"]["efficiency"],
-        )
+        target = current_target(context, self)
+        efficiency = context.metadata["replenishing"]["efficiency"]
         batches, calls, ess = [], 0, 0.0
         while True:
             count = min((wanted - ess) / efficiency, max(self.size, calls), budget - calls)
@@ -162,6 +164,16 @@ def _thinned_draws(
         drawn, kept = drawn + size, kept + len(rows)
     particles, log_weights = map(np.concatenate, zip(*batches, strict=True))
     return particles[:count], log_weights[:count]
+
+
+def _insertion_score(survivors: ParticleState, fresh: _Fresh) -> float:
+    """The draws' mean rank among the survivors, in standard errors above the middle."""
+    order = np.argsort(survivors.log_likelihood)
+    below = np.append(0, np.cumsum(survivors.weights[order]))
+    known, new = survivors.log_likelihood[order], fresh.points.log_likelihood
+    ranks = (below[np.searchsorted(known, new)] + below[np.searchsorted(known, new, "right")]) / 2
+    variance = (1 / survivors.ess + 1 / fresh.ess) / 12
+    return float((weights.normalize(fresh.log_weights) @ ranks - 0.5) / math.sqrt(variance))
 
 
 def _survivors(

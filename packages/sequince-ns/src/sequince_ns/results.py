@@ -112,10 +112,19 @@ class NestedSamplingSMCResult(Estimate):
         return self.shells.inflation
 
     @property
+    def insertion_score(self) -> float:
+        """How high the front door's fresh draws ranked among the survivors, in standard errors."""
+        scores = self.smc_result.history("insertion_score")
+        return sum(scores) / math.sqrt(max(len(scores), 1))
+
+    @property
     def mixed(self) -> bool:
-        """Whether mutation kept `mixing_inflation` under 4, and never ran out of sweeps."""
-        ran_out = any(self.smc_result.history("hit_sweep_limit"))
-        return self.mixing_inflation < _MOST_INFLATION and not ran_out
+        """Whether the new particles passed both tests, and no mutation ran out of sweeps."""
+        return (
+            self.mixing_inflation < _MOST_INFLATION
+            and abs(self.insertion_score) < LARGEST_GAP
+            and not any(self.smc_result.history("hit_sweep_limit"))
+        )
 
     @property
     def num_likelihood_calls(self) -> int:
