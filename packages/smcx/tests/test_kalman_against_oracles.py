@@ -210,6 +210,14 @@ def test_a_diffuse_direction_is_lost_by_cancelling_but_not_by_decaying():
     assert np.isinf(np.diag(last)).tolist() == [False, True, True]
 
 
+def test_a_diffuse_start_far_from_zero_is_forgotten_without_loss():
+    series = 1e6 + np.random.default_rng(2).normal(size=30)
+    model = plain_model(np.eye(3, k=1), np.eye(3), [[1, 0, 0]], 1, series)
+    result, expected = smcx.kalman_smoother(**model, diffuse=True), by_statsmodels(model, 3)
+    for name in ("log_evidence_increments", "smoothed_means", "smoothed_covariances"):
+        assert_allclose(getattr(result, name), expected[name], rtol=1e-10, atol=1e-10, err_msg=name)
+
+
 def test_a_direction_that_is_never_observed_stays_diffuse():
     series = np.random.default_rng(3).normal(size=100)
     model = plain_model(np.eye(2), np.eye(2), np.tile([[[0.6, 0.8]]], (100, 1, 1)), 1, series)

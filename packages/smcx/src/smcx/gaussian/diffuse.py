@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from smcx.data import Array
-from smcx.gaussian.arguments import Terms
+from smcx.gaussian.arguments import Fields, Terms
 from smcx.gaussian.factors import Factor, divide, eliminate, resolution, zeroed
 from smcx.gaussian.kernel import product
 from smcx.gaussian.update import Update
@@ -126,8 +126,8 @@ def advance(
     update: Update,
     transition: Array,
     observation: Array,
-    given: dict[str, Array],
-) -> tuple[Regression, dict[str, Array], Array]:
+    given: Fields,
+) -> tuple[Regression, Fields, Array]:
     """Add one time's rows to the regression, and average that time's fields, `given` δ = 0, over δ.
 
     Also returns the effects of δ on the residual.
@@ -166,6 +166,21 @@ def advance(
         moments = given[names[0]], given[names[1]], effects, update.magnitudes
         fields |= zip(names, average(regression, regression.sources(), *moments), strict=True)
     return after, fields, residuals
+
+
+def advance_until_faded(
+    known: Regression, update: Update, transition: Array, observation: Array, given: Fields
+) -> tuple[Regression, Fields, Array]:
+    """`advance` for a fixed model, which costs nothing once the state has forgotten its start."""
+    # The second eps allows for a start as far from the initial mean as the dtype can resolve.
+    negligible = float(jnp.finfo(known.effects.dtype).eps) ** 2 * jnp.sqrt(known.weights.min())
+    has_faded = jnp.all(jnp.abs(known.effects) <= negligible * update.magnitudes[None])
+    nothing = jnp.zeros((len(known.effects), len(observation)), known.effects.dtype)
+    return lax.cond(
+        has_faded & known.is_determined().all(),
+        lambda: (known._replace(effects=jnp.zeros_like(known.effects)), given, nothing),
+        lambda: advance(known, update, transition, observation, given),
+    )
 
 
 def _absorb(known: Regression, entry: tuple[Array, ...]) -> tuple[Regression, tuple[Array, Array]]:

@@ -119,7 +119,8 @@ def recur(
         trail = update.link and smoothing.Trail.of(update, update.link, mean, residual)
         if regression is not None:
             matrices = transition_at(now, carry.is_first), now["observation_matrix"]
-            regression, fields, residuals = diffuse.advance(regression, update, *matrices, fields)
+            advance = diffuse.advance_until_faded if reuse else diffuse.advance
+            regression, fields, residuals = advance(regression, update, *matrices, fields)
             if trail and update.link:
                 shifts = product(residuals, update.link.gain)
                 trail = trail._replace(effects=(regression.effects, shifts, update.magnitudes))
