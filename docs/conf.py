@@ -5,6 +5,7 @@ from pathlib import Path
 
 project = html_title = "Sequince"
 html_theme = "furo"
+html_theme_options = {"light_css_variables": {"code-font-size": "72%"}}  # 100 columns fit.
 html_show_copyright = False
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 exclude_patterns = ["benchmarks/*", "examples/*"]
@@ -38,7 +39,8 @@ def keep_formulas(app, what, name, documented, options, lines):
         is_joined = match.string[match.end() :][:1].isalnum()
         return f"\\{match[0]}" if match[0] in "|*" else match[0] + "\\ " * is_joined
 
-    lines[:] = [re.sub(r"`[^`]+`|[|*]", escaped, line) for line in lines]
+    written = [line for line in lines if not line.startswith("Alias for field number")]
+    lines[:] = [re.sub(r"`[^`]+`|[|*]", escaped, line) for line in written]
 
 
 def setup(app):

@@ -18,8 +18,6 @@ from sequince import make_standard_bayesian_smc as tempering
 from sequince.export import to_anesthetic, to_arviz
 from sequince_ns import make_nested_sampling_smc as nested
 
-pytestmark = pytest.mark.slow
-
 # As a formula, the first name would be a syntax error.
 NAMES = ("_cost $x^$", "Rp/Rs")
 PRIOR = Prior(dict.fromkeys(NAMES, stats.norm()))
@@ -128,6 +126,12 @@ SHELLS = {
         seed=0,
         vectorized=True,
     ),
+    "weighted": lambda: run(
+        nested, log_weights=PRIOR.sample(2000, rng=0)[:, 0]
+    ).as_nested_sampling_result(),
+    "deep": lambda: sequince_ns.sample(
+        lambda x: 1e4 * log_likelihood(x), PRIOR, seed=0, vectorized=True, precision=None
+    ),
     "plateaus": lambda: run(
         nested, lambda x: np.floor(log_likelihood(x))
     ).as_nested_sampling_result(),
@@ -137,6 +141,7 @@ SHELLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", SHELLS)
 def test_anesthetic_finds_the_shells_own_volumes_and_evidence(case):
     result = SHELLS[case]()
@@ -150,13 +155,11 @@ def test_anesthetic_finds_the_shells_own_volumes_and_evidence(case):
     assert np.isfinite([exported.D_KL(), exported[NAMES[0]].mean()]).all()
 
 
+@pytest.mark.slow
 def test_runs_with_no_nested_form_are_refused():
     with pytest.raises(ResultError, match="finished run"):
         run(nested, num_steps=2).as_nested_sampling_result().to_anesthetic()
-    weighted = run(nested, log_weights=PRIOR.sample(2000, rng=0)[:, 0]).as_nested_sampling_result()
-    with pytest.raises(ResultError, match="shells=False"):
-        weighted.to_anesthetic()
-    assert len(weighted.to_anesthetic(shells=False)) == len(weighted.posterior.weights)
+    assert len(solved("nested").to_anesthetic(shells=False)) == len(solved("nested").posterior[0])
 
 
 def test_bad_arguments_are_named():
@@ -191,6 +194,7 @@ def test_the_corner_plot_shows_the_weighted_posterior_under_its_own_names(pyplot
         assert np.trapezoid(x * density, x) == pytest.approx(MEAN[0], abs=4 * SPREAD / 1000**0.5)
 
 
+@pytest.mark.slow
 def test_the_corner_plot_takes_whole_constant_and_far_off_columns(pyplot):
     normal = np.random.default_rng(0).normal(size=(500, 4))
     values = normal * [1, 0, 1e-4, 1e-22] + [1900, 0.5, 2459000.5, 0]
@@ -198,6 +202,7 @@ def test_the_corner_plot_takes_whole_constant_and_far_off_columns(pyplot):
     assert {"1900", "2459000.5"} <= lettering(plots.corner(Samples(values)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_diagnostics_draw_every_curve(sampler, pyplot):
     curves = solved(sampler).run_curves()
@@ -210,6 +215,7 @@ def test_diagnostics_draw_every_curve(sampler, pyplot):
         )
 
 
+@pytest.mark.slow
 def test_traces_follow_the_walkers(pyplot):
     result = solved("ensemble")
     figure = plots.traces(result, only=NAMES[::-1])
@@ -217,6 +223,7 @@ def test_traces_follow_the_walkers(pyplot):
     assert np.array_equal(figure.axes[0].lines[3].get_ydata(), result.positions[:, 3, 1])
 
 
+@pytest.mark.slow
 def test_gaussian_and_particle_bands_agree(pyplot):
     import jax.random as jr
 

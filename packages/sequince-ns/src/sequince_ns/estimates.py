@@ -62,6 +62,7 @@ class Estimate(export.Exportable):
 
     @property
     def effective_sample_size(self) -> float:
+        """1 / Σw², over the posterior's weights."""
         return float(1 / (self.posterior.weights @ self.posterior.weights))
 
     @property
@@ -101,7 +102,7 @@ class Estimate(export.Exportable):
         """
         if not shells:
             return export.to_anesthetic(self, names=names)
-        runs = [_dead_points(levels) for levels in self._levels_of_each_run()]
+        runs = [_dead_points(run) for run in self._single_runs()]
         points, deaths, births = map(np.concatenate, zip(*runs, strict=True))
         contours = {"log_likelihood": deaths, "log_likelihood_birth": births}
         return export.to_anesthetic(Samples(points, self.names, statistics=contours), names=names)
@@ -109,7 +110,7 @@ class Estimate(export.Exportable):
     def run_curves(self) -> Curves:
         """Each shell's likelihood and share of the evidence, against how deep it lies."""
         rows: list[Any] = []
-        for levels in self._levels_of_each_run():
+        for levels in (run.levels() for run in self._single_runs()):
             shares = normalize(np.array([level.log_evidence_increment for level in levels]))
             for level, share in zip(levels, shares, strict=True):
                 kept = math.nan if level.terminal else level.survival_fraction
@@ -124,13 +125,15 @@ class Estimate(export.Exportable):
         )
         return Curves("−log prior volume", depth, dict(zip(labels, columns, strict=True)))
 
-    def _levels_of_each_run(self) -> list[list[NestedSamplingLevel]]:
+    def _single_runs(self) -> list[Any]:
         if isinstance(self, CombinedResult):
-            return [levels for run in self.runs for levels in run._levels_of_each_run()]
-        return [self.levels()]  # type: ignore[attr-defined]
+            return [single for run in self.runs for single in run._single_runs()]
+        return [self]
 
 
 class BayesFactor(NamedTuple):
+    """A difference of log evidences, with its standard error."""
+
     log_bayes_factor: float
     error: float
 
@@ -231,40 +234,55 @@ def _require_complete(runs: Sequence[Estimate]) -> None:
             raise ResultError("A suspended run lacks part of its evidence. Resume it first.")
 
 
-def _dead_points(levels: Sequence[NestedSamplingLevel]) -> tuple[Array, Array, Array]:
+def _dead_points(run: Any) -> tuple[Array, Array, Array]:
     """The shells as classic nested sampling: points, log likelihoods in order, and birth contours.
 
-    A level of n particles that discards k is k deaths in a row, as the live count falls from n. The
-    population is then made up by births at the threshold. Particles are moved and copied, so none
-    has a birth contour of its own: the contours are dealt in order, and fix only the live counts.
+    Each shell is resampled to equal prior masses, and becomes a row of deaths. The live count is
+    such that they shrink the volume as the level did, and births at the threshold make it up again.
+    No particle has a birth contour of its own: they are dealt in order, and fix only those counts.
     """
+    levels = run.levels()
     if not levels or not levels[-1].terminal or levels[-1].particles is None:
         raise ResultError("Only a finished run that stored its shells has a nested form.")
-    lowest = float(min(level.log_likelihoods.min(initial=math.inf) for level in levels))
-    floor = min(lowest - _NEGLIGIBLE_NATS, lowest - 1e-9 * abs(lowest))
-    parts, later = [], 0
-    for level in reversed(levels):
-        size = level.num_shell_particles + level.num_survivors
-        if abs(level.survival_fraction * size - level.num_survivors) > 0.5 + 1e-5 * size:
-            raise ResultError("Weighted particles have no nested form. Pass shells=False.")
-        # The live count cannot fall without deaths, so a level is thinned to fit a smaller next.
-        survivors = min(level.num_survivors, later)
-        share = survivors / level.num_survivors if level.num_survivors else 1.0
-        points, deaths = _deaths(level, floor, round(share * level.num_shell_particles))
+    _, weights, values = run.shells.posterior()
+    floor = float(values.min()) - max(_NEGLIGIBLE_NATS, 1e-9 * abs(float(values.min())))
+    by_level = np.split(weights, np.cumsum([len(level.particles) for level in levels])[:-1])
+    parts, later, owed = [], 0, 0.0
+    for level, shares in zip(levels[::-1], by_level[::-1], strict=True):
+        points, deaths, masses = _whole_shell(level, shares, levels[-1].log_evidence, floor)
+        count, survivors = 1 / (masses @ masses) if len(masses) else 0, 0
+        if not level.terminal:
+            # The live count cannot fall without deaths, so a level is thinned to fit the next.
+            kept = level.survival_fraction
+            survivors = round(min(count * kept / max(1 - kept, 1e-12), later)) if count else later
+            # What rounding leaves of one level's shrinkage is made up in the next.
+            owed -= math.log(kept)
+            count = max(round((survivors + 1) * math.expm1(owed)), 0) if count else 0
+            owed -= math.log1p(count / (survivors + 1))
+        marks = (np.arange(round(count)) + 0.5) / max(round(count), 1)
+        rows = np.searchsorted(np.cumsum(masses), marks)
         births = np.full(later - survivors, max(level.upper_threshold, floor))
-        parts.append((points, deaths, births))
-        later = survivors + len(deaths)
+        parts.append((points[rows], deaths[rows], births))
+        later = survivors + len(rows)
     points, deaths, births = map(np.concatenate, zip(*reversed(parts), strict=True))
     return points, deaths, np.concatenate([np.full(later, -math.inf), births])
 
 
-def _deaths(level: NestedSamplingLevel, floor: float, count: int) -> tuple[Array, Array]:
+def _whole_shell(
+    level: NestedSamplingLevel, shares: Array, log_evidence: float, floor: float
+) -> tuple[Array, Array, Array]:
+    """A shell's points in order, their log likelihoods, and their parts of its prior mass."""
     # Points of zero likelihood are not stored, yet their volume counts. NaN rows stand for them.
     order = np.argsort(level.log_likelihoods)
-    unstored = level.num_shell_particles - len(order)
-    points = np.pad(level.particles[order], ((unstored, 0), (0, 0)), constant_values=np.nan)
-    deaths = np.pad(
-        level.log_likelihoods[order].astype(float), (unstored, 0), constant_values=floor
+    unstored = max(level.num_shell_particles - len(order), 0), 0
+    points = np.pad(level.particles[order], (unstored, (0, 0)), constant_values=np.nan)
+    deaths = np.pad(level.log_likelihoods[order].astype(float), unstored, constant_values=floor)
+    shares = np.pad(shares[order], unstored)
+    # A posterior weight gives the prior mass unless it underflowed. The rest share what is left.
+    known, masses = shares > 1e-290, np.zeros(len(shares))
+    log_masses = np.log(shares[known]) + (log_evidence - deaths[known])
+    masses[known] = np.exp(log_masses - level.log_prior_volume)
+    masses[~known] = max(1 - level.survival_fraction - masses.sum(), 1e-300) / max(
+        (~known).sum(), 1
     )
-    kept = ((np.arange(count) + 0.5) * len(deaths) / max(count, 1)).astype(int)
-    return points[kept], deaths[kept]
+    return points, deaths, masses / masses.sum()

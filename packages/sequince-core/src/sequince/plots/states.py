@@ -1,10 +1,10 @@
 """A filter's or smoother's states over time."""
 
 from collections.abc import Callable
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri
 
 from sequince import weights
 from sequince.arguments import choose
@@ -24,6 +24,7 @@ _CLOUDS = {
     "state": "states",
 }
 _LEVELS = np.array([0.025, 0.25, 0.5, 0.75, 0.975])
+_SCORES = np.array([[NormalDist().inv_cdf(level)] for level in _LEVELS])
 
 _States = tuple[Any, Callable[[int], Array]]
 """The states' names, and a function from one's index to its quantiles, shape (level, time)."""
@@ -83,7 +84,7 @@ def _gaussian(result: Any, kind: str) -> _States:
     # A diffuse state that the data have not yet determined has no mean to draw.
     spreads = np.sqrt(np.where(np.isfinite(variances), np.maximum(variances, 0), np.nan))
     labels = [f"{_noun(kind)}[{index}]" for index in range(means.shape[1])]
-    return labels, lambda i: means[:, i] + ndtri(_LEVELS)[:, None] * spreads[:, i]
+    return labels, lambda i: means[:, i] + _SCORES * spreads[:, i]
 
 
 def _particles(result: Any, kind: str) -> _States:
