@@ -72,7 +72,8 @@ def update_at(previous: Factor, now: Now, is_first: Array, *, wanted: frozenset[
     emission = state.mapped(now["observation_matrix"], now["observation_covariance"])
     update = condition(state, emission, now["observed"], link=smoothing.needs_trails(wanted))
     names = "predicted_covariance", "filtered_covariance"
-    return update._replace(**{name: None for name in names if f"{name}s" not in wanted})
+    unread: dict[str, Any] = {name: None for name in names if f"{name}s" not in wanted}
+    return update._replace(**unread)
 
 
 def expected(now: Now, stage: str, state: Array) -> Array:

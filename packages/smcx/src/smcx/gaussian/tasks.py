@@ -22,6 +22,7 @@ from smcx.gaussian.posterior import (
     GaussianForecast,
     GaussianSmootherPosterior,
 )
+from smcx.staging import is_plain_call
 from smcx.streaming import Stream
 
 _FILTERED = frozenset(GaussianFilterPosterior._fields[1:])
@@ -38,7 +39,7 @@ class Task:
     """A row for each diffuse state, which picks it out."""
     carry: recursion.Carry | None = None
     count: Array = None
-    """The number of rows that are not padding, if there is any."""
+    """The number of rows that are not padding. Under a transformation it is None, for all."""
     key: Array = None
     num_paths: int = field(default=0, metadata={"static": True})
     is_forecast: bool = field(default=False, metadata={"static": True})
@@ -78,7 +79,9 @@ def smoothed(method: Method, given: dict[str, Any]) -> GaussianSmootherPosterior
 def _in_one_pass(method: Method, given: dict[str, Any], task: Task) -> Fields:
     terms = arguments.gather(given, given["emissions"], given["inputs"])
     terms, directions = _with_diffuse(given, _from_time_zero(terms))
-    return _evaluate(method, given, terms, replace(task, directions=directions))
+    # A plain call takes the loop that a stream takes, for the same bits.
+    count = np.int32(len(terms["emissions"])) if is_plain_call() else None
+    return _evaluate(method, given, terms, replace(task, directions=directions, count=count))
 
 
 def _evaluate(method: Method, given: dict[str, Any], terms: Terms, task: Task) -> Fields:
@@ -175,7 +178,8 @@ def _begin(terms: Terms, directions: Array) -> recursion.Carry:
 
 def _chunk(terms: Terms, time: int, length: int) -> Terms:
     """The terms for `length` steps from `time`, padded to a power of two to spare compiles."""
-    steps = np.arange(1 << (length - 1).bit_length()).clip(max=length - 1)
+    # XLA would lift the arithmetic on a single row out of the loop, and round it otherwise.
+    steps = np.arange(max(8, 1 << (length - 1).bit_length())).clip(max=length - 1)
     chunk = dict(terms)
     for name, term in terms.items():
         if name in ("emissions", "inputs"):
