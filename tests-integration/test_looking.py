@@ -156,6 +156,21 @@ def test_anesthetic_finds_the_shells_own_volumes_and_evidence(case):
 
 
 @pytest.mark.slow
+def test_the_export_keeps_a_mode_that_the_shells_lost():
+    def two_modes(x):
+        modes = (stats.norm.logpdf(x, *mode).sum(axis=1) for mode in [(0.3, 0.03), (0.8, 0.003)])
+        return np.logaddexp(*modes)
+
+    cube = [stats.uniform()] * 3
+    runs = [sequince_ns.sample(two_modes, cube, seed=seed, vectorized=True) for seed in range(4)]
+    lost = [run for run in runs if run.to_anesthetic(shells=True)["x0"].mean() < 0.35]
+    assert lost
+    for run in lost:
+        error = 0.25 / run.effective_sample_size**0.5
+        assert run.to_anesthetic()["x0"].mean() == pytest.approx(0.55, abs=4 * error)
+
+
+@pytest.mark.slow
 def test_runs_with_no_nested_form_are_refused():
     with pytest.raises(ResultError, match="finished run"):
         run(nested, num_steps=2).as_nested_sampling_result().to_anesthetic()
@@ -256,3 +271,19 @@ def test_gaussian_and_particle_bands_agree(pyplot):
         assert band.max() == pytest.approx(0.5 + 1.96 * 3.5**0.5, abs=4 * 0.02 * 3.5**0.5)
     with pytest.raises(ArgumentError, match="store_history"):
         plots.bands(smcx.bootstrap_filter(0, *model, data, 10, store_history=False))
+
+
+@pytest.mark.slow
+def test_tempering_in_jax_is_exported_and_plotted(pyplot):
+    import jax.random as jr
+
+    import smcx
+
+    densities = lambda x: -0.5 * x @ x, lambda x: log_likelihood(x[None])[0]
+    result = smcx.temper(0, lambda key, count: jr.normal(key, (count, 2)), *densities, 4000)
+    for table in (
+        result.to_arviz(names=["a", "b"]).posterior,
+        result.to_anesthetic(names=["a", "b"]),
+    ):
+        assert_posterior(*([getattr(table[n], f)() for n in "ab"] for f in ("mean", "std")))
+    assert "temperature" in lettering(plots.diagnostics(result))

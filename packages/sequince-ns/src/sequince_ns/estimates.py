@@ -19,7 +19,7 @@ from sequince_ns.shells import NestedSamplingLevel
 
 LARGEST_GAP = 4.5
 """Two estimates further apart than this many combined standard errors disagree."""
-_NEGLIGIBLE_NATS = 1e3
+_NEGLIGIBLE_NATS, _NEGLIGIBLE_SHARE = 1e3, 1e-3
 
 
 class WeightedSamples(NamedTuple):
@@ -94,12 +94,15 @@ class Estimate(export.Exportable):
             },
         )
 
-    def to_anesthetic(self, *, names: Any = None, shells: bool = True) -> Any:
+    def to_anesthetic(self, *, names: Any = None, shells: bool | None = None) -> Any:
         """The shells as `anesthetic.NestedSamples`, from which it finds its own evidence.
 
         With `shells=False` it is the weighted `posterior`, which has the larger effective size if
-        the run was refined, as `anesthetic.Samples`.
+        the run was refined, as `anesthetic.Samples`. So it is by default, too, if the shells lack
+        a mode that the scouts found.
         """
+        if shells is None:
+            shells = not any(map(_lacks_a_mode, self._single_runs()))
         if not shells:
             return export.to_anesthetic(self, names=names)
         runs = [_dead_points(run) for run in self._single_runs()]
@@ -232,6 +235,12 @@ def _require_complete(runs: Sequence[Estimate]) -> None:
             raise ArgumentError(f"Expected a nested-sampling result; got {type(run).__name__}.")
         if not run.complete:
             raise ResultError("A suspended run lacks part of its evidence. Resume it first.")
+
+
+def _lacks_a_mode(run: Any) -> bool:
+    metadata = {} if run.refinement is None else run.refinement.context.metadata
+    scouted = np.asarray(metadata.get("scouted_log_masses", []))
+    return bool((scouted > run.log_evidence + math.log(_NEGLIGIBLE_SHARE)).any())
 
 
 def _dead_points(run: Any) -> tuple[Array, Array, Array]:
