@@ -111,7 +111,7 @@ def _encode(node: Any, where: str, arrays: dict[str, Any]) -> Any:
         name = f"{len(arrays)}{where}".replace("/", "_")
         arrays[name] = array
         # The layout decides the order of sums, so it is part of resuming to the same bits.
-        return {"array": [name, "F" if np.isfortran(array) else "C"]}
+        return {"array": [name, "F" if array.flags.fnc else "C"]}
     raise CheckpointError(
         f"Cannot save {where.lstrip('.')}, a {type(node).__name__}. Only numeric arrays, numbers, "
         "strings and None can be saved, in plain dicts, lists and tuples."
