@@ -84,3 +84,10 @@ def test_too_many_draws_are_refused_with_their_size():
 def test_draws_have_finite_density_even_where_it_diverges():
     prior = Prior([st.beta(0.1, 0.1), st.gamma(0.001, scale=1000)])
     assert np.isfinite(prior(prior.sample(2000, 0))).all()
+
+
+@pytest.mark.parametrize("distribution", [st.uniform(), st.Uniform(a=-1, b=1), st.beta(0.5, 0.5)])
+def test_quantiles_never_round_to_an_end(distribution):
+    lower, upper = distribution.support()
+    points = Prior([distribution]).from_normal(np.array([[-40.0], [-9], [9], [40]]))
+    assert ((lower < points) & (points < upper)).all()

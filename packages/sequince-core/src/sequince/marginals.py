@@ -59,8 +59,11 @@ class _Uniform(_LocationScale):
         return xp.where((x >= lower) & (x <= lower + width), -xp.log(width), -math.inf)
 
     def from_normal(self, z: Array) -> Array:
+        xp = backend.namespace(z)
         lower, width = self._beside(z)
-        return lower + width * backend.special("ndtr", z)
+        ends = backend.asarray(np.array(_just_inside(*self._parameters.cumsum(axis=0))), z)
+        x = lower + width * backend.special("ndtr", z)
+        return xp.minimum(xp.maximum(x, ends[:1, :]), ends[1:, :])
 
     def to_normal(self, x: Array) -> Array:
         lower, width = self._beside(x)
@@ -83,12 +86,7 @@ class _SciPy(Marginal):
         self._log_density, self._below, self._above, self._from_below, self._from_above = (
             getattr(distribution, method) for method in methods
         )
-        # A density can be infinite at an end, and quantiles can round to it.
-        lower, upper = distribution.support()
-        self._open_support = (
-            np.nextafter(lower, upper) + 1e-290,
-            np.nextafter(upper, lower) - 1e-290,
-        )
+        self._open_support = _just_inside(*distribution.support())
 
     def log_density(self, x: Array) -> Array:
         return backend.asarray(self._log_density(_on_host(x)), x)
@@ -154,6 +152,11 @@ def _proper(label: Any, *parameters: float) -> tuple[float, ...]:
     if not np.isfinite(parameters).all():
         raise ArgumentError(f"prior[{label!r}] is improper, so the evidence would be undefined.")
     return parameters
+
+
+def _just_inside(lower: Any, upper: Any) -> tuple[Any, Any]:
+    """Quantiles can round to an end, where a density or a likelihood may be infinite or NaN."""
+    return np.nextafter(lower, upper) + 1e-290, np.nextafter(upper, lower) - 1e-290
 
 
 def _probit(probabilities: Array) -> Array:
