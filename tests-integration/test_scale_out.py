@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -34,6 +35,14 @@ def both_samplers(pool):
     return [nested_result.log_evidence, float(ensemble.sample(state, 20).positions.sum())]
 
 
+def copies_sent(pool):
+    """How many tasks of a run carry the likelihood."""
+    tasks = []
+    spy = SimpleNamespace(map=lambda work, more: tasks.extend(more) or pool.map(work, more))
+    nested(lambda x: -0.5 * x @ x, pool=spy)
+    return sum(task.pickled_function is not None for task in tasks)
+
+
 @pytest.mark.parametrize(
     "make_pool",
     [lambda: ProcessPoolExecutor(2, SPAWN), lambda: SPAWN.Pool(3)],
@@ -47,7 +56,8 @@ def test_process_pools_change_nothing(make_pool):
 def run_program(tmp_path, body, *launcher, **environment):
     script = tmp_path / "program.py"
     script.write_text(
-        f"import runpy\nboth_samplers = runpy.run_path({__file__!r})['both_samplers']\n{body}"
+        f"import runpy\ntests = runpy.run_path({__file__!r})\n"
+        f"both_samplers, copies_sent = tests['both_samplers'], tests['copies_sent']\n{body}"
     )
     finished = subprocess.run(
         [*launcher, script],
@@ -68,6 +78,8 @@ if __name__ == "__main__":
     options = {"host": "127.0.0.1", "dashboard_address": None}
     with Client(n_workers=2, threads_per_worker=1, **options) as client:
         print(both_samplers(client))
+        # A worker that gets no task at first costs a second delivery to the other.
+        assert 2 <= copies_sent(client) <= 4
 """
     assert run_program(tmp_path, body, sys.executable) == str(both_samplers(None))
 
@@ -78,6 +90,7 @@ if __name__ == "__main__":
     from mpi4py.futures import MPIPoolExecutor
     with MPIPoolExecutor() as pool:
         print(both_samplers(pool))
+        assert 2 <= copies_sent(pool) <= 4
 """
     mpiexec = Path(sys.executable).with_name("mpiexec")
     launcher = (

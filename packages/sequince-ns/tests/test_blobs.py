@@ -54,6 +54,19 @@ def test_blobs_go_with_the_samples_and_change_nothing_else(tmp_path, precision):
     assert_blobs_match(combine([results[0], sample(of_one, BOX, **options | {"seed": 1})]))
 
 
+def test_blobs_stay_in_line_if_a_noisy_likelihood_is_zero_at_its_second_call():
+    generator = np.random.default_rng(0)
+
+    def noisy(x):
+        return np.where(generator.random(len(x)) < 0.9, -(x * x).sum(axis=1), -np.inf), x
+
+    options = QUICK | {"precision": None, "vectorized": True, "blobs": True}
+    samples, _, _, blobs = sample(noisy, BOX, **options).posterior
+    is_kept = ~np.isnan(blobs[:, 0])
+    assert np.array_equal(blobs[is_kept], samples[is_kept])
+    assert 0.8 < is_kept.mean() < 1
+
+
 @pytest.mark.parametrize(
     ("log_likelihood", "options", "message"),
     [

@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 import scipy.stats as st
 
-from sequince import read_checkpoint
-from sequince_ns import replenishing, sample
+from sequince import Prior, read_checkpoint
+from sequince.priors import log_standard_normal
+from sequince.targets import Posterior
+from sequince_ns import exploration, replenishing, sample, scouting
+from sequince_ns.coordinates import proposal_coordinates
 
 CUBE = [st.uniform()] * 3
 
@@ -63,6 +66,19 @@ def test_a_mode_that_the_shells_lost_is_scouted(assert_near):
         samples, weights = result.posterior_samples()
         assert weights @ (samples[:, 0] > 0.6) == pytest.approx(0.5, abs=4 * 0.5 / 4000**0.5)
     assert any(result.levels()[-1].particles.max() < 0.6 for result in results)
+
+
+def test_a_scout_finds_nothing_just_beyond_an_edge():
+    positions = np.array([[1e-20, 0.5, 0.5], [-1e-20, 0.5, 0.5], [0.5, 1 + 1e-10, 0.5]])
+    bijection = proposal_coordinates(Prior(CUBE), ()).for_scouting.fit(positions, None)
+    ground = scouting._Ground(None, None, bijection, Posterior(log_standard_normal, one_peak), None)
+    assert np.isfinite(ground.evaluate(positions)[1]).tolist() == [True, False, False]
+
+
+def test_more_particles_than_the_limit_on_initial_draws(monkeypatch, assert_near):
+    monkeypatch.setattr(exploration, "_MOST_INITIAL_DRAWS", 300)
+    result = sample(one_peak, CUBE, seed=0, vectorized=True, num_particles=300, precision=None)
+    assert_near(result, 0, 0.3)
 
 
 def test_a_run_interrupted_at_any_stage_resumes_to_the_same_bits(tmp_path):

@@ -15,6 +15,7 @@ from sequince import (
     DensityError,
     MemoryLimitError,
     Prior,
+    ReliabilityWarning,
     ResultError,
     read_checkpoint,
 )
@@ -73,6 +74,48 @@ def test_a_posterior_far_out_in_the_priors_tail(assert_near):
         lambda x: st.norm.logpdf(12, x[:, 0], 0.1), [st.norm()], seed=0, vectorized=True
     )
     assert_near(result, st.norm.logpdf(12, scale=math.hypot(1, 0.1)), 0.3)
+
+
+@pytest.mark.slow
+def test_a_posterior_with_over_700_nats_of_information(assert_near):
+    result = sample(
+        lambda x: -0.5 * ((x[:, 0] - 40) / 0.1) ** 2, [st.norm()], seed=0, vectorized=True
+    )
+    assert_near(result, math.log(0.1 / math.hypot(1, 0.1)) - 800 / 1.01, 0.011)
+
+
+@pytest.mark.parametrize(
+    ("prior", "datum"),
+    [({"x0": st.poisson(20)}, 90), (Prior.from_transform(scipy.special.ndtri, 1), 9)],
+)
+def test_a_posterior_beyond_the_priors_last_quantile_is_refused(prior, datum):
+    options = {"seed": 0, "vectorized": True, "num_particles": 100}
+    with pytest.raises(ArgumentError, match="x0 runs past"):
+        sample(lambda x: -10 * (x[:, 0] - datum) ** 2, prior, **options)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    "prior",
+    [[st.uniform(-1, 2)] * 3, Prior.from_transform(lambda u: 2 * u - 1, 3, vectorized=True)],
+)
+def test_a_posterior_at_an_edge_is_never_evaluated_on_it(assert_near, prior, sign):
+    def no_failures(x):
+        chance = (1 + sign * x) / 2
+        return (200 * np.log(chance) + 0 * np.log(1 - sign * x)).sum(axis=1)
+
+    result = sample(no_failures, prior, seed=0, vectorized=True, num_particles=200)
+    assert_near(result, -3 * math.log(201), 0.011)
+
+
+def test_a_plateau_far_below_the_upper_bound_is_reported():
+    def disc(x):
+        return np.where((x * x).sum(axis=1) < 25, 0.0, -np.inf)
+
+    options = {"seed": 0, "vectorized": True, "num_particles": 100}
+    assert not sample(disc, BOX, log_likelihood_upper_bound=0, **options).warnings
+    with pytest.warns(ReliabilityWarning, match="could still be hidden"):
+        sample(disc, BOX, log_likelihood_upper_bound=20, **options)
 
 
 def test_discrete_parameters(assert_near):
@@ -153,6 +196,8 @@ def test_a_folder_of_other_files_is_not_a_checkpoint(tmp_path):
         ({"seed": -1}, ArgumentError, "seed"),
         ({"periodic": ["phase"]}, ArgumentError, "periodic"),
         ({"periodic": [2]}, ArgumentError, "periodic"),
+        ({"periodic": np.int64(2)}, ArgumentError, "periodic"),
+        ({"max_refinement_calls": 999}, ArgumentError, "at least 1000"),
         ({"pool": 4}, ArgumentError, "map"),
         ({"num_particles": 1e11}, MemoryLimitError, "GiB"),
         ({"log_likelihood": lambda x: x}, DensityError, "one number"),

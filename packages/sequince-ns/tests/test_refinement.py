@@ -5,6 +5,7 @@ import scipy.stats as st
 from sequince import ArgumentError, ReliabilityWarning, read_checkpoint
 from sequince_ns import front_door, sample
 from sequince_ns.rounds import pareto_tail_index
+from sequince_ns.scouting import Mode
 
 BOX = [st.uniform(-10, 20)] * 2
 QUICK = {"vectorized": True, "num_particles": 200}
@@ -37,6 +38,30 @@ def test_it_runs_until_its_goal_or_its_budget(model, assert_near, goal):
     else:
         assert result.log_evidence_error <= goal.get("precision", 0.01)
         assert result.effective_sample_size >= goal.get("effective_samples", 4000)
+
+
+@pytest.mark.parametrize("budget", [1000, 1600])
+def test_a_small_budget_is_kept_and_not_wasted(model, assert_near, budget):
+    result = sample(model.log_likelihood, BOX, seed=0, max_refinement_calls=budget, **QUICK)
+    assert budget / 3 < result.effective_sample_size < result.refinement.num_likelihood_calls
+    assert result.refinement.num_likelihood_calls <= budget
+    assert_near(result, model.log_evidence, 0.03)
+
+
+def test_a_mode_that_raised_the_doubt_is_not_forgotten(model, monkeypatch):
+    def log_likelihood(x):
+        spike = model.log_likelihood(1e3 * (x - 5)) + np.log(1e6 * 100)
+        return np.logaddexp(model.log_likelihood(x), spike)
+
+    # Only the first refinement is led to the spike, and with no idea of its mass.
+    points = np.random.default_rng(0).normal(5, 1e-3, (50, 2))
+    normal = st.norm.ppf(BOX[0].cdf(points))
+    found = iter([[Mode(normal, np.full(50, 0.02), log_likelihood(points), -20.0)], []])
+    monkeypatch.setattr(front_door, "modes_found", lambda context: next(found))
+    with pytest.warns(ReliabilityWarning, match="they disagree"):
+        result = sample(log_likelihood, BOX, seed=0, precision=0.03, **QUICK)
+    exact = model.log_evidence + np.log(101)
+    assert abs(result.log_evidence - exact) < result.log_evidence_error + 4 * 0.03
 
 
 def test_the_shell_estimate_stays_available(model):
@@ -113,6 +138,10 @@ def test_the_tail_index_of_pareto_draws(shape):
     draws = st.genpareto(shape).rvs((40, 1000), random_state=0)
     estimates = [pareto_tail_index(np.sort(row)) for row in draws]
     assert abs(np.mean(estimates) - shape) < 4 * st.sem(estimates) < 0.05
+
+
+def test_weights_that_span_all_of_floating_point_have_a_heavy_tail():
+    assert pareto_tail_index(np.repeat([0, 1e-320, 1], [1, 20, 1])) == np.inf
 
 
 @pytest.mark.parametrize("name", ["precision", "effective_samples", "max_refinement_calls"])

@@ -38,7 +38,10 @@ class CollectBlobs(PosteriorStep):
 
     def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
         first = int(context.step_index) * _ROWS_AT_ONCE
-        values, blobs = self.with_blobs(self.samples[first : first + _ROWS_AT_ONCE])
+        values, found = self.with_blobs(self.samples[first : first + _ROWS_AT_ONCE])
+        # A noisy likelihood can now be zero at a sample, whose row must stay all the same.
+        blobs = np.full((len(values), *found.shape[1:]), np.nan)
+        blobs[values > -np.inf] = found
         context = context.count_calls(len(values))
         is_over = first + _ROWS_AT_ONCE >= len(self.samples)
         return state, context.request_stop(is_over), key, record(state, blobs=blobs)

@@ -94,13 +94,13 @@ class _Fit:
 
     def mixture(self, components: Components) -> Mixture:
         counts, ndim = self.worth * components["weights"], len(self.points)
-        each = np.float64(max(counts @ components["weights"], 3 * ndim))
-        mixture = mixtures.with_radial_law(components, self.points, self.weights, each)
+        typical = np.float64(max(counts @ components["weights"], 3 * ndim))
+        mixture = mixtures.with_radial_law(components, self.points, self.weights, typical)
         if counts.min() > ndim or counts.max() <= ndim:
             return mixture
         # The points of a tiny component sit at its very centre, and say nothing of the radial law.
         telling = self.weights * ((counts > ndim) @ self.shares(mixture))
-        return mixtures.with_radial_law(components, self.points, telling / telling.sum(), each)
+        return mixtures.with_radial_law(components, self.points, telling / telling.sum(), typical)
 
     def shares(self, mixture: Mixture) -> Array:
         return mixtures.responsibilities(mixture.log_terms(mixture.whiten(self.points)))[0]

@@ -29,6 +29,9 @@ _EDGE_WIDTH = 0.3
 _EDGE_MASS = 0.03
 _NARROW = 0.05
 """A column that leans on an edge with less spread than this may span decades there."""
+_LAST_QUANTILE = 8.3
+"""Beyond this z, Φ(z) rounds to one."""
+_MOST_LOST = 0.005
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,22 @@ def proposal_coordinates(prior: Prior, periodic: Iterable[int | str]) -> Coordin
     )
 
 
+def require_within_precision(prior: Prior, particles: Array, weights: Array) -> None:
+    """Refuse a posterior that has piled up where the prior's quantiles have run out of digits."""
+    is_far = np.abs(particles) > _LAST_QUANTILE
+    for column in np.flatnonzero(weights @ is_far > _MOST_LOST):
+        rows = is_far[:, column]
+        values = prior.from_normal(particles[rows])
+        further = particles[rows] * np.where(np.arange(prior.ndim) == column, 2, 1)
+        is_stuck = (prior.from_normal(further) == values).all(axis=1)
+        if weights[rows] @ is_stuck > _MOST_LOST:
+            raise ArgumentError(
+                f"The posterior of {prior.names[column]} runs past {values[is_stuck][0, column]}, "
+                "the furthest that its prior reaches in floating point, so the evidence would be "
+                "wrong. Use a prior that covers the posterior."
+            )
+
+
 def _from_cube(columns: Sequence[int], ndim: int) -> Transform:
     chosen = np.isin(np.arange(ndim), columns)
     return BoundedTransform(np.where(chosen, 0, -math.inf), np.where(chosen, 1, math.inf))
@@ -113,7 +132,7 @@ def _from_cube(columns: Sequence[int], ndim: int) -> Transform:
 
 def _periodic_columns(periodic: Iterable[int | str], prior: Prior) -> list[int]:
     columns = set()
-    for entry in [periodic] if isinstance(periodic, str | int) else periodic:
+    for entry in [periodic] if isinstance(periodic, str | int | np.integer) else periodic:
         is_index = isinstance(entry, int | np.integer) and not isinstance(entry, bool)
         if entry in prior.names:
             columns.add(prior.names.index(entry))

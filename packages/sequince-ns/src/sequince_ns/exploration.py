@@ -19,7 +19,7 @@ from sequince_ns.schedules import QuantileThresholdSchedule
 from sequince_ns.stages import Start
 from sequince_ns.steps import ShellSelection, SurvivorWeighting
 
-_INITIAL_DRAWS_PER_PARTICLE = 16
+_INITIAL_DRAWS_PER_SURVIVOR = 16
 _MOST_INITIAL_DRAWS = 1_000_000
 _MOST_FRUITLESS_DRAWS = 200_000
 
@@ -71,7 +71,7 @@ def initial_state(
     no fit that could miss a mode. If the likelihood is flat almost everywhere, drawing goes on
     until enough points are off the plateau.
     """
-    fewest = min(_INITIAL_DRAWS_PER_PARTICLE * size, _MOST_INITIAL_DRAWS)
+    fewest = max(min(_INITIAL_DRAWS_PER_SURVIVOR * size, _MOST_INITIAL_DRAWS), 2 * size)
     batches: list[Array] = []
     values: list[Array] = []
     floor, num_on_floor = math.inf, 0

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,10 +17,10 @@ from sequince.results import SMCResult
 from sequince.steps.mutation import AdaptiveMutation
 from sequince.storage import PathLike
 from sequince_ns.blobs import CollectBlobs, WithBlobs
-from sequince_ns.coordinates import Coordinates, proposal_coordinates
+from sequince_ns.coordinates import Coordinates, proposal_coordinates, require_within_precision
 from sequince_ns.exploration import exploration
-from sequince_ns.pool import starting_pool
-from sequince_ns.refinement import ImportanceRound
+from sequince_ns.posterior_pool import starting_pool
+from sequince_ns.refinement import FEWEST_CALLS, ImportanceRound
 from sequince_ns.results import NestedSamplingSMCResult
 from sequince_ns.scouting import Scout, modes_found
 from sequince_ns.shells import Shells
@@ -87,19 +87,19 @@ def sample(
     )
     if precision is None:
         return job.finish(job.explore("", size, thorough=True), None)
-    goals = (
+    goals = _Goals(
         require_between("precision", precision, 0),
         require_count("effective_samples", effective_samples),
-        require_count("max_refinement_calls", max_refinement_calls),
+        require_count("max_refinement_calls", max_refinement_calls, FEWEST_CALLS),
     )
     explored = job.explore("", size, thorough=False)
     plain = NestedSamplingSMCResult(explored, prior=prior)
     if plain.log_evidence_error < _EXACT and plain.effective_sample_size >= effective_samples:
         return job.finish(explored, None)
-    refined = job.refine("", explored, *goals)
+    refined = job.refine(explored, goals)
     if NestedSamplingSMCResult(explored, refinement=refined).doubt:
         explored = job.explore("second-exploration", _GROWTH_AFTER_DOUBT * size, thorough=True)
-        refined = job.refine("second-", explored, *goals)
+        refined = job.refine(explored, goals, doubted=refined)
     return job.finish(explored, refined)
 
 
@@ -112,6 +112,12 @@ def _population_size(num_particles: int | None, ndim: int, *, is_refined: bool) 
     )
     require_memory(8 * size * (60 * ndim + 100), f"num_particles={size:,}", "Use fewer particles.")
     return size
+
+
+class _Goals(NamedTuple):
+    precision: float
+    effective_samples: int
+    max_calls: int
 
 
 @dataclass(frozen=True)
@@ -130,23 +136,26 @@ class _Job:
         steps, start = exploration(
             target, size, self.prior.ndim, self.coordinates, self.upper_bound, thorough=thorough
         )
-        return self.stages.run(name, steps, start)
+        explored = self.stages.run(name, steps, start)
+        require_within_precision(self.prior, *Shells(explored).posterior()[:2])
+        return explored
 
     def refine(
-        self, prefix: str, explored: SMCResult, precision: float, ess: int, max_calls: int
+        self, explored: SMCResult, goals: _Goals, doubted: SMCResult | None = None
     ) -> SMCResult:
+        prefix = "" if doubted is None else "second-"
         shells, allowance = Shells(explored), int(_SCOUTING_SHARE * explored.num_likelihood_calls)
         scout = Scout(self.target, self.coordinates.for_scouting, allowance, shells)
         modes = modes_found(self._after(explored, f"{prefix}scouting", scout).context)
         rounds = ImportanceRound(
-            self.target, self.coordinates.for_refining, precision, ess, max_calls, self.with_blobs
+            self.target, self.coordinates.for_refining, *goals, self.with_blobs
         )
         # With the goals in the folder's name, asking for more reuses the exploration.
-        goals = f"{precision:g}-{ess}-{max_calls}{'-blobs' if self.with_blobs else ''}"
+        name = "{}refinement-{:g}-{}-{}".format(prefix, *goals)
         return self.stages.run(
-            f"{prefix}refinement-{goals}",
+            f"{name}-blobs" if self.with_blobs else name,
             [rounds],
-            lambda rng: starting_pool(shells, modes, self.target, rng),
+            lambda rng: starting_pool(shells, modes, doubted, self.target, rng),
         )
 
     def finish(self, explored: SMCResult, refined: SMCResult | None) -> NestedSamplingSMCResult:

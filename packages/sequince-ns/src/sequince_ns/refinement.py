@@ -2,7 +2,7 @@
 
 Each round fits a proposal to all that is known so far, and weights fresh draws from it. A round's
 mean weight is then an unbiased estimate of Z. Rounds are averaged with credits that are fixed
-before their draws are made, so the average is unbiased too.
+before their draws are made, so a round that missed its heaviest weights gains no credit by that.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from sequince.backend import Key
+from sequince.backend import Array, Key
 from sequince.context import StepContext
 from sequince.priors import log_standard_normal
 from sequince.state import ParticleState, Points
@@ -20,14 +20,19 @@ from sequince.transforms import Transform
 from sequince_ns.blobs import WithBlobs
 from sequince_ns.clustering import Clusters, fit_proposal
 from sequince_ns.importance_proposal import ImportanceProposal
-from sequince_ns.pool import pooled
+from sequince_ns.posterior_pool import pooled
 from sequince_ns.rounds import Rounds, describe_round
 from sequince_ns.stages import PosteriorStep
 
+FEWEST_CALLS = 1000
+"""With a smaller budget, the rounds could not show their own error or tail."""
 _FIRST_ROUND = 1500
 _LARGEST_ROUND = 100_000
 _GOOD_EFFICIENCY = 0.6
 _OUTSKIRTS_SHARE = 0.2
+_PRIOR_REACH = 7.0
+_REACH_BEYOND_KNOWN = 2.0
+"""Both in standard deviations of the prior's normal coordinates."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +53,8 @@ class ImportanceRound(PosteriorStep):
             # Shell particles are related to each other, and worth less than their weights suggest.
             "worth": 0.5 * float(state.ess),
             "efficiency": 0.0,
-            "size": _FIRST_ROUND,
+            # The first round counts for little, so it must not use up a small budget.
+            "size": min(_FIRST_ROUND, self.max_calls // 4),
             "calls": 0,
             "rounds": [],
             "heaviest": [],
@@ -60,8 +66,8 @@ class ImportanceRound(PosteriorStep):
         size, outskirts = book["size"], context.metadata["outskirts"]
         proposal, clusters = self._fit(state, context)
         particles, log_masses = proposal.draw(size, key)
-        # Far out in the fringe the prior underflows, and the likelihood is not worth a call.
-        particles, log_masses = particles[log_masses > -700], log_masses[log_masses > -700]
+        is_near = _is_within_reach(particles, clusters["particles"])
+        particles, log_masses = particles[is_near], log_masses[is_near]
         if self.with_blobs is None:
             log_likelihood, blobs = self.target.evaluate(particles, context)[0].log_likelihood, None
         else:
@@ -106,7 +112,7 @@ class ImportanceRound(PosteriorStep):
         shares = np.append(
             (1 - _OUTSKIRTS_SHARE) * pool.weights, np.full(count, _OUTSKIRTS_SHARE / count)
         )
-        depth = 3 * (book["efficiency"] < _GOOD_EFFICIENCY) if book["rounds"] else 6
+        later_depth = 0 if book["efficiency"] >= _GOOD_EFFICIENCY else 3
         return fit_proposal(
             self.transform,
             points.particles,
@@ -114,7 +120,7 @@ class ImportanceRound(PosteriorStep):
             shares,
             worth=min(book["worth"], float(pool.ess)),
             start=book["clusters"] or context.metadata["first_clusters"],
-            depth=depth,
+            depth=later_depth if book["rounds"] else 6,
         )
 
     def _next_size(self, so_far: Rounds, calls: int) -> int:
@@ -135,5 +141,16 @@ class ImportanceRound(PosteriorStep):
         return {"log_evidence": so_far.log_evidence, "error": so_far.error}
 
 
+def _is_within_reach(draws: Array, known: Array) -> Array:
+    """False far out in the prior's tails, unless the posterior is known to come near.
+
+    The fringe goes where there is no mass to speak of, and where a likelihood may well overflow or
+    a prior transform round to its edge.
+    """
+    reach = np.maximum(np.abs(known).max(axis=0) + _REACH_BEYOND_KNOWN, _PRIOR_REACH)
+    return (np.abs(draws) < reach).all(axis=1)
+
+
 def _precision_per_draw(efficiency: float) -> float:
+    """One over the relative variance of a weight, given the ESS for each draw."""
     return efficiency / max(1 - efficiency, 0.05)

@@ -33,6 +33,7 @@ _GOOD_EFFICIENCY = 0.4
 _WORST_EFFICIENCY = 0.02
 """The effective particles gained for a likelihood call, below which chains are no dearer."""
 _ENOUGH = 0.7
+"""The share of the wanted effective particles that a level settles for."""
 _MOST_DRAWS_PER_CALL = 40
 _NEARLY_DONE = 0.1
 """A share of the evidence that may be left to few particles."""
@@ -93,8 +94,7 @@ class Replenish(HostStep):
         context = context.count_calls(fresh.calls).with_metadata(replenishing=book)
 
         is_short = fresh.ess < _ENOUGH * wanted
-        least = self.size * (SPARSE if remaining < 3 * _NEARLY_DONE else math.inf)
-        if is_short and remaining > _NEARLY_DONE and worth + fresh.ess < least:
+        if is_short and not self._may_dwindle(worth + fresh.ess, remaining):
             state, context, key, _ = Resample(num_particles=self.size)(state, context, key)
             return self.mutation(state, context, key)
         if not fresh.ess:
@@ -108,6 +108,11 @@ class Replenish(HostStep):
         points = Points(*map(np.concatenate, zip(state.points, fresh.points, strict=True)))
         state = _population(points, np.concatenate([state.log_weights, added]), state)
         return state, context, key, output | {"ess": state.ess}
+
+    def _may_dwindle(self, worth: float, remaining: float) -> bool:
+        """Whether `worth` particles will do for the `remaining` share of the evidence."""
+        is_sparse = worth < SPARSE * self.size
+        return remaining <= _NEARLY_DONE or (remaining < 3 * _NEARLY_DONE and not is_sparse)
 
     def _discarded(self, state: ParticleState, context: StepContext, key: Key) -> Array | None:
         """Some of the level's shell. Above ten dimensions it has nearly the survivors' shape.

@@ -89,7 +89,7 @@ def pareto_tail_index(largest: Array) -> float:
     Above 0.7, a mean of such values is unreliable at any practical sample size.
     """
     excess = largest[1:] - largest[0]
-    if len(excess) < 5 or (quartile := excess[len(excess) // 4]) <= 0:
+    if len(excess) < 5 or (quartile := excess[len(excess) // 4]) <= 1e-200:
         return math.inf if len(excess) == 0 or excess[-1] > 0 else -math.inf
     grid = np.arange(30 + int(math.sqrt(len(excess)))) + 0.5
     rates = 1 / excess[-1] + (1 - np.sqrt(len(grid) / grid)) / (3 * quartile)

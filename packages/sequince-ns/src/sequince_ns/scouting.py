@@ -127,7 +127,8 @@ class _Ground:
         particles, log_volume = self.bijection.inverse(positions)
         log_prior = log_standard_normal(particles)
         # A point beyond an edge of the prior does not map back to itself.
-        is_inside = (np.abs(self.positions(particles) - positions) <= 1e-9).all(axis=1)
+        slips = np.abs(self.positions(particles) - positions)
+        is_inside = (slips <= 1e-12 * np.abs(positions)).all(axis=1)
         values, calls = self.target.likelihood_at(particles, is_inside, self.context)
         self.calls += int(calls)
         return Points(particles, log_prior, values), log_prior + log_volume + values

@@ -259,10 +259,17 @@ class ShellSelection(UseTarget):
 
     def diagnose(self, result: SMCResult) -> Iterable[str]:
         yield from super().diagnose(result)
-        if (
-            result.complete
-            and int(result.context.metadata[METADATA_KEY]["stop_reason"]) == StopReason.RUNNING
-        ):
+        book = result.context.metadata[METADATA_KEY]
+        reason, bound = int(book["stop_reason"]), self.log_likelihood_upper_bound
+        if reason == StopReason.NO_SURVIVORS and bound is not None:
+            log_unseen = float(book["log_prior_volume"]) - math.log(result.state.num_particles)
+            if bound + log_unseen > float(book["log_evidence"]):
+                yield (
+                    f"The particles found no way up from {float(book['best_log_likelihood']):.6g}, "
+                    f"so a peak as high as log_likelihood_upper_bound={bound} could still be "
+                    "hidden among them. Use more particles, or a tighter bound."
+                )
+        if result.complete and reason == StopReason.RUNNING:
             yield (
                 "Another step ended the run, so the evidence lacks the live particles. To stop "
                 "early, have the threshold schedule return infinity."

@@ -7,6 +7,7 @@ import numpy as np
 from sequince import resamplers, weights
 from sequince.backend import Array, Key
 from sequince.priors import log_standard_normal
+from sequince.results import SMCResult
 from sequince.state import ParticleState, Points
 from sequince.targets import Target
 from sequince_ns.scouting import Mode
@@ -18,16 +19,24 @@ _LEAST_MODE_SHARE = 0.03
 
 
 def starting_pool(
-    shells: Shells, modes: list[Mode], target: Target, key: Key
+    shells: Shells, modes: list[Mode], doubted: SMCResult | None, target: Target, key: Key
 ) -> tuple[ParticleState, dict[str, Any]]:
     """The state and metadata that the rounds start from, given the `modes` that scouting found.
+
+    A `doubted` refinement may have been right, and have found a mode that no exploration does. Its
+    pool is kept, so that the mode cannot vanish along with the doubt.
 
     The outskirts are shell particles drawn with much flatter weights than the posterior's. Fitting
     to them as well covers the places that hold a percent of the evidence in a very different
     volume, such as the two ends of a funnel.
     """
     explored = Mode(*shells.posterior(), shells.log_evidence)
-    particles, shares, log_likelihoods, log_masses = zip(explored, *modes, strict=True)
+    parts, scouted = [explored, *modes], [mode.log_mass for mode in modes]
+    if doubted is not None:
+        last = doubted.state
+        parts.append(Mode(last.particles, last.weights, last.log_likelihood, explored.log_mass))
+        scouted += doubted.context.metadata["scouted_log_masses"]
+    particles, shares, log_likelihoods, log_masses = zip(*parts, strict=True)
     masses = np.maximum(weights.normalize(np.array(log_masses)), _LEAST_MODE_SHARE)
     labels = np.repeat(np.arange(len(masses)), [len(part) for part in shares])
     everything = np.concatenate(particles)
@@ -41,7 +50,7 @@ def starting_pool(
             "weights": pool.weights,
             "labels": labels[rows],
         },
-        "scouted_log_masses": log_masses[1:],
+        "scouted_log_masses": scouted,
     }
 
 
