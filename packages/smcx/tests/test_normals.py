@@ -73,3 +73,14 @@ def test_short_sums_keep_their_values_and_derivatives():
     ours, theirs = (jax.jit(jax.value_and_grad(each))(point) for each in (staged, function))
     assert_allclose(ours[0], theirs[0], rtol=1e-5)
     assert_allclose(ours[1], theirs[1], atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [10, 2**20])
+def test_picks_and_chances_are_uniform_and_independent(limit):
+    picks, chances = normals.picks_and_chances(jnp.array([3, 4], jnp.uint32), 10**6, limit)
+    size = min(limit, 32)
+    for cells in (np.asarray(picks) % size, np.asarray(picks) * size // limit):
+        counts = np.histogram2d(cells, chances, (size, 32), [(0, size), (0, 1)])[0]
+        assert counts.sum() == 10**6
+        assert scipy.stats.chisquare(counts.ravel()).pvalue > 1e-4

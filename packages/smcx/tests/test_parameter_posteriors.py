@@ -17,6 +17,7 @@ from sequince import (
     CollapseError,
     ConfigurationError,
     DensityError,
+    MemoryLimitError,
     ReliabilityWarning,
 )
 from smcx.parameters import pmmh
@@ -265,6 +266,11 @@ def test_bad_arguments_are_named(change, message):
         smcx.pmmh(0, emissions=SHORT, num_chains=12, **arguments | {"num_particles": 16} | change)
 
 
+def test_too_many_chains_are_refused():
+    with pytest.raises(MemoryLimitError, match="100,000,000,000 filters"):
+        smcx.pmmh(0, model, log_prior, START, SHORT, num_chains=10**11, num_particles=16)
+
+
 def test_failures_of_smc2_name_their_cause():
     def run(prior=prior, emissions=SHORT):
         return smcx.smc2(0, model, log_prior, prior, emissions, 500, num_particles=16)
@@ -284,9 +290,69 @@ def test_smc2_warns_when_an_emission_rules_out_nearly_everything():
         smcx.smc2(0, allowed, norm.logpdf, lambda key, count: jr.normal(key, (count,)), [0])
 
 
+def test_smc2_refuses_a_parameter_that_never_varies():
+    def fixed(key, count):
+        return prior(key, count) | {"log_scale": jnp.ones((count, 1))}
+
+    with pytest.raises(ArgumentError, match=r"never varies log_scale\[0\]"):
+        smcx.smc2(0, model, log_prior, fixed, SHORT, 500, num_particles=16)
+
+
+def sample_one(sampler, log_likelihood, width, seed=0):
+    """One parameter, whose prior is N(0, width²)."""
+    start = 1.0 if sampler is smcx.pmmh else (lambda key, count: width * jr.normal(key, (count,)))
+    arguments = noisy(log_likelihood, 0.0), lambda p: norm.logpdf(p, 0, width), start, [0]
+    return sampler(seed, *arguments, num_particles=1)
+
+
 @pytest.mark.slow
-def test_a_nan_shows_its_parameters():
-    with pytest.raises(DensityError, match=r"NaN or \+inf at params = \{'scale': -"):
-        smcx.pmmh(
-            0, noisy(lambda p: jnp.log(p["scale"]), 0.0), lambda p: -p["scale"], {"scale": 1}, [0]
-        )
+@pytest.mark.parametrize("sampler", [smcx.pmmh, smcx.smc2])
+def test_overflow_far_from_the_posterior_is_harmless(sampler):
+    def log_likelihood(params):
+        return norm.logpdf(1.0, 0, jnp.exp(20 * params)) * 10
+
+    assert np.isnan(log_likelihood(-2.5))
+    results = [sample_one(sampler, log_likelihood, 1.0, seed) for seed in range(8)]
+    grid = np.arange(-0.2, 0.2, 1e-4)
+    joint = stats.norm.pdf(grid) * stats.norm.pdf(1, 0, np.exp(20 * grid)) ** 10 * 1e-4
+    assert agrees([smcx.weighted_mean(each) for each in results], joint @ grid / joint.sum(), 1e-3)
+    if sampler is smcx.smc2:
+        assert agrees([np.exp(each.marginal_loglik) / joint.sum() for each in results], 1, 0.05)
+        with pytest.warns(ReliabilityWarning, match=r"NaN for [34].% of the prior's draws"):
+            sample_one(sampler, log_likelihood, 10.0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sampler", [smcx.pmmh, smcx.smc2])
+def test_a_nan_within_reach_of_the_posterior_shows_its_parameters(sampler):
+    with pytest.raises(DensityError, match=r"model was NaN or \+inf at params = -"):
+        sample_one(sampler, jnp.sqrt, 1.0)
+    with pytest.raises(DensityError, match="model was NaN"):
+        sample_one(sampler, lambda params: params * jnp.nan, 1.0)
+
+
+@pytest.mark.slow
+def test_a_nan_from_the_prior_shows_its_parameters():
+    with pytest.raises(DensityError, match=r"log_prior_fn was NaN.*\{'scale': -"):
+        smcx.pmmh(0, noisy(lambda p: 0.0, 0.0), lambda p: jnp.log(p["scale"]), {"scale": -1}, [0])
+
+
+@pytest.mark.slow
+def test_pmmh_leaves_a_start_with_zero_likelihood():
+    result = sample_one(smcx.pmmh, lambda p: jnp.where(abs(p - 6) < 1, 0, -jnp.inf), 10.0)
+    truth = stats.truncnorm(0.5, 0.7, scale=10)
+    assert abs(smcx.weighted_mean(result) - truth.mean()) < 4 * truth.std() / math.sqrt(result.ess)
+
+
+@pytest.mark.slow
+def test_the_evidence_keeps_within_its_error_bar_with_many_parameters():
+    size, seeds = 25, range(8)
+    arguments = (
+        noisy(lambda params: norm.logpdf(1.0, params, 0.15).sum(), 1.0),
+        lambda params: norm.logpdf(params).sum(),
+        lambda key, count: jr.normal(key, (count, size)),
+    )
+    results = [smcx.smc2(seed, *arguments, [0], num_particles=8) for seed in seeds]
+    truth = size * stats.norm.logpdf(1, scale=math.hypot(1, 0.15))
+    scores = [(r.marginal_loglik - truth) ** 2 / r.marginal_loglik_variance for r in results]
+    assert sum(scores) < stats.chi2.isf(1e-3, len(seeds))

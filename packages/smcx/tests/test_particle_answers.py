@@ -152,6 +152,20 @@ def test_the_error_bar_is_calibrated(run, options):
     assert variances.mean() == pytest.approx(logliks.var(), rel=4 * math.sqrt(2 / 1500))
 
 
+@pytest.mark.slow
+def test_the_error_bar_of_a_few_particles_keeps_growing():
+    """The states are independent and every step resamples, so each adds the same variance."""
+    model = (
+        lambda key, count: jr.normal(key, (count,)),
+        lambda key, state: jr.normal(key),
+        lambda emission, state: 0.3 * state,
+    )
+    result = smcx.bootstrap_filter(KEY, *model, np.zeros(5000), 40, resampling_threshold=1.0)
+    # A first-order figure is off by a few parts in N.
+    truth = 5000 * math.expm1(0.3**2) / 40
+    assert result.marginal_loglik_variance == pytest.approx(truth, rel=4 / 40)
+
+
 def score_agrees(run, **options):
     steps = 1e-3 * np.eye(3)
     truth = [(exact(UNIT + step)[0] - exact(UNIT - step)[0]) / 2e-3 for step in steps]
@@ -206,6 +220,32 @@ def test_a_guided_filter_differentiates_discrete_states():
     slope = jax.grad(lambda p, key: smcx.guided_filter(key, *switching(p), series, COUNT)[0])
     scores = replicate(lambda key: slope(0.8, key))
     assert agrees(scores, (forward(0.8001) - forward(0.7999)) / 2e-4, 0.05)
+
+
+@pytest.mark.slow
+def test_backward_sampling_of_integer_states_and_a_density_that_is_not_the_filters():
+    moves = np.array([[0.9, 0.1, 0], [0, 0.8, 0.2], [0.3, 0, 0.7]])
+    series, log_moves = np.array([0, np.nan, 1.2, 2.5, 2, 0]), jnp.log(moves)
+    model = (
+        lambda key, count: {"regime": jr.randint(key, (count,), 0, 3)},
+        lambda key, state: {"regime": jr.categorical(key, log_moves[state["regime"]])},
+        lambda emission, state: norm.logpdf(emission[0], state["regime"].astype(float)),
+    )
+
+    def log_transition(state, previous):
+        return log_moves[previous["regime"], state["regime"]]
+
+    def means(key):
+        result = smcx.bootstrap_filter(key, *model, series, 4000)
+        return smcx.weighted_mean(smcx.backward_smoother(key, result, log_transition))["regime"]
+
+    paths = np.indices([3] * 6).reshape(6, -1)
+    fits = np.nanprod(scipy.stats.norm.pdf(series[:, None], paths), axis=0)
+    chances = fits * moves[paths[:-1], paths[1:]].prod(axis=0)
+    assert agrees(replicate(means), paths @ chances / chances.sum(), 0.005)
+    result = smcx.bootstrap_filter(KEY, *model, series, 4000)
+    with pytest.raises(DensityError, match=r"moves that the filter made.*\(state, previous\)"):
+        smcx.backward_smoother(KEY, result, lambda old, new: log_transition(new, old))
 
 
 def slope_through(move):
@@ -283,6 +323,18 @@ def test_forecasts_match_the_exact_answer():
     states = scipy.stats.norm.interval(0.8, mean, np.sqrt(variance))
     emissions = scipy.stats.norm.interval(0.95, mean, np.sqrt(variance + 1))
     assert agrees(replicate(estimates, 50), [mean, mean, *states, *emissions], 0.04)
+
+
+@pytest.mark.slow
+def test_a_forecast_may_share_the_seed_of_its_filter():
+    def walk(key, state):
+        return state + jr.normal(key)
+
+    count, model = 10_000, (lambda key, n: jnp.zeros(n), walk, lambda emission, state: 0.0)
+    forecast = smcx.particle_forecast(
+        0, smcx.bootstrap_filter(0, *model, [0, 0], count), walk, walk, 1
+    )
+    assert forecast.observations.var() == pytest.approx(3, rel=4 * math.sqrt(2 / count))
 
 
 @pytest.mark.slow

@@ -209,6 +209,19 @@ def test_a_collapse_names_its_step():
     assert not any(np.isnan(field).any() for field in jax.tree.leaves(result))
 
 
+@pytest.mark.slow
+def test_a_particle_with_no_weight_may_leave_the_domain():
+    def density(emission, state):
+        return jnp.where(state < 0, -jnp.inf, jnp.log(state))
+
+    model = lambda key, count: jnp.array([-1.0, 4, 4, 4]), lambda key, x: jnp.sqrt(x), density
+    plain = smcx.bootstrap_filter(KEY, *model, [0, 0, 0], 4)
+    ahead = smcx.auxiliary_filter(KEY, *model, density, [0, 0, 0], 4)
+    for result in (plain, ahead):
+        assert result.marginal_loglik == pytest.approx(math.log(0.75 * 4 * 2 * 2**0.5))
+        assert_allclose(smcx.weighted_mean(result), [4, 2, 2**0.5], rtol=1e-6)
+
+
 def test_a_partial_row_reaches_the_callback():
     emissions = [[1, 1], [np.nan, 2]]
     with pytest.raises(DensityError, match=r"step 1.*\[nan, 2.0\]"):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ensemble.positions import on_host
+from sequince.autocorrelation import summed_autocovariance
 from sequince.backend import Array
 from sequince.errors import ArgumentError
 
@@ -88,13 +89,7 @@ def _times(positions: Array) -> Array:
     spread[spread == 0] = 1
     mean = blocks.mean(axis=(1, 2), keepdims=True)
     variance = np.square((points - mean) / spread).mean(axis=(1, 2))
-    series, count = (blocks - mean) / spread, blocks.shape[2]
-    size = 1 << (2 * count - 1).bit_length()
-    spectrum = np.fft.rfft(series, size)
-    power = (spectrum.real**2 + spectrum.imag**2).mean(axis=1)
-    covariances = np.fft.irfft(power, size)[:, : count // 2 * 2] / count
-    pairs = covariances[:, ::2] + covariances[:, 1::2]
-    total = 2 * np.maximum(np.minimum.accumulate(pairs, axis=1), 0).sum(axis=1) - covariances[:, 0]
+    total = summed_autocovariance((blocks - mean) / spread)
     varies = (chosen[-1] != chosen[0]).any(axis=0) | (blocks != blocks[..., :1]).any(axis=(1, 2))
     varies &= (variance > 0) & np.isfinite(total)
     return np.divide(length * total, variance, out=np.full(ndim, np.inf), where=varies)

@@ -36,9 +36,15 @@ def normal(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     return jnp.concatenate([pairs.real, pairs.imag])[:size].reshape(shape)
 
 
-def word_pairs(words: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """Two vectors of random 32-bit words, several times as fast as `jax.random.bits`."""
-    return _flat(_philox)(jnp.full(count, words[0]), words[1] + jnp.arange(count, dtype=jnp.uint32))
+def picks_and_chances(words: jax.Array, count: int, limit: int) -> tuple[jax.Array, jax.Array]:
+    """Uniform indices below `limit`, and a uniform float32 in (0, 1] for each.
+
+    One random word makes both, as a point of a golden-ratio lattice that fills the square evenly.
+    """
+    counters = jnp.full(count, words[0]), words[1] + jnp.arange(count, dtype=jnp.uint32)
+    draws = _flat(lambda *counters: _philox(*counters)[1])(*counters)
+    picks = lax.mulhi(draws, jnp.full_like(draws, limit)).astype(jnp.int32)
+    return picks, _midpoint(draws * jnp.uint32(_GOLDEN >> 32) >> 1, 31, jnp.float32)
 
 
 def kept_apart(function: Callable[..., Any], *arrays: jax.Array) -> Any:

@@ -136,9 +136,11 @@ def _require_like(name: str, rows: Array, first: Array) -> None:
         "None" if part is None else f"rows of shape {part.shape[1:]}" for part in (rows, first)
     )
     if given != expected:
+        hint = "update takes one time, and extend takes several."
+        if first is not None and np.isnan(first).all():
+            hint += " A stream that starts with a gap needs a NaN for each entry of that row."
         raise ArgumentError(
-            f"{name} must be {expected}, as at this stream's first step; got {given}. "
-            "update takes one time, and extend takes several."
+            f"{name} must be {expected}, as at this stream's first step; got {given}. {hint}"
         )
 
 

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -45,11 +46,17 @@ class Filters(NamedTuple):
     earlier: Array
     """The log likelihood of all the emissions so far but the last."""
     latest: Array
+    is_undefined: Array
+    """Whether the filter gave NaN, which counts as zero likelihood. See `overflow`."""
     progress: Progress
 
     def log_likelihood(self, power: float = 1.0) -> Array:
         """With the last emission's factor raised to `power`."""
         return self.earlier + power * self.latest
+
+    def log_density(self, power: float = 1.0) -> Array:
+        """That of the posterior, unnormalised."""
+        return self.log_prior + self.log_likelihood(power)
 
     def take(self, indices: Array) -> Self:
         return jax.tree.map(lambda rows: np.asarray(rows)[indices], self)
@@ -74,9 +81,10 @@ class Bank:
         model_fn: Callable[[PyTree], Any],
         log_prior_fn: Callable[[PyTree], Any],
         example: PyTree,
-        series: tuple[ArrayLike, ArrayLike],
+        emissions: ArrayLike,
+        inputs: ArrayLike,
         filter_fn: Callable[..., Any],
-        resampling: tuple[Any, Any],
+        **resampling: Any,
     ) -> None:
         require_callable("model_fn", model_fn)
         require_callable("log_prior_fn", log_prior_fn)
@@ -92,9 +100,11 @@ class Bank:
             "log_prior_fn", lambda x: log_prior_fn(self._unravel(x)), flat, check=log_density
         )
         self._model_fn, self._filter_fn, self._resampling = model_fn, filter_fn, resampling
-        emissions = as_series("emissions", series[0])
-        self._series = emissions, as_inputs(series[1], len(emissions))
+        emissions = as_series("emissions", emissions)
+        self._series = emissions, as_inputs(inputs, len(emissions))
         self.length = len(emissions)
+        self.undefined: list[Array] = []
+        """Batches of the positions at which a filter gave NaN."""
 
     def resize(self, num_filters: int, num_particles: int) -> None:
         """Prepare to run this many filters at once, each with this many particles."""
@@ -110,7 +120,7 @@ class Bank:
                         f"model_fn must return the callbacks of {self._filter_fn.__name__}, "
                         f"({', '.join(names)}); got {callbacks!r:.200}."
                     )
-                plan = plans.built_in(model, tuple(callbacks), num_particles, *self._resampling)
+                plan = plans.built_in(model, tuple(callbacks), num_particles, **self._resampling)
                 kernel, self._record = plan(*row_spec(series))
                 return kernel
 
@@ -145,19 +155,22 @@ class Bank:
         words = self.rng.integers(2**32, size=(len(positions), 2), dtype=np.uint32)
         is_needed = np.isfinite(positions).all(axis=1) & (True if needed is None else needed)
         span = np.array([start, stop], np.int32)
+        rows = positions, words, is_needed, progress
         figures, progress = _run_each(
-            *(self._kernel_at, self._log_prior, self._observations, span),
-            (positions, words, is_needed, progress),
+            self._kernel_at, self._log_prior, self._observations, span, rows
         )
-        log_prior, earlier, error, latest = figures = np.asarray(figures, float).T
-        if not (is_valid := (figures < np.inf).all(axis=0)).all():
-            row = is_valid.argmin()
-            name = "A log density of the model" if log_prior[row] < np.inf else "log_prior_fn"
+        log_prior, earlier, error, latest = np.asarray(figures, float).T
+        if not (is_valid := log_prior < np.inf).all():
+            params = brief(self.params(positions[is_valid.argmin()]))
             raise DensityError(
-                f"{name} was NaN or +inf at params = {brief(self.params(positions[row]))}. "
-                "Wherever the model is not defined, log_prior_fn must return -inf."
+                f"log_prior_fn was NaN or +inf at params = {params}. It must be finite, or -inf "
+                "outside the prior."
             )
-        return Filters(positions.astype(float), log_prior, earlier + error, latest, progress)
+        positions, earlier = positions.astype(float), earlier + error
+        if (is_undefined := ~(np.maximum(earlier, latest) < np.inf)).any():
+            self.undefined.append(positions[is_undefined])
+            earlier, latest = np.where(is_undefined, -np.inf, [earlier, latest])
+        return Filters(positions, log_prior, earlier, latest, is_undefined, progress)
 
     def noise(self, positions: Array, stop: int) -> float:
         """The typical variance of the log likelihood at these positions, from pairs of runs."""
@@ -173,19 +186,21 @@ class Bank:
 
     def noise_problems(self, variance: float) -> list[str]:
         """A sentence of warning, if this variance is too high."""
+        if variance <= _TOLERABLE_VARIANCE:
+            return []
         return [
             f"The log likelihood has a variance of {variance:.3g} with {self.num_particles:,} "
             "particles, so the parameters may stick. Raise num_particles, or use a guided filter."
-        ] * (variance > _TOLERABLE_VARIANCE)
+        ]
 
     def particles_for(self, variance: float) -> int:
         """The power of two that would bring this variance near one, within limits."""
         wanted = self.num_particles * np.clip(variance, 1 / 16, 16)
         return int(np.clip(2 ** round(math.log2(wanted)), FEWEST_PARTICLES, MOST_PARTICLES))
 
-    def draw_states(self, bank: Filters) -> PyTree:
+    def draw_states(self, current: Filters) -> PyTree:
         """One of each filter's last particles, drawn by weight."""
-        particles, log_weights = bank.progress.record[:2]
+        particles, log_weights = current.progress.record[:2]
         running = np.exp(np.asarray(log_weights, float)).cumsum(axis=1)
         marks = running[:, -1:] * self.rng.random((len(running), 1))
         chosen = np.arange(len(running)), (running > marks).argmax(axis=1)
@@ -235,9 +250,9 @@ def _run_each(
                 lambda: before,
             )
             latest = jnp.where(start == 0, first.record.log_evidence_increment, 0)
+            times, held = (jnp.maximum(start, 1), stop), (first, ((zero, zero), latest))
             last, ((earlier, error), latest) = loop.fold(
-                *(kernel, lambda row: keys.derive(words, row), observations),
-                *((jnp.maximum(start, 1), stop), keep, (first, ((zero, zero), latest))),
+                kernel, partial(keys.derive, words), observations, times, keep, held
             )
             return jnp.stack([prior, earlier, jnp.nan_to_num(error), latest]), last
 

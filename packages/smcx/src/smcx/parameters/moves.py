@@ -89,5 +89,5 @@ def decide(
     power: float = 1.0,
 ) -> Array:
     """Which proposals to accept."""
-    old, new = (each.log_prior + each.log_likelihood(power) for each in (current, proposed))
+    old, new = current.log_density(power), proposed.log_density(power)
     return new + log_hastings > old - rng.standard_exponential(len(old))

@@ -10,11 +10,13 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from sequince.arguments import require_count, require_memory
+from sequince.autocorrelation import summed_autocovariance
 from sequince.errors import ArgumentError, CollapseError, ReliabilityWarning
 from sequince.progress import progress_bar
 from smcx import keys
 from smcx.data import Array, ArrayLike, as_array
 from smcx.display import brief
+from smcx.parameters import overflow
 from smcx.parameters.bank import FEWEST_PARTICLES, Bank, require_plain_call
 from smcx.parameters.posteriors import PMMHPosterior
 from smcx.parameters.warm_up import warm_up
@@ -53,18 +55,28 @@ def pmmh(
     length = require_count("num_samples", num_samples)
     count = require_count("num_chains", num_chains)
     example = _as_params(initial_params)
-    start = np.tile(np.asarray(ravel_pytree(example)[0], float), (count, 1))
+    point = np.asarray(ravel_pytree(example)[0], float)
     if num_warmup is None:
-        num_warmup = (1200 + 200 * start.shape[1]) // min(count, 4)
+        num_warmup = (1200 + 200 * len(point)) // min(count, 4)
     num_warmup = require_count("num_warmup", num_warmup, minimum=32)
     bank = Bank(
-        *(keys.as_key(key), model_fn, log_prior_fn, example, (emissions, inputs), filter_fn),
-        (resampling_fn, resampling_threshold),
+        keys.as_key(key),
+        model_fn,
+        log_prior_fn,
+        example,
+        emissions,
+        inputs,
+        filter_fn,
+        resampling_fn=resampling_fn,
+        resampling_threshold=resampling_threshold,
     )
     bank.resize(count, FEWEST_PARTICLES if num_particles is None else num_particles)
+    start = np.tile(point, (count, 1))
     first = bank.run(start, bank.length)
     if first.log_prior[0] == -np.inf:
         raise ArgumentError(f"log_prior_fn is -inf at initial_params = {brief(example)}.")
+    if first.is_undefined.all():
+        raise overflow.undefined_at(bank, point)
     # Python's own objects take most of the room for each step.
     size = 3 * (start.nbytes + num_bytes(bank.draw_states(first))) + 1000
     require_memory(length * size, f"Keeping {length:,} samples of each chain", "Ask for fewer.")
@@ -76,6 +88,8 @@ def pmmh(
                 "A chain found no parameters at which the filter kept any weight. Start nearer to "
                 "the data, or use more particles or a guided filter."
             )
+        spread = fit.points.std(axis=0)
+        overflow.require_harmless(bank, chains, spread)
         variance, draws = bank.noise(chains.positions, bank.length), []
         for _ in range(length):
             chains, moved = mixture.move(bank, chains, [fit], bank.length)
@@ -83,6 +97,7 @@ def pmmh(
                 (chains.positions, chains.log_likelihood(), bank.draw_states(chains), moved)
             )
             bar.update()
+    overflow.require_harmless(bank, chains, spread)
     positions, logliks, states, moved = jax.tree.map(lambda *rows: np.stack(rows, 1), *draws)
     sizes = _effective_sizes(positions)
     _warn(sizes.min(), bank.noise_problems(variance))
@@ -109,14 +124,13 @@ def _as_params(params: PyTree) -> PyTree:
 
 
 def _effective_sizes(positions: Array) -> Array:
-    """For (chain, step, parameter), by Geyer's sum. Chains that stay apart lower it."""
+    """For each parameter of (chain, step, parameter). Chains that stay apart lower it."""
     count, length, _ = positions.shape
-    spectra = np.fft.rfft(positions - positions.mean(axis=(0, 1)), 2 * length, axis=1)
-    lags = np.fft.irfft((np.abs(spectra) ** 2).sum(axis=0), axis=0)[: length + length % 2]
-    pairs = np.minimum.accumulate(lags[::2] + lags[1::2]).clip(min=0)
+    deviations = (positions - positions.mean(axis=(0, 1))).transpose(2, 0, 1)
+    variances = np.square(deviations).mean(axis=(1, 2))
+    totals = np.maximum(summed_autocovariance(deviations), variances)
     has_moved = np.ptp(positions, axis=(0, 1)) > 0
-    times = np.divide(2 * pairs.sum(axis=0), lags[0], where=has_moved, out=lags[0] + np.inf) - 1
-    return count * length / times.clip(min=1)
+    return count * length * np.divide(variances, totals, where=has_moved, out=np.zeros_like(totals))
 
 
 def _warn(ess: float, problems: list[str]) -> None:

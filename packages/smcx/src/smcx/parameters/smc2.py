@@ -21,10 +21,11 @@ from sequince.arguments import require_count
 from sequince.errors import ArgumentError, CollapseError, ReliabilityWarning
 from sequince.progress import progress_bar
 from sequince.steps.mutation.base import Mutation
-from smcx import keys
+from smcx import exporting, keys
 from smcx.data import Array, ArrayLike
 from smcx.display import brief
 from smcx.parameters import bank as banks
+from smcx.parameters import overflow
 from smcx.parameters.bank import Bank, Filters
 from smcx.parameters.moves import Fit, Mixture
 from smcx.parameters.posteriors import SMC2Posterior
@@ -36,8 +37,12 @@ from smcx.staging import Callback, PyTree, compiled, describe
 
 _ESS_SHARE = 0.5
 _MOST_SWEEPS = 30
+_SHARE_MOVED = 0.8
+_CORRELATION = 0.3
+"""Moves stop at these. At 0.6 and 0.5, log Z is two error bars low with 25 parameters."""
 _FEWEST_EFFECTIVE = 30
 _RESTART_VARIANCE = 2.5
+_TOLERABLE_UNDEFINED = 0.1
 
 
 def smc2(
@@ -72,8 +77,15 @@ def smc2(
     fewest = Mutation.fewest_particles(sum(leaf.size for leaf in jax.tree.leaves(example)))
     require_count("num_samples, for this many parameters,", count, minimum=fewest)
     bank = Bank(
-        *(key, model_fn, log_prior_fn, example, (emissions, inputs), filter_fn),
-        (resampling_fn, resampling_threshold),
+        key,
+        model_fn,
+        log_prior_fn,
+        example,
+        emissions,
+        inputs,
+        filter_fn,
+        resampling_fn=resampling_fn,
+        resampling_threshold=resampling_threshold,
     )
     size = banks.FEWEST_PARTICLES if num_particles is None else num_particles
     # Starting again is exact, where exchanging the filters of a running sampler adds noise.
@@ -109,6 +121,7 @@ class _Run:
     time: int = 0
     noise: float = 0.0
     num_unmixed: int = 0
+    undefined_share: float = 0.0
     mixture: Mixture = field(default_factory=Mixture)
     increments: list[float] = field(default_factory=list)
     sizes: list[float] = field(default_factory=list)
@@ -122,6 +135,13 @@ class _Run:
                 f"{brief(self.bank.params(self.draws[is_outside.argmax()]))}. They must describe "
                 "the same distribution."
             )
+        # Proposals fill every dimension, so their Hastings terms would be wrong for a constant.
+        if (is_fixed := np.ptp(self.draws, axis=0) == 0).any():
+            names = exporting.columns(self.bank.params(self.draws[0]), 0)[1]
+            raise ArgumentError(
+                f"prior_sampler never varies {names[is_fixed.argmax()]}. Leave a fixed value out "
+                "of the parameters, and close over it in model_fn."
+            )
         self.log_weights = np.full(len(self.draws), -math.log(len(self.draws)))
         self.lineage = Lineage.founded(self.log_weights)
 
@@ -132,11 +152,17 @@ class _Run:
     def assimilate(self) -> None:
         if self.time:
             self.filters = self.bank.advance(self.filters, self.time)
+        if self.time < 2:
+            # The second emission is the first to follow a transition.
+            self.undefined_share += self.filters.is_undefined.mean()
         self.time += 1
         power, increment, least, moves = 0.0, 0.0, math.inf, len(self.acceptance_rates)
         while power < 1:
             gains = self.filters.latest
             if (self.log_weights + gains).max() == -np.inf:
+                if (is_undefined := self.filters.is_undefined).any():
+                    position = self.filters.positions[is_undefined.argmax()]
+                    raise overflow.undefined_at(self.bank, position)
                 raise CollapseError(
                     f"Every filter had zero weight at step {self.time - 1}. Check that emission, "
                     "or use more particles, a guided filter or a wider prior."
@@ -153,15 +179,17 @@ class _Run:
                 self._rejuvenate(power)
         # Noise in the filters unbalances the weights too, so it cannot grow unnoticed for long.
         if self.time == self.bank.length or (self.may_grow and len(self.acceptance_rates) > moves):
-            chosen, _ = resamplers.systematic(self.bank.rng, np.exp(self.log_weights), len(gains))
-            self.noise = self.bank.noise(self.filters.positions[chosen], self.time)
+            self.noise = self.bank.noise(self.filters.positions[self._choose()], self.time)
         self.increments.append(increment)
         self.sizes.append(least)
 
+    def _choose(self) -> Array:
+        """The indices of an equally weighted sample."""
+        return resamplers.systematic(self.bank.rng, np.exp(self.log_weights), len(self.draws))[0]
+
     def _rejuvenate(self, power: float) -> None:
-        shares, count = np.exp(self.log_weights), len(self.log_weights)
-        ancestors, _ = resamplers.systematic(self.bank.rng, shares, count)
-        self.lineage = self.lineage.resampled(shares, ancestors)
+        ancestors, count = self._choose(), len(self.draws)
+        self.lineage = self.lineage.resampled(np.exp(self.log_weights), ancestors)
         self.log_weights = np.full(count, -math.log(count))
         first = filters = self.filters.take(ancestors)
         rates, has_moved = [], np.zeros(count, bool)
@@ -179,7 +207,16 @@ class _Run:
         self.acceptance_rates.append(float(np.mean(rates)))
 
     def result(self) -> SMC2Posterior:
+        if self.bank.undefined:
+            typical = self.filters.take(self.bank.rng.permutation(self._choose()))
+            overflow.require_harmless(self.bank, typical, typical.positions.std(axis=0))
         problems = self.bank.noise_problems(self.noise)
+        if self.undefined_share > _TOLERABLE_UNDEFINED:
+            problems.append(
+                f"A log density was NaN for {self.undefined_share:.0%} of the prior's draws, which "
+                "count as zero likelihood. If the model is not defined there, leave them out of "
+                "the prior, or the evidence is too low."
+            )
         if (least := min(self.sizes)) < min(_FEWEST_EFFECTIVE, len(self.draws) / 5):
             problems.append(
                 f"Step {self.sizes.index(least)} ruled out all but {least:.0f} of the samples, so "
@@ -210,5 +247,5 @@ def _has_mixed(first: Filters, now: Filters, has_moved: Array, sweep: int) -> bo
     """Whether most particles have moved, and (waived in time, for separate modes) far enough."""
     travelled = np.square(now.positions - first.positions).mean(axis=0)
     # Independent draws would have travelled twice the variance.
-    is_far = (travelled >= now.positions.var(axis=0)).all()
-    return bool(has_moved.mean() >= 0.6 and (is_far or sweep >= _MOST_SWEEPS // 2))
+    is_far = (travelled >= 2 * (1 - _CORRELATION) * now.positions.var(axis=0)).all()
+    return bool(has_moved.mean() >= _SHARE_MOVED and (is_far or sweep >= _MOST_SWEEPS // 2))

@@ -42,7 +42,7 @@ def warm_up(
         for _ in range(int(span)):
             chains, moved = mixture.move(bank, chains, [fit], bank.length)
             visited.append(chains.positions)
-            heights.append(chains.log_prior + chains.log_likelihood())
+            heights.append(chains.log_density())
             num_moves += moved.sum()
             bar.update()
         positions, levels = chains.positions, np.median(heights, axis=0)
@@ -67,9 +67,16 @@ def _search(bank: Bank, positions: Array) -> tuple[Array, Array]:
             current, proposed = bank.run(positions, bank.length), bank.run(shifted, bank.length)
             moved = decide(bank.rng, current, proposed)
             positions = np.where(moved[:, None], proposed.positions, positions)
+            heights = np.where(moved, proposed.log_density(), current.log_density())
+            if heights.max() > -np.inf:
+                positions[heights == -np.inf] = positions[heights.argmax()]
+                share = moved.mean()
+            else:
+                # With no likelihood to go by, the steps grow to the prior's scale to look for some.
+                share = np.mean(proposed.log_prior > current.log_prior - 1)
             # Noise alone accepts half or more of short steps, so the aim must be well below that.
             gain = 3.0 if sweep < 0.8 * _SEARCH_SWEEPS else 1.0
-            log_steps[axis] += gain * (moved.mean() - 0.3)
+            log_steps[axis] += gain * (share - 0.3)
     return positions, np.exp(log_steps) / 4
 
 

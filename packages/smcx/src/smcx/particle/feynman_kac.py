@@ -72,7 +72,7 @@ class FeynmanKac(NamedTuple):
         gains = _unless_missing(now, self.model.log_likelihood(now, particles))
         if log_ratios is not None:
             gains += log_ratios.astype(gains.dtype)
-        log_weights, increment = weights.log_normalize(scores + gains)
+        log_weights, increment = weights.log_normalize(reweighted(scores, gains))
         if log_ratios is None:
             increment = jnp.where(now.is_missing, derivative_only(increment), increment)
         return lineage, ParticleFilterRecord(particles, log_weights, ancestors, increment)
@@ -88,7 +88,7 @@ class FeynmanKac(NamedTuple):
         look_ahead = self.model.look_ahead(now, before.record)
         if look_ahead is not None:
             look_ahead = _unless_missing(now, look_ahead.astype(carried.dtype))
-            first_stage, total = weights.log_normalize(carried + look_ahead)
+            first_stage, total = weights.log_normalize(reweighted(carried, look_ahead))
             ess = weights.ess(first_stage)
         if isinstance(self.criterion, Callback):
             is_due = self.criterion(first_stage, ess, now.time)
@@ -119,6 +119,11 @@ def take(cloud: PyTree, indices: Array, mode: str = "clip") -> PyTree:
     return jax.tree.map(
         lambda rows: rows.at[indices].get(mode=mode, wrap_negative_indices=False), cloud
     )
+
+
+def reweighted(log_weights: Array, log_factors: Array) -> Array:
+    """Their sum. A particle with no weight may have left the model's domain, and give NaN."""
+    return jnp.where(log_weights == -jnp.inf, log_weights, log_weights + log_factors)
 
 
 def _unless_missing(now: Observation, log_values: Array) -> Array:

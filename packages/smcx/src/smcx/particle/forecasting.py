@@ -102,7 +102,8 @@ def _forecast(
     count: int,
     length: int,
 ) -> ParticleForecast:
-    root = keys.root(key)
+    # Given the filter's own seed, the root itself would repeat the filter's noise.
+    root = keys.branch(keys.root(key), 0)
     chosen, _ = resamplers.systematic(keys.wrap(keys.derive(root, 0)), jnp.exp(log_weights), count)
     # A filter that failed under jit has NaN weights, and must not yield a plausible forecast.
     first, *params = take(clouds, jnp.where(jnp.isnan(log_weights[0]), -1, chosen), mode="fill")

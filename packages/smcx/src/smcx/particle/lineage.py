@@ -7,6 +7,9 @@ import jax.numpy as jnp
 from sequince import ParticleState, backend, genealogy
 from smcx.data import Array
 
+_FEW_PARTICLES = 100
+"""With fewer, the core would keep the families until one was left, whose errors sum to zero."""
+
 
 class Lineage(NamedTuple):
     """Each particle's family and that family's error, and the variance booked so far."""
@@ -24,7 +27,7 @@ class Lineage(NamedTuple):
     def resampled(self, weights: Array, ancestors: Array) -> Self:
         """The lineage after these normalised weights have chosen these ancestors."""
         state, added = genealogy.settle(self._as_state(), weights)
-        state = genealogy.renew(state.take(ancestors))
+        state = genealogy.renew(state.take(ancestors), always=len(ancestors) < _FEW_PARTICLES)
         return type(self)(state.families, state.family_errors, self.variance + added)
 
     def total_variance(self, weights: Array) -> Array:

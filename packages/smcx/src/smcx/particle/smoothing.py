@@ -7,7 +7,9 @@ ancestor and proposing from the cloud (Bunch and Godsill, 2013; Dau and Chopin, 
 """
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +22,8 @@ from sequince.errors import ArgumentError, DensityError
 from smcx import keys
 from smcx.data import Array, ArrayLike, as_inputs, with_series
 from smcx.display import summarized
-from smcx.normals import word_pairs
-from smcx.particle.feynman_kac import take
+from smcx.normals import picks_and_chances
+from smcx.particle.feynman_kac import reweighted, take
 from smcx.particle.filters import LiuWestPosterior
 from smcx.particle.loop import ParticleFilterPosterior, row_of
 from smcx.particle.models import score_each
@@ -29,6 +31,18 @@ from smcx.particle.plans import LogDensity, Shapes
 from smcx.staging import Callback, PyTree, compiled, is_plain_call, num_bytes, row_spec
 
 _EVEN_SHARE = 0.5
+_FEW_IMPOSSIBLE = 0.01
+
+
+class _History(NamedTuple):
+    particles: PyTree
+    log_weights: Array
+    ancestors: Array
+    ess: Array
+
+    @classmethod
+    def of(cls, run: ParticleFilterPosterior | LiuWestPosterior) -> Self:
+        return cls(run.filtered_particles, run.filtered_log_weights, run.ancestors, run.ess)
 
 
 @summarized
@@ -67,7 +81,7 @@ def ancestral_smoother(
 ) -> ParticleSmootherPosterior:
     """The ancestry of each last particle. It suits recent times, and needs no density."""
     require_run(posterior, with_history=True)
-    return _ancestry(*posterior[1:4])
+    return _ancestry(_History.of(posterior))
 
 
 def backward_smoother(
@@ -100,15 +114,16 @@ def backward_smoother(
     def run(inputs: Array) -> tuple[ParticleSmootherPosterior, Array]:
         shapes = Shapes(count, None, row_spec(inputs))
         density = shapes.density("log_transition_fn", log_transition_fn, state, state)
-        history = posterior[1:5]
-        return _backward(keys.as_key(key), density, *history, inputs, count=count, steps=steps)
+        history = _History.of(posterior)
+        return _backward(keys.as_key(key), density, history, inputs, count=count, steps=steps)
 
     smoothed, is_valid = with_series(run, as_inputs(inputs, length))
     if is_plain_call() and not np.asarray(is_valid).all():
         step = np.flatnonzero(~np.asarray(is_valid))[-1] + 1
         raise DensityError(
-            f"log_transition_fn was NaN for a move into step {step}. It must be a number, or -inf "
-            "for zero probability, for any two particles."
+            f"log_transition_fn was NaN for a move into step {step}, or -inf for moves that the "
+            "filter made. It takes (state, previous), and must be the log density of the filter's "
+            "transition for any two particles."
         )
     return smoothed
 
@@ -121,71 +136,80 @@ def trace_back(ancestors: Array) -> Array:
 
 
 @jax.jit
-def _ancestry(particles: PyTree, log_weights: Array, ancestors: Array) -> ParticleSmootherPosterior:
-    paths = jax.vmap(take)(particles, trace_back(ancestors))
-    return ParticleSmootherPosterior(paths, log_weights[-1])
+def _ancestry(history: _History) -> ParticleSmootherPosterior:
+    paths = jax.vmap(take)(history.particles, trace_back(history.ancestors))
+    return ParticleSmootherPosterior(paths, history.log_weights[-1])
 
 
 @compiled("count", "steps")
 def _backward(
     key: Array,
     density: Callback,
-    particles: PyTree,
-    log_weights: Array,
-    ancestors: Array,
-    ess: Array,
+    history: _History,
     inputs: Array,
     *,
     count: int,
     steps: int,
 ) -> tuple[ParticleSmootherPosterior, Array]:
-    (length, num_particles), dtype = ancestors.shape, log_weights.dtype
+    """The paths, and for each time whether they all reached it."""
+    (length, num_particles), dtype = history.ancestors.shape, history.log_weights.dtype
     words = jax.random.bits(key, (length, steps + 1, 2), jnp.uint32)
 
-    def by_weight(words: Array, log_weights: Array, size: int) -> Array:
-        return resamplers.systematic(keys.wrap(words), jnp.exp(log_weights), size)[0]
-
-    def retreat(later: Array, states: PyTree, before: Any, now: Any) -> Array:
-        """The index of each path's previous state, or -1 where the density is NaN."""
-        (cloud, log_weights, ess), (parents, words, input_t) = before, now
+    def retreat(is_even: bool, time: Array, later: Array, states: PyTree) -> Array:
+        """The index of each path's previous state."""
+        cloud, log_weights = row_of((history.particles, history.log_weights), time - 1)
+        parents, noise, input_t = row_of((history.ancestors, words, inputs), time)
         # A uniform pick from a resampled cloud is a draw by weight, and needs no search. Nearly
         # even weights are not worth even that, and go into the test instead.
-        pool, tilts = lax.cond(
-            ess > _EVEN_SHARE * num_particles,
-            lambda: (jnp.arange(num_particles, dtype=jnp.int32), log_weights),
-            lambda: (by_weight(words[0], log_weights, num_particles), jnp.zeros_like(log_weights)),
-        )
+        pool = None if is_even else _by_weight(noise[0], log_weights, num_particles)
 
         def score(indices: Array) -> Array:
-            pairs, tilt = (states, take(cloud, indices)), take(tilts, indices)
-            scores = tilt + score_each(density, None, pairs, input_t).astype(dtype)
-            # A particle may have lost its weight by leaving the density's domain.
-            return jnp.where(tilt == -jnp.inf, tilt, scores)
+            scores = score_each(density, None, (states, take(cloud, indices)), input_t)
+            scores = scores.astype(dtype)
+            return reweighted(take(log_weights, indices), scores) if is_even else scores
 
-        def step(turn: Array, held: tuple[Array, Array]) -> tuple[Array, Array]:
-            picks, chances = word_pairs(words[turn], count)
-            proposed = take(pool, lax.mulhi(picks, jnp.full_like(picks, len(pool))))
-            gain = score(proposed)
-            # Single precision is ample for a chance, and its exponential is faster.
-            odds = jnp.exp((gain - held[1]).astype(jnp.float32))
-            is_taken = ((chances >> 8).astype(jnp.float32) < 2.0**24 * odds) | jnp.isnan(gain)
-            return jnp.where(is_taken, proposed, held[0]), jnp.where(is_taken, gain, held[1])
+        def propose(words: Array) -> tuple[Array, Array]:
+            picks, chances = picks_and_chances(words, count, num_particles)
+            return (picks if is_even else take(pool, picks)), chances
 
-        start = take(parents, later)
-        earlier, scores = lax.fori_loop(1, steps + 1, step, (start, score(start)))
-        return jnp.where(jnp.isnan(scores), -1, earlier)
+        return _metropolis(score, propose, take(parents, later), noise[1:])
 
     def visit(indices: Array, time: Array) -> tuple[Array, tuple[PyTree, Array]]:
-        states = take(row_of(particles, time), indices, mode="fill")
-        rows = (
-            row_of((particles, log_weights, ess), time - 1),
-            row_of((ancestors, words, inputs), time),
-        )
-        earlier = lax.cond(time > 0, retreat, lambda *_: indices, indices, states, *rows)
-        return earlier, (states, indices.min() >= 0)
+        states = take(row_of(history.particles, time), indices, mode="fill")
+        is_even = row_of(history.ess, time - 1) > _EVEN_SHARE * num_particles
+        branches = lambda *_: indices, partial(retreat, False), partial(retreat, True)
+        branch = jnp.where(time > 0, 1 + is_even.astype(jnp.int32), 0)
+        return lax.switch(branch, branches, time, indices, states), (states, indices.min() >= 0)
 
-    last = by_weight(words[0, 0], log_weights[-1], count)
+    last = _by_weight(words[0, 0], history.log_weights[-1], count)
     # A filter that failed under jit has NaN weights, and must not yield plausible paths.
-    last = jnp.where(jnp.isnan(log_weights[-1, 0]), -1, last)
+    last = jnp.where(jnp.isnan(history.log_weights[-1, 0]), -1, last)
     paths, is_valid = lax.scan(visit, last, jnp.arange(length, dtype=jnp.int32), reverse=True)[1]
     return ParticleSmootherPosterior(paths, jnp.full(count, -math.log(count), dtype)), is_valid
+
+
+def _by_weight(words: Array, log_weights: Array, size: int) -> Array:
+    return resamplers.systematic(keys.wrap(words), jnp.exp(log_weights), size)[0]
+
+
+def _metropolis(
+    score: Callable[[Array], Array],
+    propose: Callable[[Array], tuple[Array, Array]],
+    start: Array,
+    words: Array,
+) -> Array:
+    """Each index after a step for each row of `words`, or -1 where the scores cannot be right."""
+
+    def step(turn: Array, held: tuple[Array, Array]) -> tuple[Array, Array]:
+        proposed, chances = propose(words[turn])
+        gain = score(proposed)
+        # Single precision is ample for a chance, and its exponential is faster.
+        odds = jnp.exp((gain - held[1]).astype(jnp.float32))
+        is_taken = (chances <= odds) | jnp.isnan(gain)
+        return jnp.where(is_taken, proposed, held[0]), jnp.where(is_taken, gain, held[1])
+
+    first = score(start)
+    indices, scores = lax.fori_loop(0, len(words), step, (start, first))
+    # The filter made these moves. Rounding at the edge of a support may rule out only a few.
+    is_other_model = (first == -jnp.inf).mean(dtype=jnp.float32) > _FEW_IMPOSSIBLE
+    return jnp.where(jnp.isnan(scores) | is_other_model, -1, indices)

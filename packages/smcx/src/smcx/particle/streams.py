@@ -16,9 +16,11 @@ from sequince.errors import ArgumentError
 from smcx import keys
 from smcx.data import Array, with_series
 from smcx.particle import custom, loop, plans
+from smcx.particle.feynman_kac import Criterion
 from smcx.particle.filters import LiuWestPosterior
 from smcx.particle.loop import Carry, ParticleFilterPosterior, Plan, SummaryFn
 from smcx.particle.plans import LogDensity, Sampler
+from smcx.resampling import ResamplingFn, systematic
 from smcx.staging import row_spec
 from smcx.streaming import Stream
 
@@ -106,9 +108,16 @@ def _built_in(
     *,
     store_history: bool = True,
     summary_fn: SummaryFn | None = None,
-    **resampling: Any,
+    resampling_fn: ResamplingFn | str = systematic,
+    resampling_threshold: float | Criterion = 0.5,
+    **unknown: Any,
 ) -> Stream:
-    plan = plans.built_in(model, callbacks, num_particles, **resampling)
+    if unknown:
+        raise ArgumentError(
+            f"{model.__name__}_stream has no option {', '.join(unknown)}. It takes those of its "
+            "filter, except that emissions and inputs go to update or extend."
+        )
+    plan = plans.built_in(model, callbacks, num_particles, resampling_fn, resampling_threshold)
     feeder = _Feeder(key, plan, store_history, summary_fn)
 
     def advance(*chunk: Any) -> tuple[Carry, Any]:
