@@ -346,13 +346,17 @@ def test_pmmh_leaves_a_start_with_zero_likelihood():
 
 @pytest.mark.slow
 def test_the_evidence_keeps_within_its_error_bar_with_many_parameters():
-    size, seeds = 25, range(8)
-    arguments = (
-        noisy(lambda params: norm.logpdf(1.0, params, 0.15).sum(), 1.0),
-        lambda params: norm.logpdf(params).sum(),
-        lambda key, count: jr.normal(key, (count, size)),
-    )
-    results = [smcx.smc2(seed, *arguments, [0], num_particles=8) for seed in seeds]
-    truth = size * stats.norm.logpdf(1, scale=math.hypot(1, 0.15))
+    emissions, seeds = np.random.default_rng(0).normal(1, 0.3, size=(4, 25)), range(8)
+
+    def model_fn(params):
+        return (
+            lambda key, count: jr.normal(key, (count,)),
+            lambda key, state: jr.normal(key),
+            lambda emission, state: norm.logpdf(emission, params, 0.3).sum() + state - 0.5,
+        )
+
+    arguments = model_fn, lambda p: norm.logpdf(p).sum(), lambda key, n: jr.normal(key, (n, 25))
+    results = [smcx.smc2(seed, *arguments, emissions, num_particles=8) for seed in seeds]
+    truth = stats.multivariate_normal.logpdf(emissions.T, cov=1 + 0.09 * np.eye(4)).sum()
     scores = [(r.marginal_loglik - truth) ** 2 / r.marginal_loglik_variance for r in results]
     assert sum(scores) < stats.chi2.isf(1e-3, len(seeds))

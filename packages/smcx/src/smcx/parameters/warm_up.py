@@ -67,7 +67,7 @@ def _search(bank: Bank, positions: Array) -> tuple[Array, Array]:
             current, proposed = bank.run(positions, bank.length), bank.run(shifted, bank.length)
             moved = decide(bank.rng, current, proposed)
             positions = np.where(moved[:, None], proposed.positions, positions)
-            heights = np.where(moved, proposed.log_density(), current.log_density())
+            heights: Array = np.where(moved, proposed.log_density(), current.log_density())
             if heights.max() > -np.inf:
                 positions[heights == -np.inf] = positions[heights.argmax()]
                 share = moved.mean()
