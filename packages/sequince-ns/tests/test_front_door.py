@@ -11,6 +11,7 @@ from hypothesis import strategies as strategy
 
 from sequince import (
     ArgumentError,
+    BatchedLogDensity,
     CheckpointError,
     DensityError,
     MemoryLimitError,
@@ -32,6 +33,7 @@ def test_every_way_to_call_it_gives_the_same_run(model):
         others = [
             sample(model.log_likelihood, BOX, **options),
             sample(model.log_likelihood, cube, **options),
+            sample(BatchedLogDensity.from_vectorized(model.log_likelihood), BOX, **options),
             sample(model.log_likelihood, dict(zip("ab", BOX, strict=True)), pool=pool, **options),
         ]
     for result in others:

@@ -10,6 +10,7 @@ import numpy as np
 from sequince import random
 from sequince.arguments import require_between, require_count, require_memory
 from sequince.backend import Array
+from sequince.batched import BatchedLogDensity
 from sequince.errors import ReliabilityWarning
 from sequince.pools import BatchEvaluator, Pool
 from sequince.priors import Prior, log_standard_normal
@@ -74,6 +75,7 @@ def sample(
     """
     prior = prior if isinstance(prior, Prior) else Prior(prior)
     size = _population_size(num_particles, prior.ndim, is_refined=precision is not None)
+    vectorized = vectorized or isinstance(log_likelihood, BatchedLogDensity)
     evaluate = BatchEvaluator(log_likelihood, vectorized=vectorized, pool=pool, blobs=blobs)
     job = _Job(
         prior,

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from sequince.checkpoints import CheckpointWriter
 from sequince.config import Callback
 from sequince.densities import LogDensity
+from sequince.moves import EnsembleMove
 from sequince.resamplers import Resampler
 from sequince.runner import SequentialMonteCarlo
 from sequince.steps.base import Step
@@ -29,7 +30,7 @@ def make_nested_sampling_smc(
     store_shell_particles: bool = True,
     resampling: str | Resampler = "systematic",
     always_resample: bool = True,
-    mutation: str | Step | None = "adaptive",
+    mutation: str | EnsembleMove | Step | None = "adaptive",
     mutation_kwargs: Mapping[str, Any] | None = None,
     particle_transform: Transform | str | None = "auto",
     logging_frequency: int = 0,

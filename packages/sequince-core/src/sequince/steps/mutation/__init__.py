@@ -9,6 +9,7 @@ from sequince.steps.mutation.adapters import (
 from sequince.steps.mutation.adaptive import AdaptiveMutation
 from sequince.steps.mutation.base import Mutation, Reference
 from sequince.steps.mutation.chains import Chains, Space
+from sequince.steps.mutation.ensemble import EnsembleMutation
 from sequince.steps.mutation.factory import make_mutation
 from sequince.steps.mutation.metropolis import MetropolisHastings, RandomWalk
 from sequince.steps.mutation.sweeps import SweepingMutation
@@ -18,6 +19,7 @@ __all__ = [
     "BlackJAXMutation",
     "Chains",
     "EmceeMutation",
+    "EnsembleMutation",
     "ErynMutation",
     "MetropolisHastings",
     "MiniPCNMutation",
