@@ -68,6 +68,15 @@ def functions(x):
     return logs + angles + rest + whole - (-a) + np.isnan(a) + np.isinf(b) + np.maximum(a, 0)
 
 
+def lists(x):
+    """Python's lists are not arrays, and some tests here are between literals."""
+    terms = [-v * v for v in x]
+    total = special.logsumexp(terms[1:] + [0.0]) + math.prod(2 * terms) + sum([1, x[0]] - x[1])  # noqa: RUF005
+    first, second, _ = np.array([x[2], x[0], 1]) - CENTRES[0]
+    total += normal(*x[:2], scale=2) + np.where(len(x) > 2, x, 0).sum() + min(1, 2, first)
+    return total + np.clip(second, 0, None) + x[0] * 1e30 / (2 * 10**30) + x[1] * 1e19 / 10**19
+
+
 class Model:
     def __init__(self, data):
         self.data = data
@@ -94,6 +103,7 @@ EXAMPLES = {
     "regression": regression,
     "arrays": arrays,
     "functions": functions,
+    "lists": lists,
     "object": Model({"y": READINGS}),
     "partial": partial(lambda x, power: FIRST(x) + SECOND(x) ** power, power=2),
 }

@@ -1,6 +1,7 @@
 import inspect
 import math
 import pickle
+import runpy
 import textwrap
 
 import numpy as np
@@ -132,6 +133,40 @@ def test_an_index_out_of_range_is_an_error_that_shows_the_point():
         density(np.array([[1.0], [7.0]]))
 
 
+def interpreted(function, point):
+    kernel, data = as_kernel(function, len(point))
+    values = np.empty(1)
+    kernel(0, values, np.array([point]), [True], 0, *data)
+    return values[0]
+
+
+def test_an_integer_beyond_64_bits_is_an_error_and_not_a_wrapped_value():
+    def log_factorial(x):
+        product = 1
+        for factor in range(1, int(x[0]) + 1):
+            product *= factor
+        return np.log(np.abs(product))
+
+    density = batched(log_factorial)
+    assert density.scalar([20]) == pytest.approx(math.lgamma(21), rel=1e-14)
+    for count in 21, np.nan, -np.inf:
+        with pytest.raises(DensityError, match="returned nan"):
+            density(np.array([[count]], float))
+
+
+def test_max_and_min_treat_nan_as_python_does():
+    assert interpreted(lambda x: max(-5, x[0]) + min(2, x[0]), [np.nan]) == -3
+    assert np.isnan(interpreted(lambda x: max(x[0], -5), [np.nan]))
+    assert np.isnan(interpreted(lambda x: np.maximum(-5, x[0]), [np.nan]))
+
+
+def test_a_file_that_is_edited_and_run_again_gives_the_new_density(tmp_path):
+    path = tmp_path / "model.py"
+    for factor in 2, 30:
+        path.write_text(f"def density(x):\n    return {factor} * x[0]\n")
+        assert interpreted(runpy.run_path(str(path))["density"], [1.0]) == factor
+
+
 def test_tempering_finds_the_evidence_with_translated_densities():
     prior = batched(lambda x: gaussian(x) - 1.5 * math.log(2 * math.pi))
     likelihood = batched(lambda x: -2 * np.sum((x - 1) ** 2))
@@ -208,6 +243,23 @@ def keeps_an_array_from_a_branch(x):
 
 def recurses(x):
     return recurses(x)  # here
+
+
+def compares_tuples(x):
+    return 1 if (int(x[0]), int(x[1])) != (0, 0) else 0  # here
+
+
+def repeats_a_varying_number_of_times(x):
+    return max([v for v in x] * int(x[0]))  # noqa: C416  # here
+
+
+def starts_from_none(x):
+    first = None
+    for index in range(3):
+        if x[index] > 0:
+            first = index  # here
+            break
+    return -np.inf if first is None else x[first]
 
 
 def takes_a_base(x):

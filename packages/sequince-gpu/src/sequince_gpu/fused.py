@@ -148,7 +148,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
 }
 
 MEASURED_FASTER: tuple[str, ...] = ()
-"""The kernels that `tools/gpu_check.py` has timed at twice the plain code's speed, or more."""
+"""The kernels that `tools/gpu/check.py` has timed at twice the plain code's speed, or more."""
 
 SWITCHED_ON = {name: KERNELS[name] for name in MEASURED_FASTER}
 """What the core picks up, through an entry point."""

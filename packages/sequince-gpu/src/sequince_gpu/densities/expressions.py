@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
@@ -19,6 +20,7 @@ from sequince_gpu.densities import operations
 from sequince_gpu.densities.operations import FUNCTIONS
 from sequince_gpu.densities.program import (
     BOOL,
+    FLOAT,
     Lazy,
     Number,
     Program,
@@ -96,7 +98,7 @@ class Expressions:
             value = self._value(node)
         if isinstance(value, Lazy):
             # Elements are written later, from another line.
-            return Lazy(value.shape, self._blamed(value.at, node))
+            return replace(value, at=self._blamed(value.at, node))
         if backend.is_array(value) and not isinstance(value, np.ndarray | np.generic):
             return np.asarray(value) if is_on_host(value) else backend.to_numpy(value)
         return value
@@ -152,8 +154,19 @@ class Expressions:
                 return self._comprehension(element, source)
             case ast.Call(function, arguments, keywords):
                 named = {keyword.arg: self.value(keyword.value) for keyword in keywords}
-                return self._call(self.value(function), list(map(self.value, arguments)), named)
+                given = [value for argument in arguments for value in self._spread(argument)]
+                return self._call(self.value(function), given, named)
         raise TypeError(f"{ast.unparse(node)} is not supported")
+
+    def _spread(self, argument: Any) -> Any:
+        if isinstance(argument, ast.Starred):
+            return self._unrolled(self.value(argument.value))
+        return [self.value(argument)]
+
+    def _unrolled(self, value: Any) -> Any:
+        if not isinstance(value, Lazy):
+            return value
+        return list(map(operations.rows_of(self.program, value).at, range(value.shape[0])))
 
     def _look_up(self, name: str) -> Any:
         function = self._function
@@ -191,7 +204,8 @@ class Expressions:
     def _subscript(self, owner: Any, key: Any) -> Any:
         if is_known(key) and not isinstance(owner, Lazy | Number):
             return owner[key]
-        return operations.subscript(self.program, owner, key)
+        part = operations.subscript(self.program, owner, key)
+        return replace(part, is_list=True) if _is_list(owner) and isinstance(key, slice) else part
 
     def operate(self, operation: Any, *operands: Any) -> Any:
         if isinstance(operation, ast.Is | ast.IsNot):
@@ -199,14 +213,15 @@ class Expressions:
         if type(operation) not in _OPERATORS:
             raise TypeError(f"the operator {type(operation).__name__} is not supported")
         plain, ufunc = _OPERATORS[type(operation)]
-        is_sequence = [isinstance(operand, tuple | list) for operand in operands]
-        # Python joins and repeats lists, where NumPy would add and multiply their elements.
-        is_pythons = any(is_sequence) and not any(
-            isinstance(x, Lazy | np.ndarray) for x in operands
-        )
-        if is_known(operands) or is_pythons:
+        if is_known(operands):
             with np.errstate(all="ignore"):
                 return plain(*operands)
+        # Python joins, repeats and compares lists whole, where NumPy would take their elements.
+        others = [operand for operand in operands if not _is_list(operand)]
+        if not others and ufunc is not np.add:
+            raise TypeError("lists and tuples can only be joined or repeated; use np.array")
+        if not others or (ufunc is np.multiply and len(others) == 1 and _is_count(others[0])):
+            return plain(*map(self._unrolled, operands))
         return FUNCTIONS[ufunc](self.program, *operands)
 
     def _select(self, node: Any, test: Any, chosen: Any, other: Any) -> Any:
@@ -232,7 +247,7 @@ class Expressions:
             inner.names = frozen | dict(self.unpack(source.target, rows.at(row)))
             return as_number(inner.value(element))
 
-        return Lazy(rows.shape, at)
+        return Lazy(rows.shape, at, is_list=True)
 
     def unpack(self, target: Any, value: Any) -> list[tuple[str, Any]]:
         """The names that assigning `value` to `target` binds, with their values."""
@@ -245,10 +260,7 @@ class Expressions:
         size = value.shape[0] if isinstance(value, Lazy) else len(value)
         if size != len(target.elts):
             raise ValueError(f"{size} values cannot be unpacked into {len(target.elts)} names")
-        parts = value
-        if isinstance(value, Lazy):
-            parts = map(operations.rows_of(self.program, value).at, range(size))
-        pairs = zip(target.elts, parts, strict=True)
+        pairs = zip(target.elts, self._unrolled(value), strict=True)
         return [bound for inner, part in pairs for bound in self.unpack(inner, part)]
 
     def _call(self, function: Any, arguments: list[Any], keywords: dict[Any, Any]) -> Any:
@@ -268,6 +280,14 @@ class Expressions:
 class _Method:
     def __init__(self, function: FunctionType, owner: Any) -> None:
         self.function, self.owner = function, owner
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, tuple | list) or (isinstance(value, Lazy) and value.is_list)
+
+
+def _is_count(value: Any) -> bool:
+    return not is_array(value) and as_number(value).kind != FLOAT
 
 
 def _is_loadable(value: Any) -> bool:

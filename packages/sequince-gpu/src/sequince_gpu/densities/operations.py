@@ -29,7 +29,7 @@ def _broadcast(program: Program, function: Callable[..., Number], *operands: Any
 
     def element(array: Lazy, indices: tuple[Any, ...]) -> Number:
         own = zip(indices[len(shape) - len(array.shape) :], array.shape, strict=True)
-        return as_number(array.at(*(0 if size == 1 else index for index, size in own)))
+        return program.named(array.at(*(0 if size == 1 else index for index, size in own)))
 
     return _array(shape, lambda *indices: function(*(element(a, indices) for a in arrays)))
 
@@ -54,11 +54,9 @@ def _formula(template: str, least: int = FLOAT, result: int | None = None) -> Ca
     return apply
 
 
-subtract, multiply = _formula("{0} - {1}", INT), _formula("{0} * {1}", INT)
-divide = _formula("{0} / {1}")
+subtract, divide = _formula("{0} - {1}", INT), _formula("{0} / {1}")
 _minimum = _formula("{0} if ({0} < {1}) | ({0} != {0}) else {1}", BOOL)
 _maximum = _formula("{0} if ({0} > {1}) | ({0} != {0}) else {1}", BOOL)
-_square = _formula("{0} * {0}", INT)
 _absolute = _formula("np.abs({0})", INT)
 _as_float = _formula("{0}")
 
@@ -71,6 +69,38 @@ def add(program: Program, left: Any, right: Any) -> Any:
         return _formula("{0} + {1}", INT)(program, first, second)
 
     return _broadcast(program, of_numbers, left, right)
+
+
+def _require_64_bits(program: Program, value: str) -> None:
+    program.give_up_if(f"not np.abs({value}) < {2.0**63}")
+
+
+def multiply(program: Program, left: Any, right: Any) -> Any:
+    def of_numbers(first: Number, second: Number) -> Number:
+        # Python's integers never overflow, and a running factorial passes 64 bits at 21.
+        if first.kind == second.kind == INT:
+            _require_64_bits(program, f"{first.cast(FLOAT)} * {second.cast(FLOAT)}")
+        return _formula("{0} * {1}", INT)(program, first, second)
+
+    return _broadcast(program, of_numbers, left, right)
+
+
+def _square(program: Program, values: Any) -> Any:
+    return _broadcast(program, lambda number: multiply(program, number, number), values)
+
+
+def _as_integer(program: Program, values: Any) -> Any:
+    def of_number(number: Number) -> Number:
+        if number.kind == FLOAT:
+            _require_64_bits(program, number.code)
+        return program.let(number.cast(INT), INT)
+
+    return _broadcast(program, of_number, values)
+
+
+def _clip(program: Program, values: Any, low: Any, high: Any) -> Any:
+    values = values if low is None else _maximum(program, values, low)
+    return values if high is None else _minimum(program, values, high)
 
 
 def power(program: Program, base: Any, exponent: Any) -> Any:
@@ -173,10 +203,7 @@ def _checked_index(program: Program, index: Any, size: int) -> Any:
         return range(size)[index]
     if index.kind != INT:
         raise TypeError("an index must be an integer; in place of a mask, use np.where")
-    # A kernel cannot raise, and whoever called it reports a NaN with its point.
-    with program.block(f"if ({index.code} < {-size}) | ({index.code} >= {size})"):
-        program.write("values[item] = np.nan")
-        program.write("return")
+    program.give_up_if(f"({index.code} < {-size}) | ({index.code} >= {size})")
     return program.let(f"{index.code} + {size} if {index.code} < 0 else {index.code}", INT)
 
 
@@ -282,7 +309,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((abs, np.abs, np.fabs, math.fabs), _absolute),
     **dict.fromkeys((pow, np.power, math.pow), power),
     **dict.fromkeys((float, np.float64), _as_float),
-    **dict.fromkeys((int, np.int64), _formula("np.int64({0})", INT, INT)),
+    **dict.fromkeys((int, np.int64), _as_integer),
     **dict.fromkeys((np.array, np.asarray), _as_array),
     **dict.fromkeys((np.dot, np.matmul), matmul),
     **dict.fromkeys((all, np.all), _all),
@@ -314,7 +341,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.logical_not: _formula("{0} == 0", INT, BOOL),
     np.minimum: _minimum,
     np.maximum: _maximum,
-    np.clip: lambda program, x, low, high: _minimum(program, _maximum(program, x, low), high),
+    np.clip: _clip,
     np.where: _where,
     np.sum: _sum,
     np.mean: _mean,
@@ -323,8 +350,9 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.diff: _difference,
     np.linalg.norm: _norm,
     sum: lambda program, values: _sum(program, values, 0),
-    max: _extreme(_maximum, _largest),
-    min: _extreme(_minimum, _smallest),
+    # Unlike NumPy's, these keep the first argument if either is NaN.
+    max: _extreme(_formula("{1} if {1} > {0} else {0}", BOOL), _largest),
+    min: _extreme(_formula("{1} if {1} < {0} else {0}", BOOL), _smallest),
     len: lambda program, values: rows_of(program, values).shape[0],
     zip: _zip,
     enumerate: _enumerate,

@@ -38,6 +38,8 @@ class Lazy:
 
     shape: tuple[int, ...]
     at: Callable[..., Any]
+    is_list: bool = False
+    """Whether Python has a list here, which + joins and * repeats."""
 
 
 @dataclass
@@ -66,6 +68,8 @@ def as_number(value: Any) -> Number:
         return value
     if is_array(value):
         raise TypeError("this needs one number, and got an array")
+    if isinstance(value, int | np.integer) and abs(int(value)) >= 2**63:
+        value = float(value)
     if (kind := _KINDS.get(np.asarray(value).dtype.kind)) is None:
         raise TypeError(f"this needs a real number, and got {value!r:.60}")
     plain = (bool, int, float)[kind](value)
@@ -105,6 +109,17 @@ class Program:
         name = self.new_name()
         self.write(f"{name} = {code}")
         return Number(name, kind)
+
+    def named(self, value: Any) -> Number:
+        """A number under a name. CuPy fails on a conditional expression that tests literals."""
+        number = as_number(value)
+        return number if number.code.isidentifier() else self.let(number.code, number.kind)
+
+    def give_up_if(self, condition: str) -> None:
+        """A kernel cannot raise, and whoever called it reports a NaN with its point."""
+        with self.block(f"if {condition}"):
+            self.write("values[item] = np.nan")
+            self.write("return")
 
     def variable(self, place: Hashable) -> Variable:
         kind = self._kinds.get(place, BOOL)
@@ -157,7 +172,7 @@ class Program:
 
         def at(first: Any, *rest: Any) -> Number:
             numbers = [as_number(part.at(*rest)) for part in parts]
-            kind, index = max(number.kind for number in numbers), as_number(first).code
+            kind, index = max(number.kind for number in numbers), self.named(first).code
             chosen = self.let(numbers[0].cast(kind), kind)
             for position, number in enumerate(numbers[1:], 1):
                 code = f"{number.cast(kind)} if {index} == {position} else {chosen.code}"

@@ -105,6 +105,8 @@ def _unwrap(function: Any, arguments: list[Any], keywords: dict[str, Any]) -> tu
 
 def _parse(function: FunctionType) -> ast.FunctionDef | ast.Lambda:
     code = function.__code__
+    # After an edit and a reload, the cache would still hold the old function.
+    linecache.checkcache(code.co_filename)
     source = "".join(linecache.getlines(code.co_filename, function.__globals__))
     # Several lambdas can share a line, so the one wanted is the smallest around the instructions.
     spans = [
@@ -202,7 +204,9 @@ class _Call:
             if isinstance(old, Variable) and not is_array(part):
                 self._program.store(old, part)
             elif name in self._fixed or (isinstance(old, Variable) and not is_new):
-                raise TypeError(f"a branch or loop can replace {name} only if it stays a number")
+                raise TypeError(
+                    f"a branch or loop can replace {name} only if it is always a number"
+                )
             else:
                 if isinstance(old, Variable):
                     old.lost_array = True
@@ -226,7 +230,8 @@ class _Call:
         made = {}
         for name in sorted({part.id for part in stores if isinstance(part.ctx, ast.Store)}):
             old = names.get(name)
-            if is_array(old):
+            # A variable cannot hold None, so a later `is None` would always be false.
+            if is_array(old) or (old is None and name in names):
                 self._fixed.add(name)
             elif not isinstance(old, Variable):
                 made[name] = names[name] = program.variable(self._expressions.place(node, name))
