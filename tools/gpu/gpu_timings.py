@@ -91,11 +91,12 @@ def stretch(cupy, small):
     outcome = "meets" if sweep < 50 else "MISSES"
     yield f"microseconds a sweep, 1,024 walkers: {sweep:.3g} ({outcome} 50)"
     peers = {
-        "plain CuPy": _cupy_sweeps(cupy, initial, count),
-        "jitted JAX": _jax_sweeps(initial, count, "cpu" if small else "gpu"),
+        "plain CuPy": partial(_cupy_sweeps, cupy, initial, count),
+        "jitted JAX": partial(_jax_sweeps, initial, count, "cpu" if small else "gpu"),
     }
-    for name, run in peers.items():
-        yield f"speed over {name}: {verdict(seconds(cupy, run, 1) / count / ours, 2)}"
+    # Each is built in its turn, so that a JAX without CUDA does not cost the other figure.
+    for name, build in peers.items():
+        yield f"speed over {name}: {verdict(seconds(cupy, build(), 1) / count / ours, 2)}"
 
 
 def _primitive_cases(cupy, size, dtype, spread):

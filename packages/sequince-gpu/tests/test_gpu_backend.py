@@ -9,6 +9,7 @@ import pytest
 
 from sequince import ArgumentError, MemoryLimitError, ParticleState, backend, resamplers, weights
 from sequince.kernels import backend_for, launch
+from sequince.random import _create_source
 from sequince_gpu import NoDeviceError, TranslationError, cuda, fused, runtime, to_cuda
 
 nvrtc = pytest.mark.nvrtc
@@ -69,6 +70,18 @@ def test_the_core_offers_each_primitive_and_falls_back_when_it_is_declined(monke
     assert set(offered) == set(fused.KERNELS)
     monkeypatch.setitem(fused.SWITCHED_ON, "ess", lambda log_weights: "fused")
     assert weights.ess(np.zeros(2)) == "fused"
+
+
+def test_plain_resampling_avoids_the_histogram_that_takes_gigabytes_in_cupy(monkeypatch):
+    shares, bincount = np.random.default_rng(0).random(99).round(1), np.bincount
+    schemes = resamplers.RESAMPLERS.values()
+    expected = [scheme(np.random.default_rng(1), shares, 70)[0] for scheme in schemes]
+    monkeypatch.setattr(backend, "library", lambda array: "cupy")
+    monkeypatch.setattr(backend, "device", lambda array: None)
+    monkeypatch.setattr("sequince.random.source", lambda like: _create_source("numpy", None))
+    monkeypatch.setattr(np, "bincount", lambda x, weights, **rest: bincount(x, weights, **rest))
+    found = [scheme(np.random.default_rng(1), shares, 70)[0] for scheme in schemes]
+    np.testing.assert_array_equal(found, expected)
 
 
 @nvrtc

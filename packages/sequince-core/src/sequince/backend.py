@@ -215,8 +215,13 @@ def offspring_indices(first_slots: Array, fertile: Array, size: int) -> Array:
             indices = offspring_indices(to_numpy(first_slots), to_numpy(fertile), size)
             return from_numpy(indices, first_slots)
     (parents,) = xp.nonzero(fertile)
-    started = xp.cumulative_sum(xp.bincount(first_slots[parents], minlength=size)[:size])
-    return parents[started - 1]
+    slots = first_slots[parents]
+    if library(slots) == "cupy":
+        # Without weights CuPy keeps a whole histogram for each block of threads: gigabytes, here.
+        counts = sum_by_label(slots, xp.ones_like(slots, dtype=xp.float64), size).astype(xp.int64)
+    else:
+        counts = xp.bincount(slots, minlength=size)
+    return parents[xp.cumulative_sum(counts[:size]) - 1]
 
 
 def evaluate_where(
