@@ -121,6 +121,17 @@ def test_a_diffuse_seasonal_model_agrees_with_statsmodels():
     assert np.isfinite(result.filtered_covariances[26:]).all()
 
 
+@pytest.mark.slow
+@seeds
+@given(seed=st.integers(0, 10**6), rank=st.sampled_from([None, 1, 2]))
+def test_a_filter_that_merges_its_diffuse_states_agrees_with_one_that_does_not(seed, rank):
+    model = random_model(seed, gaps=0.5, rank=rank)
+    model["transition_covariance"] = random_model(seed, rank=rank and 2)["transition_covariance"]
+    expected = smcx.kalman_smoother(**model, diffuse=True)._asdict()
+    result = smcx.kalman_filter(**model, diffuse=True)
+    assert_agree(result, {name: expected[name] for name in result._fields})
+
+
 def test_the_smoother_is_stable_on_a_moving_average():
     # Its filtered variance decays to zero, and the usual backward gain multiplies errors by 2.
     series, shock = np.random.default_rng(1).normal(size=100), np.array([1, 0.5])
@@ -242,8 +253,16 @@ def test_each_coordinate_may_have_its_own_units(seed):
     )
 
 
-@pytest.mark.parametrize("diffuse", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_gradients_match_finite_differences(x64, diffuse):
+@pytest.mark.parametrize(
+    ("smooth", "diffuse"),
+    [
+        (False, False),
+        pytest.param(False, True, marks=pytest.mark.slow),
+        pytest.param(True, False, marks=pytest.mark.slow),
+        pytest.param(True, True, marks=pytest.mark.slow),
+    ],
+)
+def test_gradients_match_finite_differences(x64, smooth, diffuse):
     model = random_model(4, length=12)
     # Entries that are exactly zero, and a singular covariance, must keep their derivatives.
     model["transition_matrix"] = np.tril(model["transition_matrix"])
@@ -252,10 +271,13 @@ def test_gradients_match_finite_differences(x64, diffuse):
 
     def objective(terms):
         squared = {name: root @ root.T for name, root in terms.items() if "covariance" in name}
-        result = smcx.kalman_smoother(**terms | squared, diffuse=diffuse)
-        return (
-            result.marginal_loglik + result.smoothed_means.sum() + result.smoothed_covariances.sum()
-        )
+        method = smcx.kalman_smoother if smooth else smcx.kalman_filter
+        result = method(**terms | squared, diffuse=diffuse)
+        if smooth:
+            moments = result.smoothed_means, result.smoothed_covariances
+        else:
+            moments = result.filtered_means[-1], result.filtered_covariances[-1]
+        return result.marginal_loglik + moments[0].sum() + moments[1].sum()
 
     gradient = jax.jit(jax.grad(objective))(model)
     for name, term in model.items():

@@ -10,7 +10,7 @@ import scipy.linalg
 from numpy.testing import assert_allclose, assert_array_equal
 
 import smcx
-from sequince import ArgumentError
+from sequince import ArgumentError, MemoryLimitError, ReliabilityWarning
 from smcx.gaussian import arguments, time_parallel
 
 from .kalman_models import assert_agree, by_joint_density, plain_model, random_model
@@ -29,6 +29,24 @@ def test_the_local_level_forecast():
     with pytest.raises(ArgumentError, match="level"):
         forecast.observation_interval(95)
     assert len(repr(forecast).splitlines()) == 5
+
+
+def test_a_forecast_of_many_sensors_is_checked():
+    past = smcx.kalman_filter(*LEVEL, [1, 2, 3])
+    with pytest.raises(MemoryLimitError, match="1,000 emissions"):
+        smcx.kalman_forecast(past, 1, 1, np.ones(1000), np.eye(1000), 10**6)
+    # These could pass for one sensor that varies over the two steps.
+    with pytest.raises(ArgumentError, match="observation_covariance must have shape"):
+        smcx.kalman_forecast(
+            past._replace(standardized_innovations=np.ones((3, 2))), 1, 1, [1, 1], [1, 2], 2
+        )
+
+
+def test_a_stream_counts_an_impossible_step_from_its_start():
+    stream = smcx.kalman_stream(0, 1, 1, 0, 1, 0)
+    stream.extend([1, 1, 1])
+    with pytest.warns(ReliabilityWarning, match="step 4"):
+        stream.extend([1, 2])
 
 
 @pytest.mark.slow

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sequince.arguments import require_memory
 from sequince.errors import ArgumentError
 from smcx.data import Array, ArrayLike, as_array, as_inputs, as_series
 from smcx.gaussian.factors import Factor, factorize
@@ -138,19 +137,13 @@ def _long_axes(shape: tuple[int, ...]) -> list[int]:
     return [length for length in shape if length != 1]
 
 
-def evaluate(run: Callable[[], Fields], terms: Terms, *, matrices: int, paths: int = 0) -> Fields:
-    """Call `run` in the precision of `terms`. For each time it keeps `matrices` and `paths`."""
-    emissions, size = terms["emissions"], len(terms["initial_mean"])
+def evaluate(run: Callable[[], Fields], terms: Terms, start: int) -> Fields:
+    """Call `run` in the precision of `terms`, whose first row is step `start`."""
     if not is_plain_call():
         return run()
-    require_memory(
-        emissions.dtype.itemsize * len(emissions) * size * (matrices * (size + 1) + 2 * paths),
-        f"Filtering {len(emissions):,} steps of {size:,} states",
-        "Draw fewer paths at once." if paths > size else "Feed a stream the series in pieces.",
-    )
-    fields = in_precision(run, emissions.dtype)
+    fields = in_precision(run, terms["emissions"].dtype)
     if not np.isfinite(np.asarray(fields["marginal_loglik"])):
-        _explain(terms, fields["log_evidence_increments"])
+        _explain(terms, fields["log_evidence_increments"], start)
     return fields
 
 
@@ -164,13 +157,15 @@ def in_precision(run: Callable[[], Result], dtype: Any) -> Result:
     return jax.tree.map(lambda array: np.asarray(array)[()], result)
 
 
-def _explain(terms: Terms, increments: Array) -> None:
+def _explain(terms: Terms, increments: Array, start: int) -> None:
     if (step := first_invalid_step(increments)) is None:
-        return warn_of_collapse(increments, "the model, being free of noise there, rules it out")
+        cause = "the model, being free of noise there, rules it out"
+        return warn_of_collapse(increments, cause, start)
     require_valid(terms)
     raise ArgumentError(
-        f"The filter broke down at step {step}. A callback returned NaN or infinity, sigma points "
-        f"of negative weight gave a negative variance, or the state overflowed {increments.dtype}."
+        f"The filter broke down at step {start + step}. A callback returned NaN or infinity, sigma "
+        "points of negative weight gave a negative variance, or the state overflowed "
+        f"{increments.dtype}."
     )
 
 

@@ -20,11 +20,14 @@ from smcx.data import Array
 from smcx.gaussian.arguments import Fields, Terms
 from smcx.gaussian.factors import Factor, divide, eliminate, resolution, zeroed
 from smcx.gaussian.kernel import product
-from smcx.gaussian.update import Update
+from smcx.gaussian.update import Spread, Update, triangularize
 
 # Every weight starts at the first value, too small to matter: from zero, the rotations would have
 # no derivative. A coefficient is determined once its weight passes the second.
 _WEIGHTS = {"float64": (1e-140, 1e-100), "float32": (1e-30, 1e-21)}
+
+_MOST_MERGED = 32
+"""How many times a state's own deviation δ may add to it, for a merge to cost no accuracy."""
 
 
 class Regression(NamedTuple):
@@ -44,6 +47,13 @@ class Regression(NamedTuple):
 
     def is_determined(self) -> Array:
         return self.weights > _WEIGHTS[self.weights.dtype.name][1]
+
+    def variances(self) -> Array:
+        """Of the errors, or zero for one that is undetermined."""
+        return divide(jnp.ones_like(self.weights), self.weights, self.is_determined())
+
+    def without_effects(self) -> "Regression":
+        return self._replace(effects=jnp.zeros_like(self.effects))
 
     def sources(self) -> Array:
         """The loadings of δ on the independent errors, by forward substitution."""
@@ -178,9 +188,23 @@ def advance_until_faded(
     nothing = jnp.zeros((len(known.effects), len(observation)), known.effects.dtype)
     return lax.cond(
         has_faded & known.is_determined().all(),
-        lambda: (known._replace(effects=jnp.zeros_like(known.effects)), given, nothing),
+        lambda: (known.without_effects(), given, nothing),
         lambda: advance(known, update, transition, observation, given),
     )
+
+
+def merged(
+    known: Regression, mean: Array, update: Update, is_singular: Array
+) -> tuple[Array, Factor, Array]:
+    """The filtered mean and factor with a determined δ inside them, and whether that is safe.
+
+    From there the ordinary filter can go on alone. `is_singular` is that of the emission's noise.
+    """
+    added = Factor(product(known.sources(), known.effects), known.variances())
+    whole = Spread.of(update.filtered.plus(added))
+    factor = triangularize(whole.factor, jnp.where(is_singular, whole.errors(), 0))[0]
+    is_safe = jnp.all(added.deviations() <= _MOST_MERGED * update.magnitudes)
+    return mean + product(known.values, added.loadings), factor, is_safe
 
 
 def _absorb(known: Regression, entry: tuple[Array, ...]) -> tuple[Regression, tuple[Array, Array]]:
@@ -229,8 +253,7 @@ def average(
     mean += product(jnp.where(is_determined, known.values, 0), loadings)
     if covariance is None:
         return mean, None
-    variances = divide(jnp.ones_like(known.weights), known.weights, is_determined)
-    covariance += Factor(loadings, variances).covariance()
+    covariance += Factor(loadings, known.variances()).covariance()
 
     def with_infinities() -> Array:
         bounds = product(jnp.abs(sources), jnp.abs(effects))

@@ -15,7 +15,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, partial_eval
 
 from smcx.data import Array
+from smcx.gaussian import time_parallel
 from smcx.gaussian.arguments import Fields, Model
+from smcx.gaussian.factors import uncoupled
 from smcx.gaussian.kernel import IS_TESTED_JAX, as_one_kernel, can_fuse
 from smcx.gaussian.recursion import MATRICES, Carry, recur
 
@@ -29,16 +31,37 @@ def solve(carry: Carry, model: Model, count: Array, wanted: frozenset[str]) -> F
     def every_step(carry: Carry, model: Model, _: Array) -> Fields:
         return _recur(carry, model, None, wanted=wanted, reuse=False)
 
-    shapes, fields = jax.tree.flatten_with_path(jax.eval_shape(every_step, *given))
+    shapes, fields = jax.tree.flatten_with_path(jax.eval_shape(every_step, *uncoupled(given)))
     outputs = tuple((path[0].key, shape) for path, shape in shapes)
 
     @jax.custom_jvp
     def values(*arguments: Any) -> Fields:
-        leaves, structure = jax.tree.flatten(arguments)
+        leaves, structure = jax.tree.flatten(uncoupled(arguments))
         return jax.tree.unflatten(fields, _loop.bind(*leaves, structure=structure, outputs=outputs))
 
     values.defjvp(partial(_derivative, every_step), symbolic_zeros=True)
     return values(*given)
+
+
+def solve_in_parallel(carry: Carry, model: Model, wanted: frozenset[str]) -> Fields:
+    """The same by prefix scans, which lack the couplings that a singular model's slopes need."""
+
+    def by_scans(carry: Carry, model: Model) -> Fields:
+        return time_parallel.solve(uncoupled(carry), uncoupled(model), wanted)
+
+    def with_derivatives(carry: Carry, model: Model) -> Fields:
+        terms = model.fixed | model.varying
+        shocks = terms["transition_covariance"].variances
+        # Nothing leads into the first time.
+        shocks = shocks[1:] if shocks.ndim == 2 else shocks
+        is_regular = shocks.all() & terms["observation_covariance"].variances.all()
+        is_regular &= carry.factor.variances.all()
+        in_sequence = partial(_recur, count=None, wanted=wanted, reuse=False)
+        return lax.cond(is_regular, by_scans, in_sequence, carry, model)
+
+    values = jax.custom_jvp(by_scans)
+    values.defjvp(partial(_derivative, with_derivatives), symbolic_zeros=True)
+    return values(carry, model)
 
 
 def _derivative(function: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:

@@ -2,6 +2,10 @@
 
 A vector is x = Σ_s z_s loadings[s], with z_s ~ N(0, variances[s]). A covariance held this way
 cannot turn negative, and keeps twice the digits of a dense one.
+
+The loadings of a source with little or no variance cannot carry a change in its covariances.
+So for derivatives a factor also has `couplings`, a dense covariance of the sources that is added to
+theirs, and whose value is always zero.
 """
 
 from typing import Any, NamedTuple
@@ -9,6 +13,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.scipy.linalg import block_diag
 
 from smcx.data import Array
 from smcx.gaussian.kernel import product, row
@@ -18,18 +25,43 @@ class Factor(NamedTuple):
     loadings: Array
     """Shape (sources, variables)."""
     variances: Array
+    couplings: Array = None
+    """None unless derivatives may be taken."""
 
     def covariance(self) -> Array:
-        return symmetric(product(self.loadings.T * self.variances[None], self.loadings))
+        weighted = self.loadings.T * self.variances[None]
+        if self.couplings is not None:
+            weighted += product(self.loadings.T, self.couplings)
+        return symmetric(product(weighted, self.loadings))
 
     def deviations(self) -> Array:
         """The standard deviations, for tolerances. They have no derivative."""
-        loadings, variances = lax.stop_gradient(self)
+        loadings, variances = lax.stop_gradient((self.loadings, self.variances))
         return jnp.sqrt(product(jnp.abs(variances), loadings * loadings))
 
     def plus(self, other: "Factor") -> "Factor":
         """The sum with an independent vector."""
-        return Factor(*(jnp.concatenate(parts) for parts in zip(self, other, strict=True)))
+        loadings = jnp.concatenate([self.loadings, other.loadings])
+        total = Factor(loadings, jnp.concatenate([self.variances, other.variances]))
+        if self.couplings is None and other.couplings is None:
+            return total
+        blocks = [
+            jnp.diag(jnp.zeros_like(part.variances)) if part.couplings is None else part.couplings
+            for part in (self, other)
+        ]
+        return total._replace(couplings=block_diag(*blocks))
+
+
+def uncoupled(tree: Any) -> Any:
+    """`tree` without the couplings of its factors, which only derivatives need."""
+
+    def is_factor(part: Any) -> bool:
+        return isinstance(part, Factor)
+
+    def strip(part: Any) -> Any:
+        return part._replace(couplings=None) if is_factor(part) else part
+
+    return jax.tree.map(strip, tree, is_leaf=is_factor)
 
 
 def symmetric(matrix: Array) -> Array:
@@ -53,13 +85,19 @@ def resolution(like: Array) -> float:
     return float(jnp.finfo(like.dtype).eps) ** 0.85
 
 
-@jax.custom_jvp
 def zeroed(values: Array, where: Array) -> Array:
     """`values` with rounding residue set to zero. An exact zero may still have a derivative."""
-    return jnp.where(where, 0, values)
+    return jnp.where(where, _zero.bind(values), values)
 
 
-zeroed.defjvp(lambda primals, tangents: (zeroed(*primals), tangents[0]))
+# Zero, with the derivatives of its argument. JAX drops a `custom_jvp` rule when it splits a scan
+# for reverse mode, which would make second derivatives wrong.
+_zero = Primitive("zero_with_derivatives")
+_zero.def_impl(jnp.zeros_like)
+_zero.def_abstract_eval(lambda aval: aval)
+mlir.register_lowering(_zero, mlir.lower_fun(jnp.zeros_like, multiple_results=False))
+batching.primitive_batchers[_zero] = lambda values, axes: (_zero.bind(*values), axes[0])
+ad.primitive_jvps[_zero] = lambda values, tangents: (_zero.bind(*values), tangents[0])
 
 
 def divide(numerator: Array, denominator: Array, where: Array) -> Array:
@@ -113,7 +151,7 @@ def factorize(covariance: Array) -> tuple[Factor, Array]:
     deviations = jnp.sqrt(original)
     slack = max(1e-5, 4 * rounding) * deviations[:, None] * deviations[None]
     is_valid = jnp.all(jnp.abs(rest) + jnp.abs(covariance - covariance.T) <= slack)
-    return Factor(loadings, variances), is_valid
+    return Factor(loadings, variances, zeroed(rest, True)), is_valid
 
 
 def eliminate(factor: Factor, errors: Array, active: Array) -> tuple[Factor, Array]:
@@ -128,7 +166,10 @@ def eliminate(factor: Factor, errors: Array, active: Array) -> tuple[Factor, Arr
     def regress(carry: tuple[Array, Array], pivot: tuple[Array, ...]) -> tuple[Any, Any]:
         # Carrying the pivot's row apart from the matrix lets XLA update the matrix in place.
         (rest, own), (index, is_active, error) = carry, pivot
-        covariances = product(rest, factor.variances * own)
+        weighted = factor.variances * own
+        if factor.couplings is not None:
+            weighted += product(own, factor.couplings)
+        covariances = product(rest, weighted)
         variance = row(covariances, index)
         is_used = is_active & ~(jnp.abs(variance) <= error * error)
         slopes = divide(covariances, variance, is_used & (columns > index))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from sequince.errors import ArgumentError
 from smcx.data import Array, ArrayLike
-from smcx.gaussian import dispatch, recursion, tasks, time_parallel
+from smcx.gaussian import dispatch, recursion, tasks
 from smcx.gaussian.arguments import Fields, Terms
 from smcx.gaussian.factors import congruent, symmetric
 from smcx.gaussian.posterior import (
@@ -21,6 +21,7 @@ from smcx.gaussian.posterior import (
     GaussianForecast,
     GaussianSmootherPosterior,
 )
+from smcx.gaussian.zero_variances import guarded
 from smcx.streaming import Stream
 
 
@@ -141,7 +142,7 @@ def _solve(terms: Terms, task: tasks.Task, *, parallel: bool) -> Fields:
     if task.is_forecast:
         carry = carry._replace(is_first=jnp.asarray(False))
     if parallel:
-        fields = time_parallel.solve(carry, model, task.wanted)
+        fields = dispatch.solve_in_parallel(carry, model, task.wanted)
     else:
         fields = dispatch.solve(carry, model, task.count, task.wanted)
     # A bad model has a mean of NaN, which reaches no increment whose emission is missing.
@@ -164,4 +165,5 @@ def _solve(terms: Terms, task: tasks.Task, *, parallel: bool) -> Fields:
     if task.is_forecast:
         moments = fields["predicted_means"], fields["predicted_covariances"]
         fields |= jax.vmap(emission)(model.varying, *moments)
-    return task.finish(fields)
+    fields = task.finish(fields)
+    return guarded(fields, terms, reads_prior=False) if "smoothed_means" in fields else fields

@@ -16,10 +16,11 @@ from sequince.arguments import require_between
 from smcx.data import Array
 from smcx.gaussian import arguments, recursion, smoothing
 from smcx.gaussian.arguments import Fields, Terms
-from smcx.gaussian.factors import Factor, congruent, divide
+from smcx.gaussian.factors import Factor, congruent, divide, uncoupled
 from smcx.gaussian.kernel import loop, product
 from smcx.gaussian.tasks import Task
 from smcx.gaussian.update import Link, Spread, Update, condition, correct, triangularize
+from smcx.gaussian.zero_variances import guarded
 from smcx.staging import Callback, compiled, row_spec, spec, stage
 
 
@@ -91,10 +92,12 @@ class _SigmaPoints(NamedTuple):
 
     def condition(self, state: Spread, link: bool, then: Callable[[Spread], Step]) -> Step:
         """`then` of the state over the sources of its lower Cholesky factor."""
-        (loadings, variances), size = state.factor, len(state.magnitudes)
+        loadings, size = state.factor.loadings, len(state.magnitudes)
         if link:
             loadings = jnp.hstack([loadings, jnp.eye(len(loadings), size, dtype=loadings.dtype)])
-        aligned, slopes, rest = triangularize(Factor(loadings, variances), state.errors())
+        aligned, slopes, rest = triangularize(
+            state.factor._replace(loadings=loadings), state.errors()
+        )
         update, *others = then(state._replace(factor=aligned))
         if update.link is not None:
             gain, inner, noise = update.link
@@ -107,7 +110,7 @@ class _SigmaPoints(NamedTuple):
     def push(
         self, mean: Array, state: Spread, noise: Factor, input_t: Array, subtract: Difference
     ) -> tuple[Array, Spread, Array]:
-        loadings, variances = state.factor
+        loadings, variances, _ = state.factor
         is_random = variances[:, None] != 0
         lengths = jnp.where(
             is_random, self.reach * jnp.sqrt(jnp.where(is_random, variances[:, None], 1)), 0
@@ -137,6 +140,11 @@ def _solve(
 ) -> Fields:
     carry, model = recursion.begin(terms, task.carry, None)
     subtract, link = residual_fn or jnp.subtract, smoothing.needs_trails(task.wanted)
+    is_unscented = isinstance(transition, _SigmaPoints)
+    if task.count is not None:
+        carry, model = uncoupled((carry, model))
+    elif link or is_unscented:
+        carry = uncoupled(carry)
 
     def step(held: tuple[Any, ...], row: recursion.Now) -> tuple[Any, Any]:
         (is_first, mean, factor), now = held, model.fixed | row
@@ -147,9 +155,11 @@ def _solve(
             return transition.push(mean, Spread.of(factor), noise, input_t, jnp.subtract)[:2]
 
         def start() -> tuple[Array, Spread]:
-            spare = jax.eval_shape(predict)[1].factor.variances.size - len(mean)
-            nothing = jnp.zeros((spare, len(mean)), mean.dtype), jnp.zeros(spare, mean.dtype)
-            return mean, Spread.of(factor.plus(Factor(*nothing)))
+            # Both branches must have as many sources.
+            like = jax.eval_shape(predict)[1].factor
+            loadings = jnp.zeros((like.variances.size - len(mean), len(mean)), mean.dtype)
+            couplings = None if like.couplings is None else jnp.diag(loadings[:, 0])
+            return mean, Spread.of(factor.plus(Factor(loadings, loadings[:, 0], couplings)))
 
         def observe(state: Spread) -> Step:
             noise = now["observation_covariance"]
@@ -177,4 +187,5 @@ def _solve(
     fields["carry"] = carry._replace(is_first=is_first, mean=mean, factor=factor)
     if link:
         fields |= smoothing.smooth(trails) | {"trails": trails}
-    return task.finish(fields)
+    fields = task.finish(fields)
+    return guarded(fields, terms, reads_prior=is_unscented) if link or is_unscented else fields

@@ -14,7 +14,7 @@ from jax import lax
 from smcx.data import Array
 from smcx.gaussian import diffuse, smoothing
 from smcx.gaussian.arguments import Fields, Model, Terms, prepare
-from smcx.gaussian.factors import Factor
+from smcx.gaussian.factors import Factor, uncoupled
 from smcx.gaussian.kernel import loop, product
 from smcx.gaussian.steady import Watch, are_factors_near
 from smcx.gaussian.update import Spread, Update, condition, correct
@@ -66,8 +66,8 @@ def transition_at(now: Now, is_first: Array) -> Array:
 @partial(jax.jit, static_argnames="wanted")
 def update_at(previous: Factor, now: Now, is_first: Array, *, wanted: frozenset[str]) -> Update:
     """The step's update, without what only fields that are not `wanted` need."""
-    noise = now["transition_covariance"]
-    noise = noise._replace(variances=jnp.where(is_first, 0, noise.variances))
+    loadings, *sizes = now["transition_covariance"]
+    noise = Factor(loadings, *jax.tree.map(partial(jnp.where, is_first, 0), sizes))
     state = Spread.of(previous).mapped(transition_at(now, is_first), noise)
     emission = state.mapped(now["observation_matrix"], now["observation_covariance"])
     update = condition(state, emission, now["observed"], link=smoothing.needs_trails(wanted))
@@ -105,6 +105,7 @@ def recur(
     Only the first `count` rows are read. If that is None, all are, and there are derivatives.
     """
     link = smoothing.needs_trails(wanted)
+    carry = uncoupled(carry) if link else carry
     reuse = reuse and all(name in model.fixed for name in MATRICES)
 
     def step(held: tuple[Carry, Any], row: Now) -> tuple[Any, Any]:
@@ -126,6 +127,8 @@ def recur(
                 shifts = product(residuals, update.link.gain)
                 trail = trail._replace(effects=(regression.effects, shifts, update.magnitudes))
         carry = carry._replace(is_first=jnp.asarray(False), mean=mean, regression=regression)
+        if reuse and regression is not None and not link:
+            carry = _merging(carry, regression, update, now)
         fields = {name: field for name, field in fields.items() if name in wanted}
         return (carry, cache), (fields, trail, is_same if link else None)
 
@@ -137,8 +140,21 @@ def recur(
     (carry, _), (fields, trails, repeats) = loop(step, (carry, cache), model.varying, count)
     if link:
         fields |= smoothing.smooth(trails, carry.regression, repeats)
-    fields |= {"carry": carry, "trails": trails}
+    fields |= {"carry": uncoupled(carry), "trails": trails}
     return {name: fields[name] for name in wanted}
+
+
+def _merging(carry: Carry, known: diffuse.Regression, update: Update, now: Now) -> Carry:
+    """The carry, rid of the diffuse regression if the filter can now do without it."""
+
+    def merge() -> Carry:
+        is_singular = jnp.any(now["observation_covariance"].variances == 0)
+        mean, factor, is_safe = diffuse.merged(known, carry.mean, update, is_singular)
+        watch, regression = carry.watch.kept_if(False), known.without_effects()
+        after = carry._replace(mean=mean, factor=factor, watch=watch, regression=regression)
+        return jax.tree.map(partial(jnp.where, is_safe), after, carry)
+
+    return lax.cond(known.is_determined().all() & known.effects.any(), merge, lambda: carry)
 
 
 def _reusing(

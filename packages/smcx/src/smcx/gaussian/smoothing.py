@@ -9,7 +9,7 @@ from jax import lax
 
 from smcx.data import Array
 from smcx.gaussian import diffuse
-from smcx.gaussian.factors import Factor, congruent, divide, factorize, root, symmetric
+from smcx.gaussian.factors import Factor, congruent, factorize, root, symmetric
 from smcx.gaussian.kernel import product, row
 from smcx.gaussian.steady import Watch, are_moments_near
 from smcx.gaussian.update import Link, Update
@@ -33,7 +33,7 @@ class Trail(NamedTuple):
 
     @classmethod
     def of(cls, update: Update, link: Link, mean: Array, residual: Array) -> "Trail":
-        (loadings, variances), (gain, slopes, noise) = update.filtered, link
+        (loadings, variances, _), (gain, slopes, noise) = update.filtered, link
         packed = jnp.where(_above_diagonal(loadings), loadings, noise)
         return cls(mean, product(residual, gain), slopes, variances, packed)
 
@@ -114,9 +114,7 @@ def draw_paths(
         return product(normals, root(factor))
 
     if regression is not None:
-        ones = jnp.ones_like(regression.weights)
-        variances = divide(ones, regression.weights, regression.is_determined())
-        coefficients = draw(keys[-2], Factor(regression.sources(), variances))
+        coefficients = draw(keys[-2], Factor(regression.sources(), regression.variances()))
 
     def step(sources: Array, entry: tuple[Any, ...]) -> tuple[Array, Array]:
         key, trail = entry

@@ -11,12 +11,13 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from sequince.arguments import require_count
+from sequince.arguments import require_count, require_memory
 from sequince.errors import ArgumentError
 from smcx import keys, likelihood
 from smcx.data import Array, as_array
 from smcx.gaussian import arguments, recursion, smoothing
 from smcx.gaussian.arguments import Fields, Terms, namespace
+from smcx.gaussian.factors import uncoupled
 from smcx.gaussian.posterior import (
     GaussianFilterPosterior,
     GaussianForecast,
@@ -84,11 +85,30 @@ def _in_one_pass(method: Method, given: dict[str, Any], task: Task) -> Fields:
     return _evaluate(method, given, terms, replace(task, directions=directions, count=count))
 
 
-def _evaluate(method: Method, given: dict[str, Any], terms: Terms, task: Task) -> Fields:
-    matrices = 6 if smoothing.needs_trails(task.wanted) else 2
-    matrices *= 8 if given.get("parallel") else 1
-    run = partial(method, given, terms, task)
-    return arguments.evaluate(run, terms, matrices=matrices, paths=task.num_paths)
+def _evaluate(
+    method: Method, given: dict[str, Any], terms: Terms, task: Task, start: int = 0
+) -> Fields:
+    # Under a transformation, the caller may read so few fields that little is stored.
+    if is_plain_call():
+        _require_room(terms, task, bool(given.get("parallel")))
+    return arguments.evaluate(partial(method, given, terms, task), terms, start)
+
+
+def _require_room(terms: Terms, task: Task, is_parallel: bool) -> None:
+    (length, count), size = terms["emissions"].shape, len(terms["initial_mean"])
+    per_step = (6 if smoothing.needs_trails(task.wanted) else 2) * size * (size + 1) + 2 * count
+    remedy = "Feed a stream the series in pieces."
+    if is_parallel:
+        per_step, remedy = 8 * per_step + 4 * count * (count + size), "Drop parallel=True."
+    if task.is_forecast:
+        per_step, remedy = per_step + count**2, "Ask for fewer steps."
+    if task.num_paths > size:
+        remedy = "Draw fewer paths at once."
+    require_memory(
+        terms["emissions"].dtype.itemsize * length * (per_step + 2 * size * task.num_paths),
+        f"Filtering {length:,} steps of {size:,} states and {count:,} emissions",
+        remedy,
+    )
 
 
 def _from_time_zero(terms: Terms) -> Terms:
@@ -134,10 +154,11 @@ def forecast(method: Method, given: dict[str, Any]) -> GaussianForecast:
                 "apart from each other. Give them a proper prior, or filter more data."
             )
     noise = as_array("observation_covariance", given["observation_covariance"])
+    count = posterior.standardized_innovations.shape[1]
+    # Several sensors may be forecast as one, but a list of their variances is no series of one's.
+    count = noise.shape[-1] if noise.ndim > 1 else 1 if noise.size == 1 else count
     # A view, so that too long a horizon is refused before it takes any memory.
-    gaps = np.broadcast_to(
-        mean.dtype.type(np.nan), (length, noise.shape[-1] if noise.ndim > 1 else 1)
-    )
+    gaps = np.broadcast_to(mean.dtype.type(np.nan), (length, count))
     terms, directions = _with_diffuse(
         given, arguments.gather(given, gaps, given["inputs"], "future")
     )
@@ -163,7 +184,7 @@ def stream(name: str, method: Method, given: dict[str, Any]) -> Stream:
         terms, length = _with_diffuse(given, terms)[0], len(emissions)
         terms = _chunk(terms if time else _from_time_zero(terms), time, length)
         task = Task(_FILTERED | {"carry"}, carry=carry, count=np.int32(length))
-        fields = _evaluate(method, given, terms, task)
+        fields = _evaluate(method, given, terms, task, time)
         carry, total = fields.pop("carry"), fields.pop("marginal_loglik")
         rows = {name: np.asarray(part)[:length] for name, part in fields.items()}
         return carry, GaussianFilterPosterior(np.asarray(total)[()], **rows)
@@ -173,7 +194,7 @@ def stream(name: str, method: Method, given: dict[str, Any]) -> Stream:
 
 @jax.jit
 def _begin(terms: Terms, directions: Array) -> recursion.Carry:
-    return recursion.begin(terms, None, directions)[0]
+    return uncoupled(recursion.begin(terms, None, directions)[0])
 
 
 def _chunk(terms: Terms, time: int, length: int) -> Terms:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.linalg import solve_triangular
 
 from smcx.data import Array
 from smcx.gaussian.factors import Factor, divide, eliminate, resolution, zeroed
@@ -33,7 +34,7 @@ class Spread(NamedTuple):
 
     def mapped(self, matrix: Array, noise: Factor) -> "Spread":
         """The spread of matrix @ x + noise, whose first sources are those of x."""
-        factor = Factor(product(self.factor.loadings, matrix.T), self.factor.variances).plus(noise)
+        factor = self.factor._replace(loadings=product(self.factor.loadings, matrix.T)).plus(noise)
         magnitudes = product(self.magnitudes, jnp.abs(lax.stop_gradient(matrix)).T)
         return Spread(factor, magnitudes + noise.deviations())
 
@@ -76,20 +77,26 @@ def condition(state: Spread, emission: Spread, observed: Array, *, link: bool = 
     ]
     if link:
         variables.append(jnp.eye(total, size, dtype=dtype))
-    joint = Factor(jnp.concatenate(variables, axis=1), weights)
+    joint = emission.factor._replace(loadings=jnp.concatenate(variables, axis=1))
     # Sources without variance, one for each entry, record what the regressions do to a residual.
     markers = jnp.eye(count, joint.loadings.shape[1], dtype=dtype)
     joint = joint.plus(Factor(markers, jnp.zeros(count, dtype)))
 
     # Noise of full rank leaves nothing certain, however small it is beside the prior.
     is_singular = jnp.any(weights[-count:] == 0)
-    (_, variances), rest = eliminate(joint, jnp.where(is_singular, emission.errors(), 0), observed)
-    filtered, slopes, rest_of_link = triangularize(
-        Factor(rest[:total, count:], weights), jnp.where(is_singular, state.errors(), 0)
-    )
+    innovations, rest = eliminate(joint, jnp.where(is_singular, emission.errors(), 0), observed)
+    conditioned = emission.factor._replace(loadings=rest[:total, count:])
+    errors, backward = jnp.where(is_singular, state.errors(), 0), None
+    if link:
+        filtered, slopes, unexplained = triangularize(conditioned, errors)
+        backward = Link(-rest[total:, count + size :], slopes, unexplained.covariance())
+    elif state.factor.couplings is None:
+        filtered = triangularize(conditioned, errors)[0]
+    else:
+        filtered = _over_fixed_sources(conditioned, errors)
 
-    effects, is_random = rest[total:], variances != 0
-    variances = jnp.where(is_random, variances, 1)
+    effects, is_random = rest[total:], innovations.variances != 0
+    variances = jnp.where(is_random, innovations.variances, 1)
     return Update(
         filtered=filtered,
         predicted_covariance=state.factor.covariance(),
@@ -99,7 +106,7 @@ def condition(state: Spread, emission: Spread, observed: Array, *, link: bool = 
         inverse_deviations=divide(jnp.ones_like(variances), jnp.sqrt(variances), is_random),
         is_certain=observed & ~is_random,
         log_scale=-0.5 * jnp.where(is_random, jnp.log(variances) + math.log(2 * math.pi), 0).sum(),
-        link=Link(-effects[:, count + size :], slopes, rest_of_link.covariance()) if link else None,
+        link=backward,
     )
 
 
@@ -109,12 +116,19 @@ def triangularize(factor: Factor, errors: Array) -> tuple[Factor, Array, Factor]
     Also returns the slopes of any further variables on those sources, and what is left of them.
     """
     size = len(errors)
-    (loadings, variances), rest = eliminate(factor, errors, jnp.ones(size, bool))
+    (loadings, variances, _), rest = eliminate(factor, errors, jnp.ones(size, bool))
     own = loadings[:, :size]
     # Residue must go now: by the next step, nothing would show that it was once part of a sum.
     is_residue = (own**2 * variances[:, None] <= errors[None] ** 2) & ~jnp.eye(size, dtype=bool)
     triangular = Factor(zeroed(own, is_residue), variances)
-    return triangular, loadings[:, size:], Factor(rest[:, size:], factor.variances)
+    return triangular, loadings[:, size:], factor._replace(loadings=rest[:, size:])
+
+
+def _over_fixed_sources(factor: Factor, errors: Array) -> Factor:
+    """`triangularize`, with the whole derivative in the couplings, so that no pivot divides it."""
+    fixed = triangularize(lax.stop_gradient(factor._replace(couplings=None)), errors)[0]
+    sources = solve_triangular(fixed.loadings, factor.loadings.T, trans=1, unit_diagonal=True)
+    return fixed._replace(couplings=zeroed(factor._replace(loadings=sources.T).covariance(), True))
 
 
 def correct(
