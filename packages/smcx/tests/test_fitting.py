@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import smcx
-from sequince import ArgumentError, ConfigurationError, ReliabilityWarning
+from sequince import ArgumentError, ConfigurationError, MemoryLimitError, ReliabilityWarning
 
 FLOW = sm.datasets.nile.load_pandas().data["volume"]
 NOISE = np.random.default_rng(0).normal(size=100)
@@ -49,6 +49,30 @@ def test_a_variance_whose_optimum_is_zero(compilations):
     assert found.standard_errors["noise"] == pytest.approx(
         series.var(ddof=1) * (2 / 99) ** 0.5, rel=1e-3
     )
+
+
+@pytest.mark.parametrize("start", [(1, 1), (100, 100), (0, 0)])
+def test_an_offset_in_the_data_changes_nothing(start):
+    # With no noise at all these data count as certain, and the likelihood jumps to -0.9.
+    near = smcx.fit(partial(local_level, FLOW), {"noise": 1, "level": 1})
+    far = smcx.fit(partial(local_level, FLOW + 1e13), dict(zip(near.params, start, strict=True)))
+    assert far.converged
+    assert far.params == pytest.approx(near.params, rel=0.01)
+    assert far.standard_errors == pytest.approx(near.standard_errors, rel=0.02)
+
+
+def test_a_flat_direction_may_lead_to_higher_ground():
+    # At a share of zero the other coordinate has no effect, and at its start the share only harms.
+    found = smcx.fit(lambda p: p[0] * (1 - 9 * (p[1] - 0.5) ** 2) - jnp.sqrt(p[0]) ** 4, [1, 0.0])
+    assert_allclose(found.params, [0.5, 0.5], rtol=1e-5)
+    found = smcx.fit(lambda p: p.prod() - jnp.sum(p**2) ** 2 / 10, np.zeros(3))
+    assert_allclose(np.abs(found.params), 5 / 6, rtol=1e-5)
+
+
+def test_the_end_of_a_level_ridge_is_no_estimate():
+    found = smcx.fit(lambda p: normal(0, jnp.sum(jnp.sqrt(p) ** 2)), np.array([0, 3]))
+    assert found.params.sum() == pytest.approx(np.mean(NOISE**2))
+    assert np.isinf(found.standard_errors).all()
 
 
 @pytest.mark.parametrize(
@@ -95,8 +119,9 @@ def test_what_the_data_do_not_determine_has_an_infinite_error(combine):
         lambda p: p[0] - p[1] ** 2,
         lambda p: normal(0, p[0], 0.0) - p[1] ** 2,
         lambda p: jnp.where(p[0] + p[1] > 3, np.nan, -((p[0] - 3) ** 2) - (p[1] - 3) ** 2),
+        lambda p: -jnp.abs(NOISE[:99] - p[0]).sum() - p[1] ** 2,
     ],
-    ids=["unbounded", "unbounded at an edge", "a slanting edge"],
+    ids=["unbounded", "unbounded at an edge", "a slanting edge", "a kink"],
 )
 def test_failure_is_reported(function):
     with pytest.warns(ReliabilityWarning, match="no maximum"):
@@ -112,6 +137,8 @@ def test_bad_arguments_are_named():
         smcx.fit(jnp.sin, np.ones(2))
     with pytest.raises(ArgumentError, match="finite numbers"):
         smcx.fit(jnp.sin, np.nan)
+    with pytest.raises(MemoryLimitError, match="1,000,000 parameters"):
+        smcx.fit(jnp.sum, np.ones(10**6))
     with pytest.raises(ConfigurationError, match="plainly"):
         jax.jit(partial(smcx.fit, jnp.sin))(1.0)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sequince.arguments import require_callable
+from sequince.arguments import require_callable, require_memory
 from sequince.errors import ArgumentError, ConfigurationError, ReliabilityWarning
 from smcx.data import Array, as_array
 from smcx.display import brief, summarized
@@ -51,6 +51,9 @@ def fit(log_likelihood_fn: Callable[[PyTree], Any], initial_params: PyTree) -> F
         raise ArgumentError(
             f"initial_params must hold finite numbers; got {brief(initial_params)}."
         )
+    require_memory(
+        80 * start.size**2, f"The curvature of {start.size:,} parameters", "Fit fewer at once."
+    )
     ends = np.cumsum([leaf.size for leaf in leaves])
 
     def unravel(point: Array) -> PyTree:
@@ -68,10 +71,11 @@ def fit(log_likelihood_fn: Callable[[PyTree], Any], initial_params: PyTree) -> F
 
         def values(points: Array) -> Array:
             """One call takes many points, since it costs as much to start as a small filter."""
-            count = min(len(points), _BATCH)
-            room[:count] = points[:count]
-            found = np.asarray(_values(function, room, count))[:count]
-            return np.append(found, values(points[_BATCH:])) if len(points) > _BATCH else found
+            if (count := len(points)) > _BATCH:
+                firsts = range(0, count, _BATCH)
+                return np.concatenate([values(points[first:][:_BATCH]) for first in firsts])
+            room[:count] = points
+            return np.asarray(_values(function, room, count))[:count]
 
         if not np.isfinite(first := values(start[None])[0]):
             # Called plainly, a filter names the argument at fault.
@@ -81,12 +85,7 @@ def fit(log_likelihood_fn: Callable[[PyTree], Any], initial_params: PyTree) -> F
                 "where it is finite."
             )
         gradient = _gradient(function) if start.size > _MOST_DIFFERENCED else None
-        point, value, errors = maximize(
-            values,
-            gradient,
-            start,
-            float(jnp.finfo(first.dtype).eps),
-        )
+        point, value, errors = maximize(values, gradient, start, float(jnp.finfo(first.dtype).eps))
     if errors is None:
         warnings.warn(
             f"fit found no maximum, and stopped at {brief(unravel(point))}. The likelihood "

@@ -7,7 +7,8 @@ steps finish, and their curvature both proves the maximum and gives the standard
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from copy import deepcopy
 from typing import TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from scipy.optimize import Bounds, minimize
 from smcx.data import Array
 
 _ROUNDS = 20
+_RESTARTS = 3
 _NEGLIGIBLE = 1e-4
 """A change in log likelihood, or a curvature in units of the last one, that counts as none."""
 _TINY = 1e-100
@@ -32,27 +34,43 @@ def maximize(
 
     Without a `gradient` it takes differences of the `function`, whose precision is `eps`.
     """
-    results = []
-    # The axis that is probed first may take on another's role and lead up a ridge with no end.
-    for order in (1, -1):
-        search = _Search(function, gradient, start, eps)
-        with np.errstate(all="ignore"):
-            errors = search.run(order)
-        results.append((search.point, search.value, errors))
-        if errors is not None and search.value > results[0][1] - _NEGLIGIBLE:
-            return results[-1]
-    return max(results, key=lambda result: result[1])
+
+    def search_from(point: Array, order: int) -> _Search:
+        search = _Search(function, gradient, point, eps)
+        search.errors = search.run(order)
+        return search
+
+    def merit(search: _Search) -> float:
+        return search.value + _NEGLIGIBLE * (search.errors is not None)
+
+    with np.errstate(all="ignore"):
+        best = search_from(start, 1)
+        # The axis that is probed first may take on another's role and lead up a ridge with no end.
+        if best.errors is None:
+            best = max(best, search_from(start, -1), key=merit)
+        # Curvature proves nothing of a flat direction. It may lead to higher ground, as when a
+        # variance of zero hides the other parameters of its component.
+        for point in best.restarts(start):
+            if merit(search := search_from(point, -1)) > merit(best) + _NEGLIGIBLE:
+                best = search
+    return best.point, best.value, best.errors
 
 
 class _Search:
+    """The best point so far, and what is known of each axis there: its scale and its edges."""
+
     def __init__(self, function: Function, gradient: Gradient, point: Array, eps: float) -> None:
         self._function, self._gradient, self._eps = function, gradient, eps
-        self.point, self.value = point, self._at(point)
+        self.point, self.value, self._roughness = point, -math.inf, 0.0
+        self._harmless_zeros: set[bytes] = set()
+        self.value = self._at(point)
+        self.errors: Array | None = None
         self._scales = np.where(point != 0, np.abs(point) / 10, 0.1)
         self._edges = {sign: np.full(len(point), sign * np.inf) for sign in (-1, 1)}
         self._is_flat = np.zeros(len(point), bool)
 
     def run(self, order: int) -> Array | None:
+        """Probe the axes in this `order` and climb. At a maximum, return the standard errors."""
         signs, stalled_at = np.where(self.point < 0, -1, 1), -math.inf
         # Variances go first: until they are about right, every other parameter looks far off.
         axes = sorted(range(len(signs)), key=self._test_zero, reverse=True)[::order]
@@ -61,7 +79,9 @@ class _Search:
             for axis in axes:
                 self._probe(axis)
             if attempt and self.value < before + _NEGLIGIBLE:
+                self._measure_roughness()
                 if (errors := self._finish()) is not None:
+                    errors = self._leave_idle_edges(errors)
                     # A standard deviation that is only ever squared keeps the sign that it had.
                     for axis in np.flatnonzero(self.point * signs < 0).tolist():
                         self._take(self._with(axis, -self.point[axis]))
@@ -72,17 +92,51 @@ class _Search:
                     stalled_at = self.value
                     self._crawl()
             # After a large gain, the scales that were measured first are out of date.
-            if self.value < before + 30 or attempt > 3:
+            if self.value < before + 10 or attempt > 3:
                 self._climb(attempt)
         return None
 
+    def restarts(self, start: Array) -> Iterator[Array]:
+        """Valid points that are off the edges, with new values for what was left undetermined."""
+        if self.errors is None or not (is_lost := np.isinf(self.errors)).any():
+            return
+        rng, sizes = np.random.default_rng(0), np.where(start != 0, np.abs(start), 1) / 2
+        lifted = self.point + 30 * self._inwards() * self._scales
+        for _ in range(_RESTARTS):
+            for shrinkage in 2.0 ** -np.arange(8):
+                moved = start + shrinkage * sizes * rng.normal(size=len(start))
+                if self._at(point := np.where(is_lost, moved, lifted)) > -math.inf:
+                    yield point
+                    break
+
     @property
     def _noise(self) -> float:
-        return 16 * self._eps * max(abs(self.value), 100)
+        """The rounding error of a value."""
+        return max(16 * self._eps * max(abs(self.value), 100), self._roughness)
+
+    def _inwards(self) -> Array:
+        """For each coordinate, the sign that leads off its edge, or zero if it is on none."""
+        return 1.0 * (self.point == self._edges[-1]) - (self.point == self._edges[1])
 
     def _at_each(self, points: Array) -> Array:
         values = self._function(points).astype(float)
+        if not points.all():
+            for index in np.flatnonzero(values > self.value + 1):
+                values[index] = self._limit(points[index], values[index])
         return np.where(np.isfinite(values) & np.isfinite(points).all(axis=1), values, -np.inf)
+
+    def _limit(self, point: Array, value: float) -> float:
+        """The `value` at a point, or if it is less, the limit as its zeros are approached.
+
+        A model with no noise has a probability and not a density, so it can tower over the rest.
+        """
+        if point.all() or (zeros := (point == 0).tobytes()) in self._harmless_zeros:
+            return value
+        beside = self._function(np.where(point == 0, _TINY, point)[None]).item()
+        if beside < value - 1:
+            return beside
+        self._harmless_zeros.add(zeros)
+        return value
 
     def _at(self, point: Array) -> float:
         return self._at_each(point[None]).item()
@@ -122,6 +176,7 @@ class _Search:
     def _explore(self, axis: int, sign: int) -> float:
         """Go one way while the ground rises, and return the distance in which it then falls."""
         edges, step, growth = self._edges[sign], self._scales[axis], 4.0
+        # The distance sought is between `near`, where the drop is too slight to measure, and `far`.
         near, near_drop, far, drop = 0.0, 0.0, math.inf, 0.0
         for _ in range(200):
             origin = self.point[axis]
@@ -163,7 +218,9 @@ class _Search:
         return math.inf if self.point[axis] == edges[axis] else far
 
     def _climb(self, attempt: int) -> None:
-        origin, base, scales = self.point, self.value, self._scales
+        # On an edge the ground falls in a line, so a scale that presumes a parabola is too short.
+        origin, base = self.point, self.value
+        scales = self._scales * np.where(self._inwards(), 30, 1)
         step, worst = 10 * math.sqrt(self._noise), 0.0
         # A likelihood is nearer to quadratic in the cube root of a variance than in the variance.
         is_rooted = (self._edges[-1] == 0) & (origin > scales / 10)
@@ -214,20 +271,46 @@ class _Search:
             minimize(lambda x: -self._at(x), self.point, method="Nelder-Mead", options=options).x
         )
 
+    def _measure_roughness(self) -> None:
+        """A function that cancels large terms has more rounding error than its value suggests."""
+        line = np.arange(1, 8)[:, None] * 1e-3 * self._scales * np.where(self._inwards(), 0, 1)
+        if np.isfinite(wiggles := np.diff(self._at_each(self.point + line), 4)).all():
+            self._roughness = min(np.abs(wiggles).max(), _NEGLIGIBLE)
+
+    def _leave_idle_edges(self, errors: Array) -> Array:
+        """Move off any edge that is only the end of a level ridge, and return the errors there."""
+        for axis in np.flatnonzero(np.isnan(errors)).tolist():
+            shift = self._inwards() * self._scales * (np.arange(len(errors)) == axis)
+            near, far = self.value - self._at_each(self.point + np.outer([0.01, 0.02], shift))
+            # Where the edge holds a coordinate back, the ground falls in a line, not a parabola.
+            if far > 3.5 * near:
+                inside = deepcopy(self)
+                inside.point = self.point + shift / 3
+                inside.value = self._at(inside.point)
+                found = inside._finish()
+                has_left = (inside.point - self.point)[axis] / shift[axis] > 1e-3
+                if found is not None and has_left and inside.value > self.value - 1e-6:
+                    self.point, self.value, errors = inside.point, inside.value, found
+        return errors
+
     def _finish(self) -> Array | None:
         """Take Newton steps. If they end at a maximum, return the standard errors."""
         room = np.minimum(self.point - self._edges[-1], self._edges[1] - self.point)
-        errors, is_free = np.where(room > 0, np.inf, np.nan), (room > 0) & ~self._is_flat
+        errors = np.where((room > 0) | self._is_flat, np.inf, np.nan)
+        is_free = (room > 0) & ~self._is_flat
         has_run_away = np.any((self._scales < _TINY**2) | (self._scales > 1 / _TINY))
         if has_run_away or not all(map(self._is_square, np.flatnonzero(room <= 0).tolist())):
             return None
         basis, widenings = np.diag(np.minimum(self._scales, 30 * room))[:, is_free], 0
         for _ in range(12):
-            slopes, curvature, is_quadratic = self._differences(basis)
+            slopes, curvature, growths = self._differences(basis)
             if not np.isfinite(curvature).all():
                 basis /= 10
                 continue
             bends, axes = np.linalg.eigh(curvature)
+            is_quadratic = np.abs(growths - 1) <= 0.2
+            # At a kink, twice the step gives only twice the drop.
+            is_kink = (np.abs(growths - 0.5) < 0.1) & (np.diagonal(curvature) > 0.1)
             basis, slopes, is_plain = basis @ axes, slopes @ axes, is_quadratic @ axes**2 > 0.5
             is_peak, is_dip = is_plain & (bends > _NEGLIGIBLE), is_plain & (bends < -_NEGLIGIBLE)
             sizes = np.maximum(np.abs(bends), _NEGLIGIBLE)
@@ -238,6 +321,8 @@ class _Search:
                 return None
             # A slight curvature is measured again over a longer distance, before it counts as none.
             is_slight = (is_peak & (bends < 0.01)) | ((sizes == _NEGLIGIBLE) & (widenings < 2))
+            if is_top and is_kink.any():
+                return None
             if is_top and not is_slight.any():
                 spans = (basis / self._scales[:, None]) ** 2
                 is_lost = (spans > 1e-6 * spans.sum(axis=0))[:, ~is_peak].any(axis=1)
@@ -255,7 +340,7 @@ class _Search:
         return all(self._at(beyond + shift) == -math.inf for shift in (*shifts, *-shifts))
 
     def _differences(self, basis: Array) -> tuple[Array, Array, Array]:
-        """Along each column: the slope, the downward curvature, and whether that holds further."""
+        """Along the columns: slopes, downward curvature, and its ratio over twice the distance."""
         step = max(0.01, math.sqrt(300 * self._noise))
         shifts = step * basis.T
 
@@ -277,4 +362,4 @@ class _Search:
             i, j = np.nonzero(np.tri(len(shifts), k=-1))
             both = sum(rises(shifts[i] + shifts[j], -shifts[i] - shifts[j]))
             changes[i, j] = changes[j, i] = (both - near[i] - near[j]) / 2
-        return slopes, -changes / step**2, np.abs(far - near) <= np.abs(near) / 5
+        return slopes, -changes / step**2, np.where(far == near, 1, far / near)
