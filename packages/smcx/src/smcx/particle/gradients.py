@@ -102,10 +102,13 @@ def _follow_body(
 ) -> tuple[list[int], int]:
     size = len(body.invars)
     marks = given[len(given) - size :] if name in ("jit", "cond", "scan") else [joint] * size
-    first = settings.get("num_consts", 0)
+    first, count = settings.get("num_consts", 0), settings.get("num_carry", 0)
+    if name == "scan" and "ft_in" in settings:
+        # From JAX 0.12, a scan describes its arguments as one tree.
+        first, count, _ = map(len, settings["ft_in"].unpack())
     # What one turn of a scan carries out, the next takes in.
-    for _ in range(settings.get("num_carry", 0)):
-        for index, mark in enumerate(_follow(body, marks)[0][: settings["num_carry"]]):
+    for _ in range(count):
+        for index, mark in enumerate(_follow(body, marks)[0][:count]):
             marks[first + index] |= mark
     return _follow(body, marks)
 
