@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import scipy.stats
-from problems import ALL_PROBLEMS, PROBLEMS
+from problems import ALL_PROBLEMS, PROBLEMS, REAL_DATA_PROBLEMS
 from worker_evidence import call_sample
 
 import sequince
@@ -86,7 +86,7 @@ def test_the_front_door_and_its_shells(names):
 
 
 @pytest.mark.parametrize(
-    "name", ["nile", "longley", "spike-and-slab", "funnel-10", "shells-30", "gaussian-50"]
+    "name", [*REAL_DATA_PROBLEMS, "spike-and-slab", "funnel-10", "shells-30", "gaussian-50"]
 )
 def test_the_front_door_on_other_problems(name):
     problem = ALL_PROBLEMS[name]()

@@ -183,24 +183,60 @@ def nile(xp: Any = np) -> Problem:
     )
 
 
-def longley(xp: Any = np) -> Problem:
-    """Employment regressed on six nearly collinear predictors: seven coefficients and the noise."""
-    table = np.loadtxt(Path(__file__).with_name("longley.csv"), delimiter=",")
+def _regression(table: Any, width: float, largest_noise: float, xp: Any) -> Problem:
+    """The first column on the others, all standardised: the coefficients, and then the noise."""
     table = (table - table.mean(axis=0)) / table.std(axis=0)
-    response, design = table[:, 0], np.column_stack([np.ones(16), table[:, 1:]])
+    rows, size = table.shape
+    response, design = table[:, 0], np.column_stack([np.ones(rows), table[:, 1:]])
 
     def log_likelihood(x: Any) -> Any:
-        squares = ((response - x[..., :7] @ design.T) ** 2).sum(axis=-1)
-        return -0.5 * squares / x[..., 7] ** 2 - 16 * (xp.log(x[..., 7]) + LOG_ROOT_TWO_PI)
+        squares = ((response - x[..., :size] @ design.T) ** 2).sum(axis=-1)
+        return -0.5 * squares / x[..., size] ** 2 - rows * (xp.log(x[..., size]) + LOG_ROOT_TWO_PI)
 
     # The box is so wide that the integral over the coefficients is that over all space.
-    noises, residual = np.linspace(0.01, 0.5, 4001), np.linalg.lstsq(design, response)[1][0]
-    given_noise = -0.5 * residual / noises**2 - 9 * (np.log(noises) + LOG_ROOT_TWO_PI)
-    log_volume = -0.5 * np.linalg.slogdet(design.T @ design)[1] - 7 * math.log(40)
-    low, high = np.array([-20] * 7 + [0.01]), np.array([20] * 7 + [0.5])
-    return Problem(
-        8, low, high, log_likelihood, _log_mean_over(given_noise, noises) + log_volume, xp
+    noises = np.linspace(0.01, largest_noise, 4001)
+    residual = np.linalg.lstsq(design, response)[1][0]
+    given_noise = -0.5 * residual / noises**2 - (rows - size) * (np.log(noises) + LOG_ROOT_TWO_PI)
+    log_volume = -0.5 * np.linalg.slogdet(design.T @ design)[1] - size * math.log(2 * width)
+    low, high = np.array([-width] * size + [0.01]), np.array([width] * size + [largest_noise])
+    exact = _log_mean_over(given_noise, noises) + log_volume
+    return Problem(size + 1, low, high, log_likelihood, exact, xp)
+
+
+def longley(xp: Any = np) -> Problem:
+    """Employment regressed on six nearly collinear predictors."""
+    return _regression(
+        np.loadtxt(Path(__file__).with_name("longley.csv"), delimiter=","), 20, 0.5, xp
     )
+
+
+def gdp(xp: Any = np) -> Problem:
+    """The quarterly growth of US output, regressed on that of the three quarters before."""
+    path = Path(__file__).parents[2] / "docs/examples/us_gdp.csv"
+    growth = np.diff(np.log(np.loadtxt(path, delimiter=",")[:, -1]))
+    return _regression(np.lib.stride_tricks.sliding_window_view(growth, 4)[:, ::-1], 2, 3, xp)
+
+
+def schools(xp: Any = np) -> Problem:
+    """Rubin's (1981) eight schools, centred: the mean effect, its log spread, and each effect."""
+    seen, errors = np.array([[28, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]])
+
+    def log_normals(offsets: Any, scales: Any, xp: Any) -> Any:
+        return (-0.5 * (offsets / scales) ** 2 - xp.log(scales) - LOG_ROOT_TWO_PI).sum(axis=-1)
+
+    def log_likelihood(x: Any) -> Any:
+        between = log_normals(x[..., 2:] - x[..., :1], xp.exp(x[..., 1:2]), xp)
+        return between + log_normals(x[..., 2:] - seen, errors, xp)
+
+    # The effects' box is so wide that the integral over them is that over all space.
+    means, log_spreads = np.linspace(-30, 50, 801), np.linspace(0, 3, 301)
+    given_spread = [
+        _log_mean_over(log_normals(seen - means[:, None], np.hypot(errors, spread), np), means)
+        for spread in np.exp(log_spreads)
+    ]
+    exact = _log_mean_over(np.array(given_spread), log_spreads) - 8 * math.log(200)
+    low, high = np.array([-30, 0] + [-90] * 8), np.array([50, 3] + [110] * 8)
+    return Problem(10, low, high, log_likelihood, exact, xp)
 
 
 PROBLEMS: dict[str, Callable[..., Problem]] = {
@@ -219,5 +255,10 @@ HARDER_PROBLEMS: dict[str, Callable[..., Problem]] = {
     "gaussian-50": partial(gaussian, 50),
     "spike-and-slab": spike_and_slab,
 }
-REAL_DATA_PROBLEMS: dict[str, Callable[..., Problem]] = {"nile": nile, "longley": longley}
+REAL_DATA_PROBLEMS: dict[str, Callable[..., Problem]] = {
+    "nile": nile,
+    "longley": longley,
+    "gdp": gdp,
+    "schools": schools,
+}
 ALL_PROBLEMS = PROBLEMS | HARDER_PROBLEMS | REAL_DATA_PROBLEMS

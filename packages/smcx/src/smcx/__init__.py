@@ -1,7 +1,24 @@
 """Kalman filters, particle filters and tempering in JAX."""
 
-from smcx import gaussian
-from smcx.gaussian import *  # noqa: F403
+from smcx.fitting import FitResult, fit
+from smcx.gaussian.linear import kalman_filter, kalman_forecast, kalman_smoother, kalman_stream
+from smcx.gaussian.nonlinear import (
+    angular_residual,
+    extended_kalman_filter,
+    extended_kalman_forecast,
+    extended_kalman_smoother,
+    extended_kalman_stream,
+    unscented_kalman_filter,
+    unscented_kalman_forecast,
+    unscented_kalman_smoother,
+    unscented_kalman_stream,
+)
+from smcx.gaussian.posterior import (
+    GaussianFilterPosterior,
+    GaussianForecast,
+    GaussianSmootherPosterior,
+)
+from smcx.gaussian.stationary import stationary_start
 from smcx.parameters.pmmh import pmmh
 from smcx.parameters.posteriors import PMMHPosterior, SMC2Posterior
 from smcx.parameters.smc2 import smc2
@@ -39,6 +56,10 @@ from smcx.summaries import weighted_mean, weighted_quantile, weighted_variance
 from smcx.tempering import TemperedPosterior, temper
 
 __all__ = [
+    "FitResult",
+    "GaussianFilterPosterior",
+    "GaussianForecast",
+    "GaussianSmootherPosterior",
     "LiuWestPosterior",
     "PMMHPosterior",
     "ParticleDiagnosis",
@@ -50,6 +71,7 @@ __all__ = [
     "Stream",
     "TemperedPosterior",
     "ancestral_smoother",
+    "angular_residual",
     "auxiliary_filter",
     "auxiliary_stream",
     "backward_smoother",
@@ -57,8 +79,17 @@ __all__ = [
     "bootstrap_stream",
     "diagnose",
     "ess",
+    "extended_kalman_filter",
+    "extended_kalman_forecast",
+    "extended_kalman_smoother",
+    "extended_kalman_stream",
+    "fit",
     "guided_filter",
     "guided_stream",
+    "kalman_filter",
+    "kalman_forecast",
+    "kalman_smoother",
+    "kalman_stream",
     "liu_west_filter",
     "liu_west_stream",
     "log_normalize",
@@ -71,11 +102,15 @@ __all__ = [
     "run_particle_filter",
     "simulate",
     "smc2",
+    "stationary_start",
     "stratified",
     "systematic",
     "temper",
+    "unscented_kalman_filter",
+    "unscented_kalman_forecast",
+    "unscented_kalman_smoother",
+    "unscented_kalman_stream",
     "weighted_mean",
     "weighted_quantile",
     "weighted_variance",
 ]
-__all__ += gaussian.__all__
