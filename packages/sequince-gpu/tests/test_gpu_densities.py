@@ -155,9 +155,11 @@ def test_an_integer_beyond_64_bits_is_an_error_and_not_a_wrapped_value():
 
 
 def test_max_and_min_treat_nan_as_python_does():
-    assert interpreted(lambda x: max(-5, x[0]) + min(2, x[0]), [np.nan]) == -3
-    assert np.isnan(interpreted(lambda x: max(x[0], -5), [np.nan]))
-    assert np.isnan(interpreted(lambda x: np.maximum(-5, x[0]), [np.nan]))
+    # The lambdas stay outside the assertions, whose source positions older pytests overwrite.
+    nan_second = interpreted(lambda x: max(-5, x[0]) + min(2, x[0]), [np.nan])
+    nan_first = interpreted(lambda x: max(x[0], -5), [np.nan])
+    numpys = interpreted(lambda x: np.maximum(-5, x[0]), [np.nan])
+    np.testing.assert_equal([nan_second, nan_first, numpys], [-3, np.nan, np.nan])
 
 
 def test_a_file_that_is_edited_and_run_again_gives_the_new_density(tmp_path):
