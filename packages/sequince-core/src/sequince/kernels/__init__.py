@@ -8,7 +8,7 @@
 The arrays' device chooses the back end. `docs/kernels.md` gives the subset of Python to write in.
 """
 
-from sequince.kernels.backends import Backend, Kernel, backend_for, is_on_host, launch
+from sequince.kernels.backends import Backend, Kernel, backend_for, is_on_host, launch, read_only
 from sequince.kernels.source import fingerprint, helpers_of, outside_names
 
 __all__ = [
@@ -20,4 +20,5 @@ __all__ = [
     "is_on_host",
     "launch",
     "outside_names",
+    "read_only",
 ]

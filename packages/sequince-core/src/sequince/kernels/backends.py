@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, Protocol, TypeAlias
 
+import numpy as np
+
 from sequince.arguments import require_count
 from sequince.backend import Array
 from sequince.errors import ArgumentError, MissingDependencyError
@@ -82,6 +84,14 @@ def launch(kernel: Kernel, size: int, *arguments: Any) -> None:
     backend = _load(*devices.pop())
     native = [backend.asarray(value) if _is_array(value) else value for value in arguments]
     backend.prepare(kernel, size, *native)()
+
+
+def read_only(array: Array) -> Array:
+    """A view that cannot be written to, where the array's library has such a thing."""
+    view = array.view()
+    if isinstance(view, np.ndarray):
+        view.flags.writeable = False
+    return view
 
 
 def _is_array(value: Any) -> bool:

@@ -27,6 +27,7 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 _CONTAINERS = numba.types.Array, numba.types.BaseTuple
 
 _registered: set[Any] = {multiply_wide}
+_loops: dict[tuple[Any, ...], Callable[..., Any]] = {}
 _kernel: Any = None
 
 
@@ -44,11 +45,21 @@ class CPUBackend:
     def prepare(self, kernel: Kernel, size: int, *arguments: Any) -> Callable[[], object]:
         if not isinstance(kernel, FunctionType):
             raise ArgumentError(f"A kernel must be a plain Python function; got {kernel!r}.")
-        loop = compile_for(_loop_over(kernel), size, arguments)
+        # Numba takes longer to find the types than a small launch takes to run.
+        key = kernel, *map(_kind_of, arguments)
+        if (loop := _loops.get(key)) is None:
+            loop = _loops[key] = compile_for(_loop_over(kernel), size, arguments)
         return functools.partial(loop, size, arguments)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         return work
+
+
+def _kind_of(argument: Any) -> Any:
+    if type(argument) is np.ndarray:
+        return argument.dtype, argument.ndim, argument.flags.num
+    with contextlib.suppress(ValueError):  # Compiling will fail too, and say why.
+        return numba.typeof(argument)
 
 
 def _each_item(size: int, arguments: tuple[Any, ...]) -> None:
