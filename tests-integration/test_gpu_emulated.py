@@ -25,7 +25,9 @@ def cupy():
         yield stand_in
 
 
-@pytest.mark.parametrize("name", ["streams", "densities", "fused", "ensemble-invariance"])
+@pytest.mark.parametrize(
+    "name", ["streams", "division", "densities", "fused", "ensemble-invariance"]
+)
 def test_checks_pass(cupy, name):
     gpu_checks.CHECKS[name](cupy, True)
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from unittest import mock
 
 import check
 import gpu_checks
@@ -47,6 +48,17 @@ def test_the_statistical_checks_pass_on_numpy(name):
     assert check.run_here([name], np, small=True) == 0
 
 
+@pytest.mark.slow
+def test_the_kalman_timing_compares_equal_results():
+    cupy = mock.Mock()
+    (line,) = gpu_timings.kalman(cupy, small=True)
+    assert "times the sequential" in line
+
+
+def test_division_follows_numpy_on_the_cpu():
+    gpu_checks.division(np, small=True)
+
+
 def test_every_section_is_reported_whatever_happens_to_the_others(monkeypatch, tmp_path, capsys):
     commands = {
         "streams": [sys.executable, "-c", "raise SystemExit('wrong bits')"],
@@ -68,8 +80,6 @@ def test_every_section_is_reported_whatever_happens_to_the_others(monkeypatch, t
 
 @pytest.mark.parametrize("section", check.SECTIONS)
 def test_the_script_understands_the_commands_that_it_gives_itself(section, monkeypatch):
-    from unittest import mock
-
     command = check.command_for(section, True)
     monkeypatch.setattr(check, "cupy_with_device", mock.Mock())
     monkeypatch.setattr(check, "run_here", lambda names, cupy, small: (names, small))

@@ -73,6 +73,21 @@ def streams(cupy, small):
         assert_allclose(results[1][3], results[0][3], rtol=1e-13)
 
 
+def _divide(item, x, y, out):
+    out[0, item], out[1, item] = x[item] // y[item], x[item] % y[item]
+
+
+def division(cupy, small):
+    """`//` and `%` equal NumPy's, also where the rounded quotient is whole and the true one not."""
+    sizes = np.array([0, 0.1, 0.3, 0.7, 1, 2.1, 6, 1e-20, 1e17, np.inf])
+    for dtype in DTYPES:
+        x, y = (a.ravel().astype(dtype) for a in np.meshgrid(*[np.r_[sizes, -sizes]] * 2))
+        out = cupy.empty((2, len(x)), dtype)
+        launch(_divide, len(x), cupy.asarray(x), cupy.asarray(y), out)
+        with np.errstate(all="ignore"):
+            assert_array_equal(host(out), np.divmod(x, y))
+
+
 def densities(cupy, small):
     """Translated densities have the values that Python gives."""
     for (name, function), dtype in itertools.product(EXAMPLES.items(), DTYPES):
@@ -149,6 +164,18 @@ def _check_resampling(cupy, shares, count):
         assert np.count_nonzero(found != expected) <= count // 10**5, name
 
 
+def _check_unusable_weights(cupy, shares):
+    """They count as zero. The plain code is no guide here, since it assumes checked weights."""
+    spoiled, zeroed = shares.copy(), shares.copy()
+    spoiled[1::5], zeroed[1::5] = np.resize([np.nan, np.inf, -1], len(shares[1::5])), 0
+    for name in "systematic", "stratified":
+        found, expected = (
+            fused.KERNELS[name](random.key_for_iteration(0, 0, given), given, 99)[0]
+            for given in map(cupy.asarray, (spoiled, zeroed))
+        )
+        assert_array_equal(host(found), host(expected), name)
+
+
 def _check_rows(cupy, rng, shape, dtype):
     new, old = (rng.uniform(-99, 99, shape).astype(dtype) for _ in range(2))
     mask, indices = rng.random(shape[0]) < 0.3, rng.integers(-shape[0], shape[0], shape[0] + 2)
@@ -156,7 +183,9 @@ def _check_rows(cupy, rng, shape, dtype):
     found = fused.take_rows(on_device[1], cupy.asarray(indices, "i4" if new.ndim > 1 else "i8"))
     assert_array_equal(host(found), new[indices], strict=True)
     expected = backend.where_rows(mask, new, old)
-    assert_array_equal(host(fused.where_rows(*on_device)), expected, strict=True)
+    layouts = ([array, array.T.copy().T] for array in on_device[1:])
+    for pair in itertools.product(*layouts):
+        assert_array_equal(host(fused.where_rows(on_device[0], *pair)), expected, strict=True)
 
 
 @switched_on(())
@@ -171,6 +200,7 @@ def fused_kernels(cupy, small):
             shares[shares < np.finfo(dtype).smallest_normal] = 0
             for count in {size, size // 3 + 5}:
                 _check_resampling(cupy, shares, count)
+        _check_unusable_weights(cupy, rng.random(size).astype(dtype))
         for bad in np.nan, np.inf:
             _check_weights(cupy, np.append(np.full(size - 1, -np.inf), bad).astype(dtype))
         for shape in (size,), (size, 10):
@@ -197,21 +227,30 @@ def dlpack(cupy, small):
         assert_allclose(host(chain.positions), expected.positions, atol=1e-5)
 
 
-def ensemble_invariance(cupy, small):
-    target = KnownTarget(4, skewed=True)
+def _translated_density(target):
     unmixing = np.linalg.inv(target.mixing)
 
-    def log_density(x):
+    def skewed(x):
         z = unmixing @ x
         return gaussian(2 * np.log1p(z / 2) + 0.5) if np.all(z > -2) else -np.inf
 
-    def moved(move, points, seed):
-        state = start(density, cupy.asarray(points), move, seed)
+    return batched(skewed if target.skewed else lambda x: gaussian(unmixing @ x))
+
+
+def ensemble_invariance(cupy, small):
+    """Every move keeps Gaussian and skewed targets, in 1, 5 and 20 dimensions and both types."""
+
+    def moved(density, move, dtype, points, seed):
+        state = start(density, cupy.asarray(points.astype(dtype)), move, seed)
         return host(ensemble.current_state(ensemble.step(state, 5)).positions)
 
-    density = batched(log_density)
-    for name in ["stretch"] if small else MOVES:
-        assert_invariant(partial(moved, MOVES[name]), target, size=100 if small else 4000)
+    targets = [KnownTarget(ndim, skewed) for ndim in (1, 5, 20) for skewed in (False, True)]
+    for target in [KnownTarget(4, skewed=True)] if small else targets:
+        density, cases = _translated_density(target), itertools.product(MOVES.values(), DTYPES)
+        for move, dtype in [(MOVES["stretch"], float)] if small else cases:
+            assert_invariant(
+                partial(moved, density, move, dtype), target, size=100 if small else 400
+            )
 
 
 def mutation_invariance(cupy, small):
@@ -248,19 +287,25 @@ def _waste_free(problem, state, seed):
 
 
 def _evidence(estimate, is_fused, cupy, small):
-    """The estimates of a known evidence are unbiased."""
-    problem = problems.gaussian(2, cupy)
-    with switched_on(fused.KERNELS) if is_fused else contextlib.nullcontext():
-        starts = (problem.draw(seed, 4000 if small else 40_000) for seed in range(12))
-        logs = [estimate(problem, sequince.ParticleState(x), i) for i, x in enumerate(starts)]
-    ratios = np.exp(np.array(logs) - problem.log_evidence)
-    mean, error = ratios.mean(), stats.sem(ratios)
-    yield f"evidence over the exact value: {mean:.4f} ± {error:.4f}"
-    assert math.fabs(mean - 1) < 4 * error < 0.4
+    """The estimates of known evidences are unbiased."""
+    cases = {"Gaussian 2": problems.gaussian(2, cupy)}
+    if not small:
+        cases |= {"shells 2": problems.shells(2, cupy), "eggbox": problems.eggbox(cupy)}
+    if not small and estimate is not _waste_free:
+        cases["Gaussian 10"] = problems.gaussian(10, cupy)
+    for name, problem in cases.items():
+        with switched_on(fused.KERNELS) if is_fused else contextlib.nullcontext():
+            starts = (problem.draw(seed, 4000 if small else 40_000) for seed in range(12))
+            logs = [estimate(problem, sequince.ParticleState(x), i) for i, x in enumerate(starts)]
+        ratios = np.exp(np.array(logs) - problem.log_evidence)
+        mean, error = ratios.mean(), stats.sem(ratios)
+        yield f"{name}, evidence over the exact value: {mean:.4f} ± {error:.4f}"
+        assert math.fabs(mean - 1) < 4 * error < 0.4
 
 
 CHECKS = {
     "streams": streams,
+    "division": division,
     "densities": densities,
     "trajectories": trajectories,
     "fused": fused_kernels,

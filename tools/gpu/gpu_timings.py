@@ -168,4 +168,37 @@ def nested(cupy, small):
         yield f"speed over NumPy ({plain:.3g} s), {label}: {verdict(plain / elapsed, 20)}"
 
 
-TIMINGS = {"stretch": stretch, "primitives": primitives, "nested": nested}
+def kalman(cupy, small):
+    """smcx's prefix scan beside its sequential filter, both on JAX's device. It has no target."""
+    import jax
+
+    import smcx
+
+    device = jax.devices("cpu" if small else "gpu")[0]
+    for length, ndim in [(4, 1)] if small else [(10**3, 4), (10**5, 1), (10**5, 4), (10**4, 16)]:
+        rng, unit = np.random.default_rng(0), np.eye(ndim)
+        # Gaps keep the sequential filter from settling into its steady-state shortcut.
+        series = np.where(rng.random((length, ndim)) < 0.1, np.nan, rng.normal(size=(length, ndim)))
+        model = (
+            np.zeros(ndim),
+            unit,
+            0.9 * unit + 0.05 * np.eye(ndim, k=1),
+            unit,
+            unit,
+            unit,
+            series,
+        )
+
+        def loglik(parallel, model=model):
+            with jax.default_device(device):
+                return float(smcx.kalman_filter(*model, parallel=parallel).marginal_loglik)
+
+        assert math.isclose(loglik(True), loglik(False), rel_tol=1e-9)
+        scanned, stepped = (seconds(cupy, partial(loglik, flag), 1) for flag in (True, False))
+        yield (
+            f"Kalman filter, {length:,} times, d = {ndim}: parallel=True takes {1e3 * scanned:.3g} "
+            f"ms, {stepped / scanned:.3g} times the sequential filter's speed"
+        )
+
+
+TIMINGS = {"stretch": stretch, "primitives": primitives, "nested": nested, "kalman": kalman}

@@ -77,6 +77,15 @@ def lists(x):
     return total + np.clip(second, 0, None) + x[0] * 1e30 / (2 * 10**30) + x[1] * 1e19 / 10**19
 
 
+TABLE, OUTCOMES = _rng.normal(size=(101, 3)), _rng.integers(2, size=101)
+
+
+def many_rows(x):
+    """Sums long enough for a CPU to reorder, over a matrix that is read in both directions."""
+    odds = TABLE @ x
+    return np.sum(OUTCOMES * odds - np.log1p(np.exp(odds))) - np.log(1 + (odds @ TABLE) ** 2).sum()
+
+
 class Model:
     def __init__(self, data):
         self.data = data
@@ -104,6 +113,7 @@ EXAMPLES = {
     "arrays": arrays,
     "functions": functions,
     "lists": lists,
+    "many rows": many_rows,
     "object": Model({"y": READINGS}),
     "partial": partial(lambda x, power: FIRST(x) + SECOND(x) ** power, power=2),
 }

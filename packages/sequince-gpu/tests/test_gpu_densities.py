@@ -14,6 +14,7 @@ from scipy import stats
 
 from sequince import ArgumentError, DensityError, ParticleState, make_standard_bayesian_smc
 from sequince_gpu import TranslationError, batched
+from sequince_gpu.densities import simd
 from sequince_gpu.densities.statements import as_kernel
 from sequince_gpu.translation import define
 
@@ -140,6 +141,40 @@ def interpreted(function, point):
     return values[0]
 
 
+HEIGHT = pd.Series([1.0, 2, 4, 8], index=list("abcd"))
+WEIGHT = pd.Series([30.0, np.nan, 10, 50, 20], index=list("cdaeb"))
+FRAME = pd.DataFrame(POINTS[:4], index=list("dcba"), columns=list("cab"))
+WITH_PANDAS = [
+    lambda x: np.sum((WEIGHT - x[0] * HEIGHT) ** 2),
+    lambda x: (x[0] * WEIGHT + np.exp(x[1] * HEIGHT)).mean() + np.max(x[2] * WEIGHT),
+    lambda x: np.prod(np.maximum(HEIGHT * x[0], WEIGHT)) + (WEIGHT * x[1]).T.min(),
+    lambda x: (FRAME @ x - HEIGHT).dot(HEIGHT) + HEIGHT @ (FRAME @ x) + np.dot(HEIGHT, FRAME @ x),
+    lambda x: ((x[0] * HEIGHT) @ FRAME * HEIGHT).sum() + np.sum(FRAME @ (x * HEIGHT[:3])),
+    lambda x: np.where(HEIGHT > 1, FRAME @ x, 0) @ HEIGHT.to_numpy() + WEIGHT.mean() * x[0],
+]
+
+
+@pytest.mark.parametrize("function", WITH_PANDAS)
+def test_pandas_data_is_matched_by_label_and_its_gaps_are_skipped(function):
+    assert interpreted(function, POINTS[5]) == pytest.approx(function(POINTS[5]), rel=1e-13)
+
+
+def test_an_array_that_is_used_twice_is_computed_once():
+    source = inspect.getsource(as_kernel(EXAMPLES["many rows"], 3)[0])
+    assert source.count("points[item") == 2  # Once in each sum over the rows.
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "log1p"])
+def test_the_vectorisable_functions_are_numpys_to_rounding(name):
+    rng = np.random.default_rng(0)
+    sizes = [rng.uniform(0, 2, 2000), rng.uniform(0, 750, 2000), 10 ** rng.uniform(-323, 308, 2000)]
+    x = np.concatenate([*sizes, [0, 1, 5e-324, 709.78, 745.1, 1.79e308, np.inf, np.nan]])
+    x = np.r_[x, -x]
+    with np.errstate(all="ignore"):
+        found = [getattr(simd, name)(value) for value in x]
+        np.testing.assert_allclose(found, getattr(np, name)(x), rtol=4.5e-16, atol=5e-324)
+
+
 def test_an_integer_beyond_64_bits_is_an_error_and_not_a_wrapped_value():
     def log_factorial(x):
         product = 1
@@ -262,6 +297,14 @@ def starts_from_none(x):
             first = index  # here
             break
     return -np.inf if first is None else x[first]
+
+
+def looks_up_a_label(x):
+    return (x[0] * WEIGHT)[0]  # here
+
+
+def scales_a_frame(x):
+    return (FRAME * x).sum()  # here
 
 
 def takes_a_base(x):

@@ -89,14 +89,17 @@ KERNEL subtract_total(const Value *__restrict__ log_weights, Size size,
 }
 
 // Resampling adds shares as integers. A parallel sum of floats is not monotone, and could skip a
-// slot or give one to a particle of zero weight.
+// slot or give one to a particle of zero weight. A weight that is NaN, infinite or negative counts
+// as zero: a kernel cannot raise, and the integer made from it would index outside the arrays.
+__device__ double usable(double weight) { return weight > 0 && isfinite(weight) ? weight : 0; }
+
 __device__ Size share(double part, double whole, double unit) {
-  return part > 0 ? (Size)(part / whole * unit) : 0;
+  return usable(part) > 0 ? (Size)(part / whole * unit) : 0;
 }
 
 KERNEL sum_tiles(const Value *weights, Size size, double *masses) {
   double own = 0;
-  EACH_OF_TILE(k, i, (Size)blockIdx.x * TILE) own += i < size ? weights[i] : 0;
+  EACH_OF_TILE(k, i, (Size)blockIdx.x * TILE) own += i < size ? usable(weights[i]) : 0;
   own = block_total(own);
   if (threadIdx.x == 0) masses[blockIdx.x] = own;
 }
@@ -172,11 +175,16 @@ KERNEL take_rows(const Value *__restrict__ rows, Size num_rows, const Index *__r
   EACH_OF_TILE(k, i, start) if (i < size) out[i] = held[k];
 }
 
+// An input's height is its number of rows if it is column-major, and otherwise zero.
 KERNEL where_rows(const bool *__restrict__ mask, const Value *__restrict__ chosen,
-                  const Value *__restrict__ other, Size size, Value *__restrict__ out) {
+                  Size chosen_height, const Value *__restrict__ other, Size other_height,
+                  Size size, Value *__restrict__ out) {
   Size start = (Size)blockIdx.x * TILE;
   Value held[PER_THREAD];
-  EACH_OF_TILE(k, i, start) if (i < size) held[k] = (mask[(size_t)i / WIDTH] ? chosen : other)[i];
+  EACH_OF_TILE(k, i, start) if (i < size) {
+    Size row = (size_t)i / WIDTH, height = mask[row] ? chosen_height : other_height;
+    held[k] = (mask[row] ? chosen : other)[height ? (size_t)i % WIDTH * height + row : i];
+  }
   EACH_OF_TILE(k, i, start) if (i < size) out[i] = held[k];
 }
 

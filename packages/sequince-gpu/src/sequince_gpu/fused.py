@@ -104,9 +104,10 @@ def _resample(is_stratified: bool, key: Key, weights: Array, num_samples: int) -
 
 
 def _words(*arrays: Array) -> tuple[str, int]:
-    """The widest word that every row starts on, and the number of them in a row."""
+    """The widest word that the arrays can be copied in, and the number of them in a row."""
     row_bytes = arrays[0].nbytes // len(arrays[0])
-    common = math.gcd(row_bytes, *(array.data.ptr for array in arrays))
+    runs = (row_bytes if array.flags.c_contiguous else array.itemsize for array in arrays)
+    common = math.gcd(*runs, *(array.data.ptr for array in arrays))
     size = next(size for size in _WORDS if common % size == 0)
     return _WORDS[size], row_bytes // size
 
@@ -122,20 +123,23 @@ def take_rows(array: Array, indices: Array) -> Any:
 
 
 def where_rows(mask: Array, new: Array, old: Array) -> Any:
-    if not _are_plain(mask, new, old):
+    # The default mutation works on columns, so its proposals are column-major.
+    heights = [len(array) if _is_column_major(array) else 0 for array in (new, old)]
+    stored = (a.T if height else a for a, height in zip((new, old), heights, strict=True))
+    if not _are_plain(mask, *stored) or mask.dtype != bool:
         return NotImplemented
-    if (new.shape, new.dtype, new.shape[:1], bool) != (
-        old.shape,
-        old.dtype,
-        mask.shape,
-        mask.dtype,
-    ):
+    if (new.shape, new.dtype, new.shape[:1]) != (old.shape, old.dtype, mask.shape):
         return NotImplemented
     out = _empty(new.shape, new.dtype)
     word, width = _words(new, old, out)
-    size = len(out) * width
-    _launch(source("where_rows", word, width=width), _tiles(size), mask, new, old, size, out)
+    kernel, size = source("where_rows", word, width=width), len(out) * width
+    _launch(kernel, _tiles(size), mask, new, heights[0], old, heights[1], size, out)
     return out
+
+
+def _is_column_major(array: Any) -> bool:
+    is_matrix = array.ndim == 2 and _are_plain(array.T) and array.itemsize in (4, 8)
+    return is_matrix and not array.flags.c_contiguous
 
 
 KERNELS: dict[str, Callable[..., Any]] = {

@@ -11,7 +11,7 @@ import math
 import re
 import textwrap
 import tokenize
-from functools import cache
+from functools import cache, reduce
 from itertools import pairwise
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -33,12 +33,36 @@ _OPTIONS = ("--fmad=false", "-DNDEBUG")
 _WRAPPER = """\
 #include <cupy/carray.cuh>
 #include <cupy/math_constants.h>
+{division}
 {code}
 extern "C" __global__ void {entry}(long long size{parameters}) {{
   long long item = blockIdx.x * (long long)blockDim.x + threadIdx.x;
   if (item < size) {name}(item{arguments});
 }}
 """
+
+# CuPy floors the rounded quotient, so that its 1.0 // 0.1 is 10. NumPy starts from the exact
+# remainder, and gets 9.
+_DIVISION = """\
+template <typename T> __device__ T float_remainder(T x, T y) {
+  T rest = fmod(x, y);
+  return rest == 0 ? copysign(rest, y) : (rest < 0) == (y < 0) ? rest : rest + y;
+}
+template <typename T> __device__ T float_quotient(T x, T y) {
+  T rest = fmod(x, y), near = (x - rest) / y - (rest != 0 && (rest < 0) != (y < 0));
+  if (y == 0) return x / y;
+  return near == 0 ? copysign(near, x / y) : floor(near) + (near - floor(near) > 0.5);
+}
+template <typename X, typename Y> __device__ auto quotient(X x, Y y) { return _floor_divide(x, y); }
+__device__ float quotient(float x, float y) { return float_quotient(x, y); }
+__device__ double quotient(double x, double y) { return float_quotient(x, y); }"""
+
+_EDITS = {
+    "return in0 - _floor_divide(in0, in1) * in1;": "return float_remainder<out0_type>(in0, in1);",
+    "(_floor_divide(": "(quotient(",
+    # No kernel takes float16, whose header is slow to compile.
+    '#include "cupy/float16.cuh"\n': "",
+}
 
 
 class ArgumentType(NamedTuple):
@@ -90,8 +114,8 @@ def translate(kernel: Kernel, types: tuple[ArgumentType, ...]) -> Source:
     except Exception as error:
         raise _locate(error, kernel) from error
     code = _WRAPPER.format(
-        # No kernel takes float16, whose header is slow to compile.
-        code=result.code.replace('#include "cupy/float16.cuh"\n', ""),
+        division=_DIVISION,
+        code=reduce(lambda text, edit: text.replace(*edit), _EDITS.items(), result.code),
         entry=ENTRY,
         name=result.func_name,
         parameters="".join(f", {kind} a{index}" for index, kind in enumerate(c_types[1:])),

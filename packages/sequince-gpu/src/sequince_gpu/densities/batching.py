@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from sequince.backend import Array
 from sequince.batched import BatchedLogDensity
 from sequince.densities import check_log_values
 from sequince.errors import ArgumentError
-from sequince.kernels import Backend, Kernel, backend_for, is_on_host
+from sequince.kernels import Backend, Kernel, backend_for, is_on_host, read_only
 from sequince.state import as_float_array
 from sequince_gpu.densities.statements import as_kernel
 
@@ -57,7 +58,7 @@ class _Translated:
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self._function = function
         self._kernels: dict[int, tuple[Kernel, list[Array]]] = {}
-        self._data: dict[tuple[int, Backend], list[Array]] = {}
+        self._placed: dict[tuple[int, Backend], list[Any]] = {}
         self._thread = threading.local()
 
     def __reduce__(self) -> Any:
@@ -91,13 +92,21 @@ class _Translated:
         device = backend_for(points)
         if any(backend_for(array) is not device for array in arrays):
             raise ArgumentError("values, positions and mask must be on one device.")
+        if (ndim, device) not in self._placed:
+            self._placed[ndim, device] = self._place(ndim, device, is_on_host(points))
+        kernel, always, *data = self._placed[ndim, device]
+        # With no mask, a step of zero reads one True for every point.
+        mask, step = (always, 0) if mask is None else (device.asarray(mask), 1)
+        # Numba would compile again for each mix of writable and read-only arrays.
+        inputs = read_only(device.asarray(points)), read_only(mask), step
+        return device.prepare(kernel, size, device.asarray(values), *inputs, *data)
+
+    def _place(self, ndim: int, device: Backend, is_host: bool) -> list[Any]:
         if ndim not in self._kernels:
             self._kernels[ndim] = as_kernel(self._function, ndim)
         kernel, data = self._kernels[ndim]
-        if (ndim, device) not in self._data:
-            self._data[ndim, device] = [device.asarray(part) for part in (np.ones(1, bool), *data)]
-        always, *placed = self._data[ndim, device]
-        # With no mask, a step of zero reads one True for every point.
-        selection = (always, 0) if mask is None else (device.asarray(mask), 1)
-        native = device.asarray(values), device.asarray(points)
-        return device.prepare(kernel, size, *native, *selection, *placed)
+        if is_host:
+            from sequince_gpu.densities import simd
+
+            kernel = FunctionType(kernel.__code__, kernel.__globals__ | {"simd": simd})
+        return [kernel, *map(device.asarray, (np.ones(1, bool), *data))]

@@ -7,8 +7,7 @@ import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import replace
-from types import FunctionType
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from scipy import special
 
 from sequince import backend
 from sequince.kernels import is_on_host
-from sequince_gpu.densities import operations
+from sequince_gpu.densities import labels, operations
 from sequince_gpu.densities.operations import FUNCTIONS
 from sequince_gpu.densities.program import (
     BOOL,
@@ -28,6 +27,7 @@ from sequince_gpu.densities.program import (
     as_number,
     is_array,
     is_known,
+    labels_of,
 )
 from sequince_gpu.errors import TranslationError
 
@@ -54,8 +54,10 @@ _OPERATORS: dict[type, tuple[Callable[..., Any], Any]] = {
     ast.Eq: (operator.eq, np.equal),
     ast.NotEq: (operator.ne, np.not_equal),
 }
+_USER_ERRORS = TypeError, ValueError, LookupError, ArithmeticError, NameError, AttributeError
 _METHODS = {"sum", "prod", "mean", "max", "min", "all", "any", "dot"}
 _DATA_METHODS = {"std", "var", "reshape", "ravel", "flatten", "astype", "copy", "diagonal"}
+_DATA_METHODS |= {"to_numpy", *_METHODS}
 # Calls of these on known values are made once. Anything else might be random, or have an effect.
 _PURE = {
     id(value)
@@ -82,16 +84,9 @@ class Expressions:
             yield
         except TranslationError:
             raise
-        except (
-            TypeError,
-            ValueError,
-            LookupError,
-            ArithmeticError,
-            NameError,
-            AttributeError,
-        ) as e:
-            filename = self._function.__code__.co_filename
-            raise TranslationError.at(filename, node.lineno, f"{str(e).rstrip('. ')}.") from e
+        except _USER_ERRORS as error:
+            filename, reason = self._function.__code__.co_filename, str(error).rstrip(". ")
+            raise TranslationError.at(filename, node.lineno, f"{reason}.") from error
 
     def value(self, node: Any) -> Any:
         with self.blaming(node):
@@ -106,7 +101,7 @@ class Expressions:
     def _blamed(self, at: Callable[..., Any], node: Any) -> Callable[..., Any]:
         def element(*indices: Any) -> Any:
             with self.blaming(node):
-                return at(*indices)
+                return self.program.element(at, *indices)
 
         return element
 
@@ -189,13 +184,15 @@ class Expressions:
         raise NameError(f"{name} is not defined")
 
     def _attribute(self, owner: Any, name: str) -> Any:
-        if is_known(owner) and not (isinstance(owner, np.ndarray) and name in _METHODS):
+        if name == "dot" and (labels_of(owner) or isinstance(owner, np.ndarray)):
+            return _Method(np.matmul if labels_of(owner) else np.dot, owner)
+        if is_known(owner):
             return getattr(owner, name)
         if name in _METHODS:
             return _Method(getattr(np, name), owner)
         array = self.program.as_lazy(owner)
         if name == "T":
-            return Lazy(array.shape[::-1], lambda *indices: array.at(*indices[::-1]))
+            return Lazy(array.shape[::-1], lambda *i: array.at(*i[::-1]), labels=array.labels)
         sizes = {"shape": array.shape, "size": math.prod(array.shape), "ndim": len(array.shape)}
         if name not in sizes:
             raise AttributeError(f".{name} is not supported")
@@ -222,7 +219,7 @@ class Expressions:
             raise TypeError("lists and tuples can only be joined or repeated; use np.array")
         if not others or (ufunc is np.multiply and len(others) == 1 and _is_count(others[0])):
             return plain(*map(self._unrolled, operands))
-        return FUNCTIONS[ufunc](self.program, *operands)
+        return labels.apply(self.program, ufunc, *operands)
 
     def _select(self, node: Any, test: Any, chosen: Any, other: Any) -> Any:
         if is_known(condition := self.condition(test)):
@@ -267,19 +264,20 @@ class Expressions:
         if isinstance(function, _Method):
             function, arguments = function.function, [function.owner, *arguments]
         is_foldable = id(function) in _PURE and function not in (zip, enumerate)
-        if isinstance(getattr(function, "__self__", None), np.ndarray):
+        if isinstance(owner := getattr(function, "__self__", None), np.ndarray) or labels_of(owner):
             is_foldable = function.__name__ in _DATA_METHODS
         if is_foldable and is_known([*arguments, *keywords.values()]):
             with np.errstate(all="ignore"):
                 return function(*arguments, **keywords)
         if id(function) in _PURE and function in FUNCTIONS:
-            return FUNCTIONS[function](self.program, *arguments, **keywords)
+            return labels.apply(self.program, function, *arguments, **keywords)
         return self._inline(function, arguments, keywords)
 
 
+@dataclass(frozen=True)
 class _Method:
-    def __init__(self, function: FunctionType, owner: Any) -> None:
-        self.function, self.owner = function, owner
+    function: Callable[..., Any]
+    owner: Any
 
 
 def _is_list(value: Any) -> bool:

@@ -14,12 +14,14 @@ from sequince_gpu.densities.program import (
     BOOL,
     FLOAT,
     INT,
+    LONG_LOOP,
     Lazy,
     Number,
     Program,
     as_number,
     is_array,
     is_known,
+    labels_of,
 )
 
 
@@ -59,6 +61,7 @@ _minimum = _formula("{0} if ({0} < {1}) | ({0} != {0}) else {1}", BOOL)
 _maximum = _formula("{0} if ({0} > {1}) | ({0} != {0}) else {1}", BOOL)
 _absolute = _formula("np.abs({0})", INT)
 _as_float = _formula("{0}")
+_add_in_any_order = _formula("simd.add({0}, {1})")
 
 
 def add(program: Program, left: Any, right: Any) -> Any:
@@ -150,7 +153,11 @@ def _reduction(combine: Callable[..., Any], start: Any, least: int) -> Callable[
                 element = as_number(array.at(*indices))
                 kind = BOOL if least == BOOL else max(least, element.kind)
                 operands = Number(total, kind), Number(element.cast(kind), kind)
-                program.write(f"{total} = {combine(program, *operands).code}")
+                is_long = math.prod(array.shape[index] for index in axes) >= LONG_LOOP
+                step = (
+                    _add_in_any_order if (combine, kind, is_long) == (add, FLOAT, True) else combine
+                )
+                program.write(f"{total} = {step(program, *operands).code}")
             program.lines[first_line] += as_number(start).cast(kind)
             return Number(total, kind)
 
@@ -209,7 +216,7 @@ def _checked_index(program: Program, index: Any, size: int) -> Any:
 
 def subscript(program: Program, values: Any, key: Any) -> Any:
     """Integers, known slices, None and `...`; or one array of integers, alone."""
-    if hasattr(values, "iloc"):
+    if labels_of(values):
         raise TypeError("pandas looks up labels; convert the data with np.asarray")
     array = program.as_lazy(values)
     if is_array(key) and not isinstance(key, tuple):
@@ -281,7 +288,7 @@ def _as_array(program: Program, values: Any, dtype: Any = None) -> Any:
     return _broadcast(program, as_number, values) if dtype is None else _as_float(program, values)
 
 
-_SAME_IN_MATH = "exp expm1 log log1p log2 log10 sqrt sin cos tan sinh cosh tanh asin acos atan"
+_SAME_IN_MATH = "expm1 log2 log10 sqrt sin cos tan sinh cosh tanh asin acos atan"
 _COMPARISONS = {
     np.less: "<",
     np.less_equal: "<=",
@@ -296,6 +303,11 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
         getattr(module, name): _formula(f"np.{getattr(np, name).__name__}({{0}})")
         for module in (np, math)
         for name in _SAME_IN_MATH.split()
+    },
+    **{
+        getattr(module, name): _formula(f"simd.{name}({{0}})")
+        for module in (np, math)
+        for name in ("exp", "log", "log1p")
     },
     **{ufunc: _formula(f"{{0}} {sign} {{1}}", INT, BOOL) for ufunc, sign in _COMPARISONS.items()},
     **dict.fromkeys((np.atan2, math.atan2), _formula("np.arctan2({0}, {1})")),
@@ -328,9 +340,9 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.ceil: _formula("np.ceil({0})"),
     np.logaddexp: _formula(
         "{0} + 0.6931471805599453 if {0} == {1} else "
-        "({0} if {0} > {1} else {1}) + np.log1p(np.exp(-np.abs({0} - {1})))"
+        "({0} if {0} > {1} else {1}) + simd.log1p(simd.exp(-np.abs({0} - {1})))"
     ),
-    special.expit: _formula("1.0 / (1.0 + np.exp(-{0}))"),
+    special.expit: _formula("1.0 / (1.0 + simd.exp(-{0}))"),
     special.logsumexp: _logsumexp,
     np.bitwise_and: _and,
     np.bitwise_or: _or,

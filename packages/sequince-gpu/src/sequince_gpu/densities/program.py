@@ -4,6 +4,7 @@ A value is a `Number` or a `Lazy` array, which depend on the point, or else any 
 which is *known* and is computed with at once. Shapes are always known.
 """
 
+import hashlib
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
@@ -17,6 +18,8 @@ BOOL, INT, FLOAT = range(3)
 _CASTS = "np.bool_", "np.int64", "np.float64"
 _DTYPES = np.bool_, np.int64, np.float64
 _KINDS = {"b": BOOL, "i": INT, "u": INT, "f": FLOAT}
+LONG_LOOP = 48
+"""The compiler unrolls a shorter loop, and vectorises the one around it."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Lazy:
     at: Callable[..., Any]
     is_list: bool = False
     """Whether Python has a list here, which + joins and * repeats."""
+    labels: tuple[Any, ...] = ()
+    """The index of each axis, where Python has a pandas object."""
 
 
 @dataclass
@@ -63,6 +68,12 @@ def is_array(value: Any) -> bool:
     return isinstance(value, Lazy | tuple | list | range) or getattr(value, "ndim", 0) > 0
 
 
+def labels_of(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, Lazy):
+        return value.labels
+    return tuple(value.axes) if hasattr(value, "iloc") else ()
+
+
 def as_number(value: Any) -> Number:
     if isinstance(value, Number):
         return value
@@ -83,10 +94,13 @@ class Program:
     def __init__(self, kinds: dict[Hashable, int]) -> None:
         self.lines: list[str] = []
         self.data: list[Any] = []
-        self._kinds, self._depth, self._count = kinds, 1, itertools.count()
+        self._slots: dict[Hashable, int] = {}
+        self._kinds, self._count = kinds, itertools.count()
+        self._elements: list[dict[Hashable, Any]] = [{}]
+        """For each open block, the elements that it has computed."""
 
     def write(self, line: str) -> None:
-        self.lines.append("    " * self._depth + line)
+        self.lines.append("    " * len(self._elements) + line)
 
     def new_name(self) -> str:
         return f"t{next(self._count)}"
@@ -94,16 +108,24 @@ class Program:
     @contextmanager
     def block(self, head: str) -> Iterator[None]:
         self.write(f"{head}:")
-        self._depth += 1
+        self._elements.append({})
         self.write("pass")
         yield
-        self._depth -= 1
+        self._elements.pop()
 
     @contextmanager
     def loop(self, *bounds: Any) -> Iterator[Number]:
         name = self.new_name()
         with self.block(f"for {name} in range({', '.join(as_number(b).code for b in bounds)})"):
             yield Number(name, INT)
+
+    def element(self, at: Callable[..., Any], *indices: Any) -> Any:
+        """`at(*indices)`, which is not written again if an open block has it already."""
+        for computed in self._elements:
+            if (at, indices) in computed:
+                return computed[at, indices]
+        self._elements[-1][at, indices] = value = at(*indices)
+        return value
 
     def let(self, code: str, kind: int) -> Number:
         name = self.new_name()
@@ -154,16 +176,29 @@ class Program:
         array = np.asarray(value)
         if (kind := _KINDS.get(array.dtype.kind)) is None:
             raise TypeError(f"data must be real numbers; got dtype {array.dtype}")
-        array = np.array(array, _DTYPES[kind], order="C")
-        # One argument serves every use of the same data.
-        contents = [(part.dtype, part.shape, part.tobytes()) for part in (*self.data, array)]
-        if (slot := contents.index(contents[-1])) == len(self.data):
-            self.data.append(array)
 
         def at(*indices: Any) -> Number:
-            return self.let(f"data{slot}[{', '.join(as_number(i).code for i in indices)}]", kind)
+            codes = [as_number(index).code for index in indices]
+            # The axis whose loop a CPU will vectorise goes last: the longest, or among long ones
+            # the innermost, whose index has the newest name.
+            ranks = [
+                (code.isidentifier(), min(size, LONG_LOOP), len(code), code)
+                for code, size in zip(codes, array.shape, strict=True)
+            ]
+            axes = sorted(range(array.ndim), key=ranks.__getitem__)
+            stored = np.array(array.transpose(axes), _DTYPES[kind], order="C")
+            steps = (stride // stored.itemsize for stride in stored.strides)
+            offset = " + ".join(f"{codes[a]} * {step}" for a, step in zip(axes, steps, strict=True))
+            return self.let(f"{self._argument(stored.reshape(-1))}[{offset}]", kind)
 
         return Lazy(array.shape, at)
+
+    def _argument(self, data: Any) -> str:
+        """One argument serves every use of the same data."""
+        contents = data.dtype, hashlib.sha256(data).digest()
+        if (slot := self._slots.setdefault(contents, len(self.data))) == len(self.data):
+            self.data.append(data)
+        return f"data{slot}"
 
     def _from_parts(self, value: Any) -> Lazy:
         parts = [self.as_lazy(part) for part in value]

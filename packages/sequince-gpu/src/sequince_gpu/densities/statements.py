@@ -48,7 +48,7 @@ def as_kernel(function: Callable[[Any], Any], ndim: int) -> tuple[Kernel, list[A
     source = "\n".join(
         [f"def density(item, values, points, mask, step{data}):", *program.lines, ""]
     )
-    scope = {"np": np, "math": math, "__name__": __name__}
+    scope = {"np": np, "simd": np, "math": math, "__name__": __name__}
     return define(source, "density", scope), program.data
 
 
