@@ -101,7 +101,7 @@ def factorize(items, a):
     covariance = np.cov(idle(a).T) * (1 + a.inflation * ndim / size)
     sphere = np.trace(covariance) / ndim * np.eye(ndim)
     factor = np.linalg.cholesky((1 - a.shrinkage) * covariance + a.shrinkage * sphere)
-    a.fit[:] = [*factor, idle(a).mean(axis=0), 1 / np.diag(factor)]
+    a.fit[:] = [*factor.T, idle(a).mean(axis=0), 1 / np.diag(factor)]
 
 
 def stretch(items, a, x, w):
@@ -132,7 +132,7 @@ def snooker(items, a, x, w):
 
 
 def fitted(items, a, x, w):
-    factor, mean, step, freedom = a.fit[:-2], a.fit[-2], a.setting, a.other_setting
+    factor, mean, step, freedom = a.fit[:-2].T, a.fit[-2], a.setting, a.other_setting
     noise = a.noise[items, 0] @ factor.T
     if freedom < np.inf:
         squares = (np.linalg.solve(factor, (x - mean).T) ** 2).sum(axis=0)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ensemble.workspace import read_only
 from sequince import backend
 from sequince.arguments import require_callable
 from sequince.backend import Array
@@ -16,6 +15,7 @@ from sequince.batched import BatchedLogDensity, Vectorized, one_value_each
 from sequince.blobs import split_blob
 from sequince.densities import as_real_array
 from sequince.errors import DensityError
+from sequince.kernels import read_only
 from sequince.pools import one_number_each
 
 WROTE_TO_ARGUMENT = (
@@ -23,7 +23,7 @@ WROTE_TO_ARGUMENT = (
     "Work on a copy: x = x.copy()."
 )
 
-_split = partial(split_blob, name="logdensity")
+_PLAIN_NUMBERS = frozenset({float, np.float64, int})
 
 Evaluated = tuple[Array, Any]
 """n values, and blobs: an array of n rows, a list with None for gaps, or None."""
@@ -80,11 +80,24 @@ class Density:
     def of_batch(self, points: Array) -> Evaluated:
         values = backend.namespace(points).full_like(points[:, 0], np.nan, dtype=float)
         if self.vectorized and self.has_blobs:
-            returned, blobs = _split(self.logdensity.batch.function(read_only(points)), axis=1)
+            returned, blobs = split_blob(
+                self.logdensity.batch.function(read_only(points)), "logdensity", 1
+            )
             values[...] = one_value_each(returned, len(points), values)
         else:
             blobs = self.logdensity.batch(values, read_only(points))
         return values, blobs if self.has_blobs else None
+
+
+def _split(returned: Any) -> tuple[Any, Any]:
+    """`split_blob`, whose checks cost several times a cheap density, skipped where they can be."""
+    if type(returned) is tuple and len(returned) > 1 and type(returned[0]) in _PLAIN_NUMBERS:
+        value, blob = returned[0], returned[1] if len(returned) == 2 else returned[1:]
+        if _PLAIN_NUMBERS.issuperset(map(type, returned)):
+            return value, blob
+        if type(blob) is np.ndarray and blob.dtype == float:
+            return value, blob.copy()
+    return split_blob(returned, "logdensity")
 
 
 def blob_shape_of(blobs: Any) -> tuple[int, ...]:
@@ -99,19 +112,22 @@ def store(evaluated: Evaluated, values: Array, blobs: Array) -> None:
     values[...], given = evaluated
     if not blobs.shape[1]:
         return
-    if given is None:
+    rows: Any = slice(None)
+    if given is None or isinstance(given, list):
         blobs[...] = np.nan
-    elif isinstance(given, list):
-        for row, blob in zip(blobs, given, strict=True):
-            row[...] = np.nan if blob is None else _shaped_like(row, blob)
-    else:
-        blobs[...] = _shaped_like(blobs, given)
+        rows = [row for row, blob in enumerate(given or ()) if blob is not None]
+        if not rows:
+            return
+        given = [given[row] for row in rows]
+    blobs[rows] = _shaped_like(blobs[rows], given)
 
 
 def _shaped_like(buffer: Array, blobs: Any) -> Array:
-    blobs = as_real_array(blobs, buffer, "logdensity, as its blob,")
-    if blobs.size != buffer.size or (buffer.ndim == 2 and len(blobs) != len(buffer)):
+    name = f"logdensity, as a blob of {buffer.shape[1]} numbers for every point,"
+    blobs = as_real_array(blobs, buffer, name)
+    if blobs.size != buffer.size or blobs.shape[:1] != buffer.shape[:1]:
         raise DensityError(
-            f"Every point's blob must hold {buffer.shape[-1]} numbers; got shape {blobs.shape}."
+            f"Every point's blob must hold {buffer.shape[1]} numbers; got shape {blobs.shape} "
+            f"for {len(buffer)} points."
         )
     return blobs.reshape(buffer.shape)

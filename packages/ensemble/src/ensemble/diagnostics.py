@@ -20,6 +20,7 @@ TIMES_NEEDED = 50
 
 _MOST_WALKERS = 128
 _BLOCKS_IN_ALL = 2**14
+_COORDINATES_AT_ONCE = 16
 _CHECKS_FOR_MOVEMENT = 100
 _MOST_GROWTH = 1e4
 
@@ -75,10 +76,14 @@ def _some_walkers(positions: Array) -> Array:
 # The walkers of an improper density overflow. Its times are then inf.
 @np.errstate(over="ignore", invalid="ignore")
 def _times(positions: Array) -> Array:
-    nsweeps, _, ndim = positions.shape
-    if nsweeps < 4:
-        return np.full(ndim, np.inf)
-    chosen = _some_walkers(positions)
+    if len(positions) < 4:
+        return np.full(positions.shape[2], np.inf)
+    cuts = range(_COORDINATES_AT_ONCE, positions.shape[2], _COORDINATES_AT_ONCE)
+    return np.concatenate([*map(_times_of_few, np.split(_some_walkers(positions), cuts, axis=2))])
+
+
+def _times_of_few(chosen: Array) -> Array:
+    nsweeps, _, ndim = chosen.shape
     length = max(1, nsweeps * chosen.shape[1] // _BLOCKS_IN_ALL)
     chosen = chosen[nsweeps % length :]
     # Offsets from a point of the chain, in units of its spread, neither cancel nor overflow.

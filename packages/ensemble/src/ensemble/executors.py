@@ -80,12 +80,15 @@ class PoolEvaluator(Evaluator):
         if self.density.vectorized:
             return self._pooled.map([points])[0]
         values, blobs = zip(*self._pooled.map(points), strict=True)
-        blob_list = [blob for (blob,) in blobs] if self.density.has_blobs else None
-        return [value for (value,) in values], blob_list
+        return values, list(blobs) if self.density.has_blobs else None
 
 
 def _on_worker(density: Density, points: Array) -> Any:
-    return density.of_each(points[None]) if points.ndim == 1 else density.of_batch(points)
+    if points.ndim == 2:
+        return density.of_batch(points)
+    (value,), blobs = density.of_each(points[None])
+    # NumPy's scalars take many times as long to pickle.
+    return float(value), blobs and blobs[0]
 
 
 def _compiled_rows(density: Density, dtype: Any) -> Any:

@@ -38,11 +38,15 @@ def default_move(nwalkers: int, ndim: int) -> MoveMixture:
     """The mixture that `run` uses. `docs/benchmarks/ensemble.md` has its measurements."""
     # Half of a small ensemble gives a poor fit, so three quarters are used.
     num_groups = 4 if nwalkers < max(ndim**2, 4 * (ndim + 1)) else 2
-    # An independent draw needs about d²/10 spare walkers in the fit. With fewer, step locally.
+    # An independent draw needs about d²/10 spare walkers in the fit. With fewer, the fit's error
+    # acts as a random walk's, and this step is accepted at the best rate, about a quarter.
     spare = max(nwalkers - math.ceil(nwalkers / num_groups) - ndim, 1)
-    fitted = CrankNicolsonMove(step=min(10 * spare / ndim**2, 1), num_groups=num_groups)
+    step = 1 if 10 * spare >= ndim**2 else 2.38 * math.sqrt(spare) / ndim
+    fitted = CrankNicolsonMove(step=step, num_groups=num_groups)
     # DE follows curves that the fit cannot, and stretch is the quickest to spread a tight start.
-    return MoveMixture([fitted, DEMove(), StretchMove()], [7, 2, 1])
+    # A local step goes about 1 + spare/d times as far as DE's, at a cost that grows as d².
+    weights = [7, 2, 1] if step == 1 or spare >= 0.75 * ndim else [1, 8, 1]
+    return MoveMixture([fitted, DEMove(), StretchMove()], weights)
 
 
 def run(

@@ -13,6 +13,9 @@ from sequince.storage import CheckpointFolder
 
 # A kill loses a fiftieth of the run's time, within these limits. A long run makes few files.
 _SHORTEST_INTERVAL, _SHARE_AT_RISK, _LONGEST_INTERVAL = 0.25, 0.02, 300.0
+# Writing or reading a segment copies it, so sampling waits for the disk before one grows large.
+# Each write also replaces the head, which is as large as three rows.
+_SEGMENT_BYTES, _FEWEST_ROWS = 2**25, 8
 
 
 class Recorder:
@@ -30,7 +33,9 @@ class Recorder:
         self._warm_up = warm_up
         self._folder, self._state, self._history, self._settings = folder, state, history, settings
         self._head = self._export()
-        self._sweeps_saved = self._head["sweep_count"]
+        self._sweeps_saved = self._sweeps_queued = self._head["sweep_count"]
+        row_bytes = sum(array[0].nbytes for array in history)
+        self._most_sweeps = settings["thin"] * max(_SEGMENT_BYTES // row_bytes, _FEWEST_ROWS)
         self._writer = ThreadPoolExecutor(1, "ensemble-checkpoint")
         self._writing: Future[None] | None = None
         self._started = self._last_write = time.monotonic()
@@ -45,7 +50,8 @@ class Recorder:
         self._head, now = self._export(), time.monotonic()
         interval = max(_SHORTEST_INTERVAL, _SHARE_AT_RISK * (now - self._started))
         idle = self._writing is None or self._writing.done()
-        if idle and now - self._last_write >= min(interval, _LONGEST_INTERVAL):
+        is_large = self._head["sweep_count"] - self._sweeps_queued >= self._most_sweeps
+        if is_large or (idle and now - self._last_write >= min(interval, _LONGEST_INTERVAL)):
             self._last_write = now
             self._flush()
 
@@ -64,7 +70,8 @@ class Recorder:
 
     def _flush(self) -> None:
         self._wait()
-        if self._head["sweep_count"] != self._sweeps_saved:
+        self._sweeps_queued = self._head["sweep_count"]
+        if self._sweeps_queued != self._sweeps_saved:
             self._writing = self._writer.submit(self._write, self._head)
 
     def _write(self, head: dict[str, Any]) -> None:

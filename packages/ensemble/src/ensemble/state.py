@@ -13,11 +13,11 @@ from ensemble.executors import Evaluator, Executor, KernelExecutor
 from ensemble.generators import CounterGenerator
 from ensemble.kernels.sweep import FAULT, FITTED, MOVE, SWEEP
 from ensemble.moves import MoveMixture
-from ensemble.workspace import History, Workspace, allocate_history, allocate_workspace, read_only
+from ensemble.workspace import History, Workspace, allocate_history, allocate_workspace
 from sequince import backend
 from sequince.backend import Array, to_numpy
 from sequince.errors import ArgumentError, DensityError
-from sequince.kernels import Backend
+from sequince.kernels import Backend, read_only
 
 if TYPE_CHECKING:
     from ensemble.drivers.compiled import CompiledDriver
@@ -61,7 +61,7 @@ class EnsembleState:
         self.replace(positions, values, blobs)
         self.origin = zlib.crc32(positions.tobytes() + to_numpy(work.logdensities).tobytes())
         """Tells this ensemble from another with the same settings."""
-        self._driver = self._make_driver()
+        self._driver: CompiledDriver | LaunchDriver | None = None
 
     def _make_driver(self) -> "CompiledDriver | LaunchDriver":
         # Importing Numba takes half a second, which a pool's workers need not pay.
@@ -117,11 +117,13 @@ class EnsembleState:
         mixture = MoveMixture(self.mixture.moves, weights, schedule=self.mixture.schedule)
         self.work.moves[...] = self.device.asarray(mixture.table(*self.work.positions.shape))
         # A driver may hold its own copy of the table.
-        self._driver = self._make_driver()
+        self._driver = None
 
     def advance(self, nsweeps: int, history: History | None = None, thin: int = 1) -> None:
         """Make whole sweeps, and write every `thin`th to `history`."""
         work = self.work
+        # Compiling waits until now, so that a request that cannot work is refused before it.
+        self._driver = self._driver or self._make_driver()
         self._unusable = _BUSY
         try:
             self._driver.advance(nsweeps, history or self._no_history, thin)

@@ -98,7 +98,7 @@ def allocate_workspace(
         moves=device.asarray(moves),
         attempts=zeros(len(moves), dtype=np.int64),
         acceptances=zeros(len(moves), dtype=np.int64),
-        moments=zeros(chunks, fit_size + 3, fit_size),
+        moments=zeros(chunks, fit_size + 5, fit_size),
         fit=zeros(fit_size + 2, fit_size),
         stream=device.asarray(stream.copy()),
         keys=zeros(4, dtype=np.uint64),
@@ -120,11 +120,3 @@ def allocate_history(device: Backend, work: Workspace, rows: int) -> History:
         device.empty((rows, *array.shape), array.dtype) for array in recorded
     )
     return History(positions, logdensities, accepted, blobs, device.empty((rows,), np.int64))
-
-
-def read_only(array: Array) -> Array:
-    """A view that cannot be written to, where the array's library has such a thing."""
-    view = array.view()
-    if isinstance(view, np.ndarray):
-        view.flags.writeable = False
-    return view

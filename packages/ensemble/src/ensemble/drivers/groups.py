@@ -7,8 +7,9 @@ import numpy as np
 from ensemble.executors import Evaluator
 from ensemble.kernels.sweep import CUSTOM_PURPOSE, INVALID, lane_of
 from ensemble.moves import CustomMove
-from ensemble.workspace import Workspace, read_only
+from ensemble.workspace import Workspace
 from sequince import backend
+from sequince.kernels import read_only
 from sequince.kernels.random import COUNTER
 from sequince.moves import checked_proposals
 

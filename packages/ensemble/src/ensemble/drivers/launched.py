@@ -17,9 +17,9 @@ from ensemble.drivers.stages import accept_group, deal_groups, group_bounds, pro
 from ensemble.executors import Evaluator
 from ensemble.kernels.sweep import FAULT, INVALID, choose_moves
 from ensemble.moves import CustomMove, MoveMixture
-from ensemble.workspace import History, Workspace, read_only
+from ensemble.workspace import History, Workspace
 from sequince.backend import Array, to_numpy
-from sequince.kernels import Backend, Kernel, launch
+from sequince.kernels import Backend, Kernel, launch, read_only
 
 _SWEEPS_BETWEEN_CHECKS = 256
 

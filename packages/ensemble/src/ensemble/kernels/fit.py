@@ -2,8 +2,10 @@
 
 These are kernels, and not library calls, so that the order of every sum is fixed: the fit has the
 same bits under every executor and BLAS. `moments[0]` ends as the total of all chunks; its first d
-rows are products, the next is sums and the rest are scratch. `fit` holds the lower factor L, then
-the mean, then the reciprocal of L's diagonal. `fit[0, 0]` is zero if the fit failed.
+rows are products, the next is sums and the rest are scratch. `fit` holds the transpose of the
+lower factor L, then the mean, then the reciprocal of L's diagonal. `fit[0, 0]` is zero if the fit
+failed. Inner loops add one row to another, since a CPU cannot vectorise a sum in a fixed order, and
+they count in uint64, for which it need not allow for negative indices.
 """
 
 from typing import Any
@@ -32,20 +34,20 @@ def sum_chunk(
     for row in range(ndim + 1):
         for column in range(ndim):
             sums[row, column] = 0.0
-    offset, other_offset = sums[ndim + 1], sums[ndim + 2]
+    a, b, c, d = sums[ndim + 1], sums[ndim + 2], sums[ndim + 3], sums[ndim + 4]
     first, last = chunk * size // chunks, (chunk + 1) * size // chunks
-    # Two walkers at a time halve the writes. An odd one is paired with the origin, which adds zero.
-    for pair in range((last - first + 1) >> 1):
-        index = first + 2 * pair
-        point = positions[order[outside(index, start, stop)]]
-        partner = positions[order[outside(index + 1 if index + 1 < last else 0, start, stop)]]
+    # Four walkers at a time save writes. The origin, which adds zero, fills the last four.
+    for four in range((last - first + 3) >> 2):
+        for member in range(4):
+            index = first + 4 * four + member
+            point = positions[order[outside(index if index < last else 0, start, stop)]]
+            for axis in range(ndim):
+                sums[ndim + 1 + member, axis] = np.float64(point[axis]) - origin[axis]
         for row in range(ndim):
-            value = np.float64(point[row]) - origin[row]
-            other = np.float64(partner[row]) - origin[row]
-            offset[row], other_offset[row] = value, other
-            sums[ndim, row] += value + other
-            for column in range(row + 1):
-                sums[row, column] += value * offset[column] + other * other_offset[column]
+            p, q, r, s = a[row], b[row], c[row], d[row]
+            sums[ndim, row] += (p + q) + (r + s)
+            for j in range(row + 1):
+                sums[row, j] += (p * a[j] + q * b[j]) + (r * c[j] + s * d[j])
 
 
 def add_chunks(entry: int, moments: Array) -> None:
@@ -80,11 +82,11 @@ def factorize(
         shift = sums[ndim, row] / size
         fit[ndim, row] = origin[row] + shift
         for column in range(row + 1):
-            fit[row, column] = weight * (sums[row, column] - shift * sums[ndim, column])
+            fit[column, row] = weight * (sums[row, column] - shift * sums[ndim, column])
         trace += fit[row, row]
     for row in range(ndim):
         for column in range(row + 1):
-            fit[row, column] *= 1.0 - shrinkage
+            fit[column, row] *= 1.0 - shrinkage
         fit[row, row] += shrinkage * trace / ndim
     _cholesky(fit, ndim)
 
@@ -92,16 +94,16 @@ def factorize(
 def _cholesky(fit: Array, ndim: Any) -> None:
     for row in range(ndim):
         variance = fit[row, row]
-        for column in range(row + 1):
-            total = fit[row, column]
-            for inner in range(column):
-                total -= fit[row, inner] * fit[column, inner]
-            if column < row:
-                fit[row, column] = total * fit[ndim + 1, column]
-            # A pivot within rounding of zero means a singular fit. NaN and inf fail here too.
-            elif total > 4.0 * ndim * _EPSILON * np.abs(variance):
-                fit[row, row] = np.sqrt(total)
-                fit[ndim + 1, row] = 1.0 / fit[row, row]
-            else:
-                fit[0, 0] = 0.0
-                return
+        for earlier in range(row):
+            factor = fit[earlier, row]
+            for column in range(np.uint64(row), np.uint64(ndim)):
+                fit[row, column] -= factor * fit[earlier, column]
+        # A pivot within rounding of zero means a singular fit. NaN and inf fail here too.
+        if not fit[row, row] > 4.0 * ndim * _EPSILON * np.abs(variance):
+            fit[0, 0] = 0.0
+            return
+        fit[row, row] = np.sqrt(fit[row, row])
+        reciprocal = 1.0 / fit[row, row]
+        fit[ndim + 1, row] = reciprocal
+        for column in range(np.uint64(row + 1), np.uint64(ndim)):
+            fit[row, column] *= reciprocal

@@ -66,24 +66,25 @@ def crank_nicolson(
     ndim = np.int64(len(x))
     if not fit[0, 0] > 0.0:
         return stay(x, y)
-    white = noise[1]
+    white, drawn = noise[1], noise[2]
+    for row in range(ndim):
+        white[row], drawn[row] = x[row] - fit[ndim, row], 0.0
     before = np.float64(0.0)
     for row in range(ndim):
-        total = x[row] - fit[ndim, row]
-        drawn = fit[row, row] * noise[0, row]
-        for column in range(row):
-            total -= fit[row, column] * white[column]
-            drawn += fit[row, column] * noise[0, column]
-        white[row] = total * fit[ndim + 1, row]
-        noise[2, row] = drawn
-        before += white[row] * white[row]
+        solved, fresh = white[row] * fit[ndim + 1, row], noise[0, row]
+        for column in range(np.uint64(row), np.uint64(ndim)):
+            entry = fit[row, column]
+            white[column] -= entry * solved
+            drawn[column] += entry * fresh
+        white[row] = solved
+        before += solved * solved
     kept = np.sqrt(1.0 - step * step)
     spread = step * np.sqrt(0.5 * (freedom + before) / variate) if freedom < np.inf else step
     after = np.float64(0.0)
     for row in range(ndim):
         latest = kept * white[row] + spread * noise[0, row]
         after += latest * latest
-        y[row] = fit[ndim, row] + (kept * (x[row] - fit[ndim, row]) + spread * noise[2, row])
+        y[row] = fit[ndim, row] + (kept * (x[row] - fit[ndim, row]) + spread * drawn[row])
     if freedom < np.inf:
         return 0.5 * (freedom + ndim) * np.log1p((after - before) / (freedom + before))
     return 0.5 * (after - before)
