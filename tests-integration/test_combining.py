@@ -117,9 +117,9 @@ def by_pipeline(factory, move, seed):
     return result.log_evidence()
 
 
-def by_temper(move, seed):
+def by_temper(move, seed, **options):
     draw, log_prior = lambda key, n: jax.random.normal(key, (n, 3)), lambda x: -0.5 * x @ x
-    return smcx.temper(seed, draw, log_prior, log_likelihood, 1000, mutation=move).marginal_loglik
+    return smcx.temper(seed, draw, log_prior, log_likelihood, 1000, mutation=move, **options)
 
 
 @pytest.mark.slow
@@ -128,7 +128,7 @@ def by_temper(move, seed):
     [
         lambda move, seed: by_pipeline(make_nested_sampling_smc, move, seed),
         lambda move, seed: by_pipeline(make_standard_bayesian_smc, move, seed),
-        by_temper,
+        lambda move, seed: by_temper(move, seed).marginal_loglik,
     ],
     ids=["nested sampling", "tempering", "smcx.temper"],
 )
@@ -136,6 +136,18 @@ def test_an_ensemble_move_gives_the_evidence(estimate):
     move = ensemble.default_move(1000, 3)
     ratios = np.exp([float(estimate(move, seed)) - LOG_EVIDENCE for seed in range(12)])
     assert abs(ratios.mean() - 1) < 4 * stats.sem(ratios) < 0.2
+
+
+def test_temper_makes_as_many_sweeps_of_a_move_as_it_is_told():
+    sizes = []
+
+    class Counted:
+        def propose(self, rng, walkers, others):
+            sizes.append(len(walkers))
+            return walkers + 0.2 * rng.normal(size=walkers.shape), 0.0
+
+    result = by_temper(Counted(), 0, num_mcmc_steps=3)
+    assert sum(sizes) == 3 * 1000 * len(result.temperatures)
 
 
 @pytest.mark.slow

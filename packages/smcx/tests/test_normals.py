@@ -7,7 +7,8 @@ import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 
 import smcx
-from smcx import normals
+from sequince.xla import normals
+from sequince.xla.rewriting import call_rewritten
 from smcx.staging import stage
 
 
@@ -38,6 +39,16 @@ def test_the_fast_draw_is_in_use_and_depends_on_its_key_alone():
 
     values = draws(move, (3, 2), "float32", 10)
     assert_allclose(values, np.repeat(values[:, :, :1], 3, axis=2), rtol=1e-5)
+
+
+def test_draws_and_sums_that_the_caller_has_mapped_are_swapped_too():
+    def total(draw):
+        return jax.vmap(lambda key: draw(key, (3,), jnp.float32).sum())
+
+    keys = jr.split(jr.key(0, impl="philox4x32"), 5)
+    swapped = jax.jit(lambda keys: call_rewritten(total(jr.normal), keys))
+    assert "reduce_sum" not in str(swapped.trace(keys).jaxpr)
+    assert_allclose(swapped(keys), jax.jit(total(normals.normal))(keys), atol=1e-5)
 
 
 def test_a_function_of_the_same_name_is_left_alone():

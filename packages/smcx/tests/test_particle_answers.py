@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 import pytest
+import scipy.signal
 import scipy.stats
 from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
@@ -164,6 +165,37 @@ def test_the_error_bar_of_a_few_particles_keeps_growing():
     # A first-order figure is off by a few parts in N.
     truth = 5000 * math.expm1(0.3**2) / 40
     assert result.marginal_loglik_variance == pytest.approx(truth, rel=4 / 40)
+
+
+@pytest.mark.slow
+def test_the_error_bar_holds_when_the_ess_falls_to_a_handful():
+    """A first-order estimate is about half the truth here."""
+    model = (
+        lambda key, count: jr.normal(key, (count,)),
+        lambda key, state: 0.9 * state + jr.normal(key),
+        lambda emission, state: -0.5 * ((emission[0] - state) / 0.7) ** 2,
+    )
+    rng = np.random.default_rng(1)
+    series = scipy.signal.lfilter([1], [1, -0.9], rng.normal(size=60)) + rng.normal(0, 0.7, 60)
+
+    def estimates(key):
+        result = smcx.bootstrap_filter(key, *model, series, 32, store_history=False)
+        return result.marginal_loglik, result.marginal_loglik_variance
+
+    logliks, variances = map(np.asarray, replicate(estimates, 400))
+    assert variances.mean() == pytest.approx(logliks.var(), rel=4 * math.sqrt(2 / 400))
+
+
+def test_a_filter_shares_no_draw_with_the_simulation_of_its_seed():
+    def initial(key, count):
+        return jr.normal(key, (count,))
+
+    def move(key, state):
+        return jr.normal(key)
+
+    truth = np.array(smcx.simulate(0, initial, move, move, 3))
+    result = smcx.bootstrap_filter(0, initial, move, lambda y, x: 0.0, truth[1], 4)
+    assert np.abs(np.subtract.outer(truth, np.array(result.filtered_particles))).min() > 1e-5
 
 
 def score_agrees(run, **options):

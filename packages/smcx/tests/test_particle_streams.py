@@ -105,6 +105,22 @@ def test_a_series_of_two_streams_to_the_same_bits():
     jax.tree.map(assert_array_equal, part, whole)
 
 
+@pytest.mark.slow
+def test_a_guided_stream_that_starts_with_gaps_rejoins_one_pass(tmp_path):
+    run, make, model = KINDS["guided"]
+    series = np.r_[np.full((3, 2), np.nan), SERIES[:3]]
+    whole = run(7, *model, series, 50, inputs=INPUTS[:6])
+    stream = make(7, *model, 50)
+    stream.update(series[0], INPUTS[0])
+    stream.update(None, INPUTS[1])
+    stream.save(tmp_path)
+    stream = make(7, *model, 50).restore(tmp_path)
+    parts = [stream.extend(series[rows], INPUTS[rows]) for rows in (slice(2, 4), slice(4, 6))]
+    assert stream.marginal_loglik == whole.marginal_loglik
+    weights = np.concatenate([part.filtered_log_weights for part in parts])
+    assert_array_equal(weights, whole.filtered_log_weights[2:])
+
+
 def level_stream(count=4, size=1):
     def density(emission, state):
         return jnp.log(emission[0])

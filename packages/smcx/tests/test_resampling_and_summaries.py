@@ -70,6 +70,23 @@ def test_summaries_match_numpy(seed):
     assert_array_equal(smcx.weighted_quantile(record, levels)["x"], quantiles)
 
 
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.floats(width=32, allow_nan=False, allow_subnormal=False), min_size=1))
+def test_quantiles_of_equal_weights_are_order_statistics(values):
+    """With ties, infinities, and levels that fall exactly on a step."""
+    values = np.resize(np.float32(values), 20)
+    record = smcx.ParticleFilterRecord(values, np.zeros(20, np.float32), None, None)
+    assert_array_equal(smcx.weighted_quantile(record, np.arange(1, 21) / 20), np.sort(values))
+
+
+def test_quantiles_of_many_close_values(x64):
+    rng = np.random.default_rng(0)
+    values, weights = 1e9 + rng.normal(size=(2, 50_000)), rng.dirichlet(np.ones(50_000), 2)
+    record, levels = smcx.ParticleFilterRecord(values, np.log(weights), None, None), [1e-3, 0.5]
+    expected = np.quantile(values, levels, 1, weights=weights, method="inverted_cdf")
+    assert_array_equal(smcx.weighted_quantile(record, levels), expected.T)
+
+
 def test_bad_summaries_are_refused():
     record = smcx.ParticleFilterRecord(np.zeros(3), np.zeros(3), None, None)
     with pytest.raises(ArgumentError, match="q must"):

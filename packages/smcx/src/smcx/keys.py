@@ -14,7 +14,7 @@ from sequince import random
 from sequince.arguments import require_callable
 from sequince.errors import ArgumentError
 from smcx.returns import as_arrays, cloud_of
-from smcx.staging import Callback, PyTree, stage
+from smcx.staging import Callback, PyTree, describe, stage
 
 WORDS = jax.ShapeDtypeStruct((2,), jnp.uint32)
 _FAST = "philox4x32"
@@ -98,3 +98,18 @@ def stage_sampler(
 def stage_cloud(name: str, sampler: Callable[..., Any], count: int, *examples: PyTree) -> Callback:
     """Stage `sampler(key, count, *examples)`, which draws all the particles at once."""
     return stage_sampler(name, sampler, *examples, bound=(0, count), check=cloud_of(count))
+
+
+def stage_vectors(name: str, sampler: Callable[..., Any], count: int) -> Callback:
+    """`stage_cloud` for real vectors. Numbers become vectors of one."""
+
+    def check(name: str, returned: Any) -> jax.Array:
+        cloud = cloud_of(count)(name, returned)
+        if not isinstance(cloud, jax.Array) or cloud.ndim > 2 or cloud.dtype.kind != "f":
+            raise ArgumentError(
+                f"{name} must return floats of shape ({count}, d); got {describe(cloud)}. "
+                "jax.flatten_util.ravel_pytree turns a PyTree into a vector."
+            )
+        return cloud.reshape(count, -1)
+
+    return stage_sampler(name, sampler, bound=(0, count), check=check)

@@ -5,6 +5,7 @@ A resampler takes `(key, weights, num_samples)` and returns sorted int32 indices
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -16,7 +17,7 @@ from sequince import resamplers, weights
 from sequince.arguments import choose, require_count, require_memory
 from sequince.errors import ArgumentError
 from smcx.data import Array, ArrayLike, as_array
-from smcx.keys import as_key, stage_sampler
+from smcx.keys import as_key, stage_sampler, wrap
 from smcx.returns import as_arrays
 from smcx.staging import Callback, describe
 
@@ -60,11 +61,24 @@ def residual(key: jax.Array, weights: ArrayLike, num_samples: int) -> jax.Array:
     return _resample("residual", key, weights, num_samples)
 
 
-def stage_resampler(resampling_fn: ResamplingFn | str, count: int, dtype: Any) -> Callback:
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Scheme:
+    """One of the core's resamplers. Unlike a caller's function, it need not be traced each time."""
+
+    name: str
+
+    def __call__(self, words: jax.Array, values: jax.Array) -> jax.Array:
+        return _draw(wrap(words), values, scheme=self.name, count=len(values))
+
+
+def stage_resampler(resampling_fn: ResamplingFn | str, count: int, dtype: Any) -> Scheme | Callback:
     """A function from key words and `count` weights to as many ancestors."""
+    if resampling_fn in (systematic, stratified, multinomial, residual):
+        resampling_fn = getattr(resampling_fn, "__name__", "")
     if isinstance(resampling_fn, str):
-        known = {each.__name__: each for each in (systematic, stratified, multinomial, residual)}
-        resampling_fn = choose("resampling_fn", resampling_fn, known)
+        choose("resampling_fn", resampling_fn, resamplers.RESAMPLERS)
+        return Scheme(resampling_fn)
 
     def check(name: str, returned: Any) -> jax.Array:
         indices = as_arrays(name, returned)

@@ -63,18 +63,3 @@ def cloud_of(count: int) -> Callable[[str, Any], PyTree]:
         return cloud
 
     return check
-
-
-def vectors_of(count: int) -> Callable[[str, Any], PyTree]:
-    """A check that a callback returns `count` real vectors, or numbers for vectors of one."""
-
-    def check(name: str, returned: Any) -> jax.Array:
-        cloud = cloud_of(count)(name, returned)
-        if not isinstance(cloud, jax.Array) or cloud.ndim > 2 or cloud.dtype.kind != "f":
-            raise ArgumentError(
-                f"{name} must return floats of shape ({count}, d); got {describe(cloud)}. "
-                "jax.flatten_util.ravel_pytree turns a PyTree into a vector."
-            )
-        return cloud.reshape(count, -1)
-
-    return check

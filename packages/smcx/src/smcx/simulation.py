@@ -49,7 +49,9 @@ def simulate(
 def _simulate(
     key: Array, initial: Callback, move: Callback, emit: Callback, inputs: Array, *, length: int
 ) -> tuple[PyTree, PyTree]:
-    start, moves, emissions = (keys.derive(keys.root(key), purpose) for purpose in range(3))
+    # Given a filter's seed, the root itself would start one of its particles at the true state.
+    root = keys.branch(keys.root(key), 2)
+    start, moves, emissions = (keys.derive(root, purpose) for purpose in range(3))
 
     def step(state: PyTree, entry: tuple[Array, Array]) -> tuple[PyTree, tuple[PyTree, PyTree]]:
         time, input_t = entry

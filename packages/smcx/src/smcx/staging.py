@@ -18,8 +18,8 @@ import numpy as np
 from jax.extend import core
 
 from sequince.arguments import require_callable
-from sequince.errors import ArgumentError
-from smcx.rewriting import for_clouds
+from sequince.errors import ArgumentError, ConfigurationError
+from sequince.xla.rewriting import rewritten
 
 PyTree: TypeAlias = Any
 P = ParamSpec("P")
@@ -35,6 +35,14 @@ with jax.core.eval_context():
 def is_plain_call() -> bool:
     """Whether the caller is outside `jit`, `grad` and `vmap`, so that values can be read."""
     return core.get_opaque_trace_state() == _UNTRANSFORMED
+
+
+def require_plain_call(reason: str) -> None:
+    if not is_plain_call():
+        raise ConfigurationError(
+            f"{reason}, so it cannot run under jit, grad or vmap. Call it plainly: it compiles "
+            "its own steps."
+        )
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,7 @@ class Callback:
         return self.program.output
 
     def __call__(self, *arguments: PyTree) -> PyTree:
-        jaxpr = for_clouds(self.program.jaxpr)
+        jaxpr = rewritten(self.program.jaxpr)
         results = jax.core.eval_jaxpr(jaxpr, [], *self.constants, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(self.output), results)
 

@@ -7,12 +7,12 @@ from typing import Any, Self, TypeAlias
 import jax
 import numpy as np
 
-from sequince.errors import ArgumentError, CheckpointError, ConfigurationError
+from sequince.errors import ArgumentError, CheckpointError
 from sequince.storage import CheckpointFolder, PathLike
 from smcx import likelihood
 from smcx.data import Array, ArrayLike, as_array, as_inputs, as_series
 from smcx.display import brief
-from smcx.staging import PyTree, is_plain_call
+from smcx.staging import PyTree, require_plain_call
 
 Start: TypeAlias = Callable[[Array, Array], PyTree]
 """From one row of emissions and of inputs (or None), each with its time axis, to the carry before
@@ -20,6 +20,8 @@ any data. The rows are there for their shapes and dtypes."""
 Advance: TypeAlias = Callable[[PyTree, int, Array, Array], tuple[PyTree, Any]]
 """From the carry, the time of a chunk's first row, and its emissions and inputs (or None), to the
 next carry, of the same shapes and dtypes, and a result that has `log_evidence_increments`."""
+Foresee: TypeAlias = Callable[[PyTree, Array], PyTree]
+"""For a filter whose leading gaps depend on its first emission: the carry that knows of it."""
 
 _FOLDER_KIND = "smcx stream"
 
@@ -30,8 +32,11 @@ class Stream:
     Functions such as `bootstrap_stream` make one. A call that raises leaves it as it was.
     """
 
-    def __init__(self, name: str, start: Start, advance: Advance) -> None:
-        self._name, self._start, self._advance = name, start, advance
+    def __init__(
+        self, name: str, start: Start, advance: Advance, foresee: Foresee | None = None
+    ) -> None:
+        self._name, self._start, self._advance, self._foresee = name, start, advance, foresee
+        self._leading_gaps: tuple[Array, Array] | None = None
         self._folders: dict[Path, CheckpointFolder] = {}
         self._first_rows: tuple[Array, Array] | None = None
         self._total: tuple[Array, Array] | None = None
@@ -55,11 +60,7 @@ class Stream:
 
     def extend(self, emissions: ArrayLike, inputs: ArrayLike = None) -> Any:
         """Filter a chunk, with a row for each time, and return the filter's result for it."""
-        if not is_plain_call():
-            raise ConfigurationError(
-                "A stream changes as it is fed, so it cannot run under jit, grad or vmap. "
-                "Call it plainly: it compiles its own steps."
-            )
+        require_plain_call("A stream changes as it is fed")
         emissions = as_series("emissions", emissions)
         inputs = as_inputs(inputs, len(emissions))
         first_rows, carry = self._first_rows, self.carry
@@ -68,11 +69,27 @@ class Stream:
             carry = self._start(*first_rows)
         _require_like("emissions", emissions, first_rows[0])
         _require_like("inputs", inputs, first_rows[1])
-        carry, result = self._advance(carry, self.num_steps, emissions, inputs)
-        total = likelihood.accumulate(np.asarray(result.log_evidence_increments), self._total)
-        self._first_rows, self.carry, self._total = first_rows, carry, total
+        gaps, total = None, self._total
+        if self._foresee is not None and (self._leading_gaps or not self.num_steps):
+            is_seen = ~np.isnan(emissions).reshape(len(emissions), -1).all(axis=1)
+            chunks = [chunk for chunk in (self._leading_gaps, (emissions, inputs)) if chunk]
+            if not is_seen.any():
+                gaps = jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
+            elif self._leading_gaps:
+                # One pass would have had this emission from the start, so the gaps are run again.
+                carry = self._foresee(carry, emissions[is_seen.argmax()])
+                carry, _, total = self._filter(carry, 0, None, *self._leading_gaps)
+        self.carry, result, self._total = self._filter(
+            carry, self.num_steps, total, emissions, inputs
+        )
+        self._first_rows, self._leading_gaps = first_rows, gaps
         self.num_steps += len(emissions)
         return result
+
+    def _filter(self, carry: PyTree, time: int, total: Any, *chunk: Array) -> tuple[Any, Any, Any]:
+        carry, result = self._advance(carry, time, *chunk)
+        increments = np.asarray(result.log_evidence_increments)
+        return carry, result, likelihood.accumulate(increments, total)
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint folder, atomically. One that another stream wrote is refused."""
@@ -89,6 +106,7 @@ class Stream:
                 "num_steps": self.num_steps,
                 "first_rows": self._first_rows,
                 "total": self._total,
+                "leading_gaps": self._leading_gaps,
                 "carry": {name: np.asarray(leaf) for name, leaf in _named(self.carry).items()},
             }
         )
@@ -120,7 +138,7 @@ class Stream:
         leaves = [saved["carry"][name] for name in expected]
         self.carry = jax.tree.unflatten(jax.tree.structure(blank), leaves)
         self._first_rows, self._total = saved["first_rows"], saved["total"]
-        self.num_steps = saved["num_steps"]
+        self.num_steps, self._leading_gaps = saved["num_steps"], saved.get("leading_gaps")
         self._folders[folder.path] = folder
         return self
 

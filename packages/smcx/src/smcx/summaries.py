@@ -12,9 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from sequince import weights
 from sequince.errors import ArgumentError
+from sequince.xla.selection import select
 from smcx.data import Array, ArrayLike, as_array
 from smcx.staging import PyTree
 
@@ -71,11 +73,12 @@ def _over_clouds(
     statistic: Callable[..., Array], log_weights: Array, leaf: Array, *rest: Array
 ) -> Array:
     if log_weights.ndim > 1:
-        return jax.vmap(lambda *cloud: _over_clouds(statistic, *cloud, *rest))(log_weights, leaf)
+        # One cloud at a time stays in the cache, and needs no copy of the history.
+        return lax.map(lambda cloud: _over_clouds(statistic, *cloud, *rest), (log_weights, leaf))
     dtype = leaf.dtype if leaf.dtype.kind == "f" else log_weights.dtype
     shares = weights.normalize(log_weights).astype(dtype)
-    columns = leaf.reshape(len(leaf), -1).astype(dtype)
-    found = jax.vmap(lambda column: statistic(shares, column, *rest), 1, -1)(columns)
+    columns = leaf.reshape(len(leaf), -1).T.astype(dtype)
+    found = jax.vmap(lambda column: statistic(shares, column, *rest), out_axes=-1)(columns)
     return found.reshape(found.shape[:-1] + leaf.shape[1:])
 
 
@@ -89,13 +92,11 @@ def _variance(shares: Array, column: Array) -> Array:
 
 
 def _quantile(shares: Array, column: Array, levels: Array) -> Array:
-    levels = levels.astype(shares.dtype)
-    column, shares = jax.lax.sort((jnp.where(shares == 0, jnp.inf, column), shares), num_keys=1)
-    running = jnp.cumsum(shares)
-    last = jnp.count_nonzero(shares) - 1
-    found = jnp.searchsorted(running, levels * running[-1]).astype(last.dtype)
-    positions = jnp.where(levels == 1, last, jnp.minimum(found, last))
-    is_valid = (levels >= 0) & (levels <= 1) & jnp.isfinite(running[-1])
-    # NaN sorts last, where it would go unseen.
-    is_valid &= ~jnp.isnan(column[-1])
-    return jnp.where(is_valid, column[positions], jnp.nan)
+    levels, is_weighted = levels.astype(shares.dtype), shares > 0
+    indices = select(*lax.stop_gradient((shares, column, levels.ravel())))
+    found = column[indices].reshape(levels.shape)
+    # The selection rounds tiny weights to zero, which only the two extremes can tell.
+    found = jnp.where(levels == 0, column.min(where=is_weighted, initial=jnp.inf), found)
+    found = jnp.where(levels == 1, column.max(where=is_weighted, initial=-jnp.inf), found)
+    is_valid = (levels >= 0) & (levels <= 1) & jnp.isfinite(shares.sum())
+    return jnp.where(is_valid & ~jnp.isnan(column).any(where=is_weighted), found, jnp.nan)

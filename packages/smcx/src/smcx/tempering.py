@@ -1,5 +1,10 @@
-"""Tempered SMC from per-particle callbacks, on the core's pipeline."""
+"""Tempered SMC from per-particle callbacks, on the core's pipeline.
 
+The core's eager driver runs on NumPy arrays, and calls a compiled iteration. On JAX arrays, each of
+the driver's own small operations would be compiled, which takes longer than most runs.
+"""
+
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,28 +15,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sequince import ParticleState, SequentialMonteCarlo, SMCResult, StepContext
+from sequince import ParticleState, SequentialMonteCarlo, SMCResult, StepContext, backend, random
 from sequince.arguments import require_between, require_count, require_memory
 from sequince.errors import ArgumentError, ConfigurationError
+from sequince.moves import EnsembleMove
 from sequince.plots import Curves
-from sequince.steps import Group, RandomWalk, Step, StepResult
-from sequince.steps.mutation import Chains, Reference, Space, SweepingMutation
-from sequince.steps.mutation.sweeps import Sweep
+from sequince.records import register_with_jax
+from sequince.steps import Group, Step, StepResult
+from sequince.steps.mutation import Space
+from sequince.steps.mutation.per_chain import ChainKernel, PerChainMutation, Transition
 from sequince.targets import power
 from sequince.tempering import make_standard_bayesian_smc
+from sequince.xla.normals import kept_apart
 from smcx import exporting, keys
 from smcx.data import Array
 from smcx.display import summarized
-from smcx.normals import kept_apart
-from smcx.resampling import ResamplingFn, stage_resampler, systematic
-from smcx.returns import as_arrays, log_density, matching, vectors_of
+from smcx.resampling import ResamplingFn, Scheme, stage_resampler, systematic
+from smcx.returns import as_arrays, log_density, matching
 from smcx.staging import (
     Callback,
     PyTree,
     compiled,
     describe,
-    is_plain_call,
     num_bytes,
+    require_plain_call,
     row_spec,
     stage,
 )
@@ -73,7 +80,7 @@ def temper(
     num_mcmc_steps: int | None = None,
     target_ess: float = 0.5,
     resampling_fn: ResamplingFn | str = systematic,
-    mutation: str | Step | None = None,
+    mutation: str | EnsembleMove | Step | None = None,
     mutation_init_fn: Callable[..., PyTree] | None = None,
     mutation_step_fn: Callable[..., tuple[PyTree, PyTree]] | None = None,
 ) -> TemperedPosterior:
@@ -84,20 +91,14 @@ def temper(
     `target_ess` of the ESS, resamples, and makes `num_mcmc_steps` sweeps; by default, as many as
     the particles need to decorrelate.
 
-    The sweeps are a random walk fitted to the cloud, unless `mutation` is one of the core's (a step
-    or its name), or these two are given: `mutation_init_fn(position, logdensity_fn)`, returning a
-    state with a `position`, and `mutation_step_fn(key, state, logdensity_fn)`, returning that
-    state and an object with an `acceptance_rate`.
+    The sweeps are a random walk fitted to the cloud, unless `mutation` is a step of the core,
+    its name or an ensemble move), or these two are given: `mutation_init_fn(position,
+    logdensity_fn)`, returning a state with a `position`, and `mutation_step_fn(key, state,
+    logdensity_fn)`, returning that state and an object with an `acceptance_rate`.
     """
-    if not is_plain_call():
-        raise ConfigurationError(
-            "temper chooses its stages on the host, so it cannot run under jit, grad or vmap. "
-            "Call it plainly: it compiles its own sweeps."
-        )
+    require_plain_call("temper chooses its stages on the host")
     count = require_count("num_particles", num_particles, minimum=2)
-    initial = keys.stage_sampler(
-        "initial_sampler", initial_sampler, bound=(0, count), check=vectors_of(count)
-    )
+    initial = keys.stage_vectors("initial_sampler", initial_sampler, count)
     require_memory(8 * num_bytes(initial.output), f"Tempering {count:,} particles", "Use fewer.")
     position = row_spec(initial.output)
     densities = _Densities(
@@ -112,29 +113,31 @@ def temper(
             )
         callbacks = _stage_mutation(mutation_init_fn, mutation_step_fn, densities, position)
     recipe = _Recipe(
+        count,
         densities,
         stage_resampler(resampling_fn, count, position.dtype),
         callbacks,
-        mutation,
+        "random-walk" if mutation is None else mutation,
         None if num_mcmc_steps is None else require_count("num_mcmc_steps", num_mcmc_steps),
         require_between("target_ess", target_ess, 0, 1),
     )
-    # The core broadcasts as the array API does. The callbacks were traced under the caller's rule.
-    with jax.numpy_rank_promotion("allow"):
-        result = _run(recipe, *_start(keys.as_key(key), initial))
-
-    def history(name: str, beside: str) -> Array:
-        return jnp.asarray(np.array([row[name] for row in result.records(beside)], position.dtype))
-
-    return TemperedPosterior(
+    result = _run(recipe, *jax.device_get(_start(keys.as_key(key), initial)))
+    fields = (
         result.state.particles,
         result.state.log_weights,
-        jnp.asarray(result.log_evidence(), position.dtype),
-        history("temperature", "temperature"),
-        history("ess", "resampled"),
-        history("acceptance_rate", "acceptance_rate"),
-        jnp.asarray(result.log_evidence_error() ** 2, position.dtype),
+        result.log_evidence(),
+        result.history("temperature"),
+        [record["ess"] for record in result.records("resampled")],
+        result.history("acceptance_rate"),
+        result.log_evidence_error() ** 2,
     )
+    return TemperedPosterior(*(jax.device_put(np.array(each, position.dtype)) for each in fields))
+
+
+@compiled()
+def _start(key: Array, initial: Callback) -> tuple[Array, Array]:
+    words = keys.root(key)
+    return initial(keys.branch(words, 0)), keys.branch(words, 1)
 
 
 class _Densities(NamedTuple):
@@ -191,46 +194,18 @@ def _stage_mutation(
 
 
 @dataclass(frozen=True, eq=False)
-class _Walk(RandomWalk):
-    """Tests for mixing after several sweeps. A test costs more than a sweep, and 2d are needed."""
-
-    def repeat(self, sweep: Sweep, chains: Chains, *rest: Any) -> tuple[Chains, Any, Array]:
-        stride = 1 if self.num_steps else min(1 + chains.position.shape[1] // 2, 8)
-
-        def several(*held: Any) -> tuple[Chains, Any, Array]:
-            return jax.lax.fori_loop(0, stride, lambda _, held: sweep(*held), held)
-
-        return super().repeat(several, chains, *rest)
-
-
-@dataclass(frozen=True, eq=False)
-class _CallbackMutation(SweepingMutation):
-    """The caller's kernel, with a state of its own for each particle."""
-
+class _CallbackMutation(PerChainMutation):
     init: Callback = field(compare=False)
     step: Callback = field(compare=False)
 
-    def move(
-        self, chains: Chains, space: Space, reference: Reference, key: Array
-    ) -> tuple[Chains, dict[str, Any], Array]:
+    def kernel(self, space: Space, like: Array) -> ChainKernel:
         temperature = space.context.metadata["temperature"]
 
-        def refreshed(chains: Chains) -> Chains:
-            points, density, calls = space.evaluate(chains.position)
-            return chains._replace(points=points, log_density=density).counted(calls, 0, 0.0)
+        def step(key: Array, state: PyTree) -> Transition:
+            state, rate = self.step(jax.random.key_data(key), state, temperature)
+            return Transition(state, _field(state, "position"), rate)
 
-        def sweep(chains: Chains, states: PyTree, key: Array) -> tuple[Chains, PyTree, Array]:
-            key, used = jax.random.split(key)
-            each = keys.for_particles(keys.root(used), len(chains.position))
-            states, rates = jax.vmap(self.step, (0, 0, None))(each, states, temperature)
-            chains = chains._replace(position=_field(states, "position"))
-            chains = chains.counted(0, 1, rates.mean())
-            # The kernel keeps only the sum of the densities, and the mixing test needs one of them.
-            return (refreshed(chains) if self.num_steps is None else chains), states, key
-
-        states = jax.vmap(self.init, (0, None))(chains.position, temperature)
-        chains, _, key = self.repeat(sweep, chains, states, key, reference)
-        return (chains if self.num_steps is None else refreshed(chains)), {}, key
+        return ChainKernel(lambda position: self.init(position, temperature), step)
 
 
 @jax.tree_util.register_dataclass
@@ -238,34 +213,41 @@ class _CallbackMutation(SweepingMutation):
 class _Recipe:
     """A pipeline as a PyTree, so that equal runs share one compiled iteration."""
 
+    count: int = field(metadata={"static": True})
     densities: _Densities
-    resample: Callback
+    resample: Scheme | Callback
     callbacks: tuple[Callback, Callback] | None
     mutation: Any = field(metadata={"static": True})
     num_steps: int | None = field(metadata={"static": True})
     target_ess: float = field(metadata={"static": True})
 
     def build(self) -> tuple[SequentialMonteCarlo, Any, dict[str, Any]]:
-        mutation = _Walk() if self.mutation is None else self.mutation
-        mutation = mutation if self.callbacks is None else _CallbackMutation(*self.callbacks)
+        mutation = self.mutation if self.callbacks is None else _CallbackMutation(*self.callbacks)
         settings = {} if self.num_steps is None else {"num_steps": self.num_steps}
-        if settings and not isinstance(mutation, str):
+        if settings and callable(mutation):
             if not hasattr(mutation, "num_steps"):
                 raise ArgumentError("num_mcmc_steps cannot apply: mutation has no num_steps.")
             mutation, settings = dataclasses.replace(mutation, **settings), {}
-
-        def resample(key: Array, weights: Array, count: int) -> tuple[Array, Array]:
-            key, used = jax.random.split(key)
-            # The core's mutations fit one half of the cloud to the other, and need kin together.
-            return jnp.sort(self.resample(keys.root(used), weights)), key
-
         return make_standard_bayesian_smc(
-            *(partial(_over_cloud, density) for density in self.densities),
+            *(partial(self._evaluate, density) for density in self.densities),
             target_ess_ratio=self.target_ess,
-            resampling=resample,
+            resampling=self.resample.name if isinstance(self.resample, Scheme) else self._resample,
             mutation=mutation,
             mutation_kwargs=settings,
         )
+
+    def _evaluate(self, density: Callback, particles: Array) -> Array:
+        if backend.is_traced(particles):
+            return _over_cloud(density, particles)
+        # NumPy's batches vary in size. Most are half the cloud or less, and all share one shape.
+        (size, ndim), half = particles.shape, (self.count + 1) // 2
+        blocks = np.resize(particles, (-(-size // half), half, ndim))
+        return np.concatenate([_over_cloud(density, block) for block in blocks])[:size]
+
+    def _resample(self, key: Any, weights: Array, count: int) -> tuple[Array, Any]:
+        words, key = _draw_words(key, weights)
+        # The core's mutations fit one half of the cloud to the other, and need kin together.
+        return backend.namespace(weights).sort(_call(self.resample, words, weights)), key
 
 
 @compiled()
@@ -274,9 +256,13 @@ def _over_cloud(density: Callback, particles: Array) -> Array:
 
 
 @compiled()
-def _start(key: Array, initial: Callback) -> tuple[Array, Array]:
-    words = keys.root(key)
-    return initial(keys.branch(words, 0)), keys.wrap(keys.branch(words, 1))
+def _call(callback: Scheme | Callback, *arguments: PyTree) -> PyTree:
+    return callback(*arguments)
+
+
+def _draw_words(key: Any, like: Array) -> tuple[Array, Any]:
+    draws, key = random.uniform(key, (2,), like)
+    return (draws * 2**24).astype(np.uint32), key
 
 
 def _aimed_at(target: Any, state: ParticleState, context: StepContext, *rest: Any) -> Any:
@@ -287,43 +273,53 @@ def _aimed_at(target: Any, state: ParticleState, context: StepContext, *rest: An
 def _stage_iteration(recipe: _Recipe, *run: Any) -> Callback:
     smc, target, _ = recipe.build()
 
-    def iterate(*run: Any) -> StepResult:
-        return _aimed_at(None, *smc.functional_iteration(*_aimed_at(target, *run)))
+    def iterate(state: ParticleState, context: StepContext, words: Array) -> Any:
+        run = _aimed_at(target, state, context, keys.wrap(words))
+        state, context, _, outputs = Group(smc.config.steps)(*run)
+        return _aimed_at(None, state, context, outputs)
 
-    return stage("mutation", iterate, *run)
+    # The core broadcasts as the array API does. The callbacks were traced under the caller's rule.
+    with jax.numpy_rank_promotion("allow"):
+        return stage("mutation", iterate, *run)
 
 
 @compiled()
-def _iterate(recipe: _Recipe, *run: Any) -> StepResult:
+def _iterate(recipe: _Recipe, *run: Any) -> Any:
     return _stage_iteration(recipe, *run)(*run)
 
 
-@compiled()
-def _call(callback: Callback, *arguments: PyTree) -> PyTree:
-    return callback(*arguments)
+def _iteration_of(recipe: _Recipe) -> Callable[..., Any]:
+    if isinstance(recipe.mutation, str):
+        return partial(_iterate, recipe)
+    staged: list[Callback] = []
+
+    def iterate(*run: Any) -> Any:
+        # A step object can hold any code and data, so each run traces it afresh like a callback.
+        staged[:] = staged or [_stage_iteration(recipe, *run)]
+        return _call(staged[0], *run)
+
+    return iterate
 
 
-def _needs_host(smc: SequentialMonteCarlo, state: ParticleState) -> bool:
-    try:
-        Group(smc.config.steps).validate_functional_configuration(smc.config, state)
-    except ConfigurationError:
-        return True
-    return False
+@dataclass(frozen=True, eq=False)
+class _Compiled(Group):
+    """Keeps the hooks of `steps`, and hands the work to their compiled form."""
+
+    iterate: Callable[..., Any]
+
+    def __call__(self, state: ParticleState, context: StepContext, key: Any) -> StepResult:
+        words, key = _draw_words(key, state.particles)
+        run = _aimed_at(None, state, context.replace(functional=True), words)
+        state, context, outputs = _aimed_at(context.target, *jax.device_get(self.iterate(*run)))
+        return state, context, key, outputs
 
 
-def _run(recipe: _Recipe, particles: Array, key: Array) -> SMCResult:
-    smc, target, metadata = recipe.build()
-    state = ParticleState(particles)
-    if _needs_host(smc, state):
-        return smc.run(state, rng=key, metadata=metadata)
-    iterate = partial(_iterate, recipe) if isinstance(recipe.mutation, str | None) else None
-
-    def iteration(*given: Any) -> StepResult:
-        nonlocal iterate
-        run = _aimed_at(None, *given)
-        if iterate is None:
-            # A step object can hold any code and data, so it is traced afresh like a callback.
-            iterate = partial(_call, _stage_iteration(recipe, *run))
-        return _aimed_at(target, *iterate(*run))
-
-    return smc.run_functional(state, random_state=key, metadata=metadata, iteration=iteration)[0]
+def _run(recipe: _Recipe, particles: Array, words: Array) -> SMCResult:
+    register_with_jax()
+    smc, _, metadata = recipe.build()
+    state, steps = ParticleState(particles), smc.config.steps
+    # Steps that need the host refuse, and run as they are.
+    with contextlib.suppress(ConfigurationError):
+        Group(steps).validate_functional_configuration(smc.config, state)
+        smc = SequentialMonteCarlo([_Compiled(steps, _iteration_of(recipe))])
+    return smc.run(state, rng=int(words.view(np.uint64)[0]), metadata=metadata)

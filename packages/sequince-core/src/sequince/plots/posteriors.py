@@ -17,9 +17,9 @@ from sequince.plots.figures import (
 )
 from sequince.samples import Sampled, Samples, samples_of
 
-_BINS, _MOST_WHOLE_BINS = 40, 120
+_FEWEST_BINS, _MOST_BINS, _MOST_WHOLE_BINS = 16, 40, 120
 _MOST_POINTS = 100_000
-_MOST_CHAINS, _MOST_STEPS = 32, 4000
+_MOST_COLORED_CHAINS, _MOST_CHAINS, _MOST_STEPS = 6, 32, 4000
 
 
 def corner(
@@ -38,7 +38,8 @@ def corner(
     results = result if isinstance(result, Mapping) else {"": result}
     clouds = _matched([samples_of(each, names) for each in results.values()], only)
     library, labels = import_extra("corner", "plots"), clouds[0].names
-    grids = [_grid([cloud.values[:, i] for cloud in clouds]) for i in range(len(labels))]
+    bins = min(_num_bins(cloud.values) for cloud in clouds)
+    grids = [_grid([cloud.values[:, i] for cloud in clouds], bins) for i in range(len(labels))]
     is_whole = [grid.is_whole for grid in grids]
     side = 1.5 + len(labels) * (2.0 if len(labels) <= 6 else 1.4)
     figure = new_figure(side, side)
@@ -92,15 +93,22 @@ class _Grid(NamedTuple):
     is_whole: bool
 
 
-def _grid(columns: list[Array]) -> _Grid:
+def _num_bins(points: Array) -> int:
+    """Fewer for few distinct points, whose noise would look like structure."""
+    rows = np.ascontiguousarray(points).view((np.void, points[0].nbytes))
+    shares = np.unique(rows, return_counts=True)[1] / len(points)
+    return int(np.clip(3.2 * (shares @ shares) ** (-1 / 3), _FEWEST_BINS, _MOST_BINS))
+
+
+def _grid(columns: list[Array], bins: int) -> _Grid:
     """The range and number of bins for one parameter. Whole numbers get equally many each."""
     ends = np.array([np.quantile(c, [0.001, 0.999], method="inverted_cdf") for c in columns])
     low, high = float(ends.min()), float(ends.max())
     if high - low < _MOST_WHOLE_BINS and all((c == np.round(c)).all() for c in columns):
         cells = int(high - low) + 3
-        return _Grid(low - 1.5, high + 1.5, cells * -(-_BINS // cells), True)
+        return _Grid(low - 1.5, high + 1.5, cells * -(-_MOST_BINS // cells), True)
     margin = 0.08 * (high - low) or 0.1 * abs(low)
-    return _Grid(low - margin, high + margin, _BINS, False)
+    return _Grid(low - margin, high + margin, bins, False)
 
 
 def _tidy(figure: Any, grids: list[_Grid], labels: Any) -> None:
@@ -135,24 +143,28 @@ def traces(result: Sampled, *, names: Any = None, only: Any = None) -> Any:
     series = [
         (samples.names[i], samples.values[..., i]) for i in chosen_columns(samples.names, only)
     ]
-    if "lp" in samples.statistics:
-        series.append(("log density", samples.statistics["lp"]))
+    heights = {"lp": "log density", "log_likelihood": "log likelihood"}
+    series += [(heights[k], samples.statistics[k]) for k in heights if k in samples.statistics][:1]
     num_steps, num_chains, _ = samples.values.shape
     steps = np.arange(0, num_steps, -(-num_steps // _MOST_STEPS))
     chains = slice(None, None, -(-num_chains // _MOST_CHAINS))
     figure, panels = stacked_panels([name for name, _ in series], "recorded step")
     for panel, (_, values) in zip(panels, series, strict=True):
         shown = values[steps, chains]
-        panel.plot(steps, shown, color="C0", lw=0.5, alpha=max(0.15, 1 / shown.shape[1]))
-        panel.plot(steps, shown[:, 0], color="0.1", lw=0.5)
+        if num_chains <= _MOST_COLORED_CHAINS:
+            entries = {
+                f"chain {i}": line for i, line in enumerate(panel.plot(steps, shown, lw=0.7))
+            }
+        else:
+            panel.plot(steps, shown, color="C0", lw=0.5, alpha=0.15)
+            entries = {"one chain": panel.plot(steps, shown[:, 0], color="0.1", lw=0.5)[0]}
         if samples.burn_in:
             panel.axvspan(0, samples.burn_in, color="0.88", zorder=0)
             late = shown[(steps >= samples.burn_in)[:, None] & np.isfinite(shown)]
             if late.size and (span := np.ptp(late)) > 0:
                 low, high = panel.get_ylim()
                 panel.set_ylim(max(low, late.min() - span), min(high, late.max() + span))
-    entries = {"one chain": panels[0].lines[-1]}
     if samples.burn_in:
         entries["burn-in"] = panels[0].patches[0]
-    add_legend(figure, entries, loc="outside upper right", ncols=2)
+    add_legend(figure, entries, loc="outside upper right", ncols=len(entries))
     return figure

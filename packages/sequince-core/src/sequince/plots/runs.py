@@ -38,11 +38,17 @@ def diagnostics(result: Any) -> Any:
     figure, panels = stacked_panels(list(curves.panels), curves.x_label)
     for panel, values in zip(panels, curves.panels.values(), strict=True):
         values = np.asarray(values, float)
-        panel.plot(x, values, marker="." if len(x) <= _MOST_MARKERS else "", lw=1)
+        panel.plot(x, values, marker=".", markevery=_marked(values), lw=1)
         _choose_scale(panel, values[np.isfinite(values)])
     if x.dtype.kind == "i":
         panels[-1].xaxis.get_major_locator().set_params(integer=True)
     return figure
+
+
+def _marked(values: Any) -> Any:
+    """Every point of a short curve, and of a long one those that no line reaches."""
+    is_absent = np.pad(np.isnan(values), 1, constant_values=True)
+    return (is_absent[:-2] & is_absent[2:]) | (len(values) <= _MOST_MARKERS)
 
 
 def _filter_curves(result: Any) -> Curves:
@@ -52,7 +58,10 @@ def _filter_curves(result: Any) -> Curves:
             f"diagnostics takes the result of one sampler or filter; got {type(result).__name__}"
             + ("." if increments is None else " for a batch of series.")
         )
-    panels = {"log likelihood\nof the emission": to_numpy(increments)}
+    increments = to_numpy(increments)
+    # A gap adds nothing, and drawn as zero it would look like the best prediction of all.
+    is_gap = np.abs(increments) < 1e-12
+    panels = {"log likelihood\nof the emission": np.where(is_gap, np.nan, increments)}
     if hasattr(result, "ess"):
         panels["effective\nsample size"] = to_numpy(result.ess)
     return Curves("time", np.arange(len(increments)), panels)

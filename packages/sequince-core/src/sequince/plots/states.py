@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from sequince import weights
 from sequince.arguments import choose
 from sequince.backend import Array, to_numpy
 from sequince.errors import ArgumentError
@@ -95,17 +94,25 @@ def _particles(result: Any, kind: str) -> _States:
     _require_one_series(log_weights)
     if len(log_weights) < len(getattr(result, "ess", ())):
         raise ArgumentError("bands needs each time's particles. Filter with store_history=True.")
-    shares, columns = weights.normalize(log_weights.astype(float)), {}
+    columns = {}
     for path, leaf in leaves:
         name, leaf = trees.keystr(path, simple=True, separator=".") or _noun(kind), to_numpy(leaf)
         for entry in np.ndindex(leaf.shape[2:]):
             columns[f"{name}{list(entry) or ''}"] = leaf[..., *entry]
 
     def quantiles_of(index: int) -> Array:
-        values = list(columns.values())[index].astype(float)
-        return np.quantile(values, _LEVELS, axis=1, weights=shares, method="inverted_cdf")
+        # Time by time, since a history can fill most of the memory.
+        clouds = zip(list(columns.values())[index], log_weights, strict=True)
+        return np.transpose([_quantiles(*cloud) for cloud in clouds])
 
     return list(columns), quantiles_of
+
+
+def _quantiles(values: Array, log_weights: Array) -> Array:
+    order = np.argsort(values)
+    running = np.exp(log_weights[order] - log_weights.max()).cumsum(dtype=float)
+    found = values[order[running.searchsorted(_LEVELS * running[-1])]].astype(float)
+    return found if running[-1] > 0 else found * np.nan
 
 
 def _noun(kind: str) -> str:

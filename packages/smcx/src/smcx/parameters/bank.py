@@ -13,14 +13,14 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from sequince.arguments import require_callable, require_count, require_memory
-from sequince.errors import ArgumentError, ConfigurationError, DensityError
+from sequince.errors import ArgumentError, DensityError
 from smcx import keys, likelihood
 from smcx.data import Array, ArrayLike, as_inputs, as_series, with_series
 from smcx.display import brief
 from smcx.particle import filters, loop, plans
 from smcx.particle.loop import Observation, Progress
 from smcx.returns import log_density
-from smcx.staging import Callback, PyTree, compiled, is_plain_call, num_bytes, row_spec, spec, stage
+from smcx.staging import Callback, PyTree, compiled, num_bytes, row_spec, spec, stage
 
 FEWEST_PARTICLES = 128
 MOST_PARTICLES = 2**13
@@ -77,14 +77,14 @@ class Bank:
 
     def __init__(
         self,
-        key: jax.Array,
+        key: Any,
         model_fn: Callable[[PyTree], Any],
         log_prior_fn: Callable[[PyTree], Any],
         example: PyTree,
         emissions: ArrayLike,
         inputs: ArrayLike,
         filter_fn: Callable[..., Any],
-        **resampling: Any,
+        *resampling: Any,
     ) -> None:
         require_callable("model_fn", model_fn)
         require_callable("log_prior_fn", log_prior_fn)
@@ -93,7 +93,7 @@ class Bank:
                 "filter_fn must be smcx.bootstrap_filter, smcx.auxiliary_filter or "
                 f"smcx.guided_filter; got {filter_fn!r}."
             )
-        self.rng = np.random.default_rng(np.asarray(keys.root(key)))
+        self.rng = np.random.default_rng(np.asarray(keys.root(keys.as_key(key))))
         flat, self._unravel = ravel_pytree(example)
         self._example, self._position = example, spec(flat)
         self._log_prior = stage(
@@ -120,7 +120,7 @@ class Bank:
                         f"model_fn must return the callbacks of {self._filter_fn.__name__}, "
                         f"({', '.join(names)}); got {callbacks!r:.200}."
                     )
-                plan = plans.built_in(model, tuple(callbacks), num_particles, **self._resampling)
+                plan = plans.built_in(model, tuple(callbacks), num_particles, *self._resampling)
                 kernel, self._record = plan(*row_spec(series))
                 return kernel
 
@@ -215,14 +215,6 @@ class Bank:
             for part, leaf in zip(parts, leaves, strict=True)
         ]
         return jax.tree.unflatten(structure, shaped)
-
-
-def require_plain_call(name: str) -> None:
-    if not is_plain_call():
-        raise ConfigurationError(
-            f"{name} tunes itself on the host, so it cannot run under jit, grad or vmap. "
-            "Call it plainly: it compiles its own filters."
-        )
 
 
 _observe = jax.jit(loop.observe)

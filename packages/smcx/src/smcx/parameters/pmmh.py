@@ -13,17 +13,16 @@ from sequince.arguments import require_count, require_memory
 from sequince.autocorrelation import summed_autocovariance
 from sequince.errors import ArgumentError, CollapseError, ReliabilityWarning
 from sequince.progress import progress_bar
-from smcx import keys
 from smcx.data import Array, ArrayLike, as_array
 from smcx.display import brief
 from smcx.parameters import overflow
-from smcx.parameters.bank import FEWEST_PARTICLES, Bank, require_plain_call
+from smcx.parameters.bank import FEWEST_PARTICLES, Bank
 from smcx.parameters.posteriors import PMMHPosterior
 from smcx.parameters.warm_up import warm_up
 from smcx.particle.feynman_kac import Criterion
 from smcx.particle.filters import bootstrap_filter
 from smcx.resampling import ResamplingFn, systematic
-from smcx.staging import PyTree, num_bytes
+from smcx.staging import PyTree, num_bytes, require_plain_call
 
 _FEWEST_EFFECTIVE = 100
 
@@ -51,7 +50,7 @@ def pmmh(
     -inf wherever the model is not defined. The chains start at `initial_params`, and tune their
     proposals and, unless it is given, `num_particles` during `num_warmup` steps that are not kept.
     """
-    require_plain_call("pmmh")
+    require_plain_call("pmmh tunes itself on the host")
     length = require_count("num_samples", num_samples)
     count = require_count("num_chains", num_chains)
     example = _as_params(initial_params)
@@ -59,17 +58,8 @@ def pmmh(
     if num_warmup is None:
         num_warmup = (1200 + 200 * len(point)) // min(count, 4)
     num_warmup = require_count("num_warmup", num_warmup, minimum=32)
-    bank = Bank(
-        keys.as_key(key),
-        model_fn,
-        log_prior_fn,
-        example,
-        emissions,
-        inputs,
-        filter_fn,
-        resampling_fn=resampling_fn,
-        resampling_threshold=resampling_threshold,
-    )
+    filtering = emissions, inputs, filter_fn, resampling_fn, resampling_threshold
+    bank = Bank(key, model_fn, log_prior_fn, example, *filtering)
     bank.resize(count, FEWEST_PARTICLES if num_particles is None else num_particles)
     start = np.tile(point, (count, 1))
     first = bank.run(start, bank.length)

@@ -9,6 +9,7 @@ import numpy as np
 
 from sequince import Samples
 from sequince.export import Exportable
+from sequince.plots import Curves
 from smcx import exporting
 from smcx.data import Array
 from smcx.display import summarized
@@ -49,6 +50,18 @@ class PMMHPosterior(_PMMHFields, Exportable):
         values, names = exporting.columns(self.params, 2)
         statistics = {"log_likelihood": np.asarray(self.log_likelihoods).T}
         return Samples(values.swapaxes(0, 1), names, statistics=statistics)
+
+    def run_curves(self) -> Curves:
+        """The figures for `sequince.plots.diagnostics`. A long wait marks a stuck chain."""
+        heights = np.asarray(self.log_likelihoods)
+        steps, values = np.arange(heights.shape[1]), exporting.columns(self.params, 2)[0]
+        has_moved = np.diff(values, axis=1, prepend=values[:, :1]).any(axis=-1)
+        panels = {
+            "mean\nlog likelihood": heights.mean(axis=0),
+            "acceptance rate\nso far": has_moved.mean(axis=0).cumsum() / np.maximum(steps, 1),
+            "longest wait\nfor a move": steps - np.maximum.accumulate(steps * has_moved, 1).min(0),
+        }
+        return Curves("recorded step", steps, panels)
 
     def table(self) -> str:
         """The mean, standard deviation, quantiles and ESS of each parameter, as text."""

@@ -24,16 +24,15 @@ from sequince.steps.mutation.base import Mutation
 from smcx import exporting, keys
 from smcx.data import Array, ArrayLike
 from smcx.display import brief
-from smcx.parameters import bank as banks
 from smcx.parameters import overflow
-from smcx.parameters.bank import Bank, Filters
+from smcx.parameters.bank import FEWEST_PARTICLES, MOST_PARTICLES, Bank, Filters
 from smcx.parameters.moves import Fit, Mixture
 from smcx.parameters.posteriors import SMC2Posterior
 from smcx.particle.feynman_kac import Criterion
 from smcx.particle.filters import bootstrap_filter
 from smcx.particle.lineage import Lineage
 from smcx.resampling import ResamplingFn, systematic
-from smcx.staging import Callback, PyTree, compiled, describe
+from smcx.staging import Callback, PyTree, compiled, describe, require_plain_call
 
 _ESS_SHARE = 0.5
 _MOST_SWEEPS = 30
@@ -67,8 +66,8 @@ def smc2(
     that prior, with a leading axis on each leaf. By default each filter's `num_particles` grows
     to keep the likelihood's noise low, and moves repeat until the parameters have decorrelated.
     """
-    banks.require_plain_call("smc2")
-    count, key = require_count("num_samples", num_samples), keys.as_key(key)
+    require_plain_call("smc2 tunes itself on the host")
+    count = require_count("num_samples", num_samples)
     steps = None if num_mcmc_steps is None else require_count("num_mcmc_steps", num_mcmc_steps)
     prior = keys.stage_cloud("prior_sampler", prior_sampler, count)
     if any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(prior.output)):
@@ -76,23 +75,14 @@ def smc2(
     example = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape[1:], float), prior.output)
     fewest = Mutation.fewest_particles(sum(leaf.size for leaf in jax.tree.leaves(example)))
     require_count("num_samples, for this many parameters,", count, minimum=fewest)
-    bank = Bank(
-        key,
-        model_fn,
-        log_prior_fn,
-        example,
-        emissions,
-        inputs,
-        filter_fn,
-        resampling_fn=resampling_fn,
-        resampling_threshold=resampling_threshold,
-    )
-    size = banks.FEWEST_PARTICLES if num_particles is None else num_particles
+    filtering = emissions, inputs, filter_fn, resampling_fn, resampling_threshold
+    bank = Bank(key, model_fn, log_prior_fn, example, *filtering)
+    size = FEWEST_PARTICLES if num_particles is None else num_particles
     # Starting again is exact, where exchanging the filters of a running sampler adds noise.
     while True:
         bank.resize(count, size)
         draws = _draw(prior, bank.rng.integers(2**32, size=2, dtype=np.uint32))
-        may_grow = num_particles is None and size < banks.MOST_PARTICLES
+        may_grow = num_particles is None and size < MOST_PARTICLES
         run = _Run(bank, np.asarray(draws, float), steps, may_grow)
         with progress_bar(progress, unit="emissions", total=bank.length) as bar:
             while run.time < bank.length and not run.is_too_noisy:

@@ -22,7 +22,7 @@ from smcx.data import Array
 from smcx.particle.gradients import derivative_only
 from smcx.particle.lineage import Lineage
 from smcx.particle.loop import Observation, ParticleFilterRecord, Progress
-from smcx.resampling import ResamplingFn, stage_resampler
+from smcx.resampling import ResamplingFn, Scheme, stage_resampler
 from smcx.returns import as_arrays
 from smcx.staging import Callback, PyTree, describe, stage
 
@@ -48,7 +48,7 @@ class Model(Protocol):
 
 class FeynmanKac(NamedTuple):
     model: Model
-    resample: Callback
+    resample: Scheme | Callback
     criterion: Callback | Array
     """A function, or the fraction of the particles below which the ESS triggers resampling."""
 

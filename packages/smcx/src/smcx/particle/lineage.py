@@ -1,5 +1,11 @@
-"""The core's single-run variance of a log likelihood, for a cloud of any structure."""
+"""The core's single-run variance of a log likelihood, for a cloud of any structure.
 
+The core takes a particle's error to be w - 1/N, which is the first-order change in the log of the
+mean weight when that particle is left out. A filter's ESS often falls to a handful, where that is
+several times too small, so here the change is taken in full, as in a jackknife.
+"""
+
+import math
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
@@ -9,6 +15,7 @@ from smcx.data import Array
 
 _FEW_PARTICLES = 100
 """With fewer, the core would keep the families until one was left, whose errors sum to zero."""
+_LARGEST_WEIGHT = 1 - 1e-6
 
 
 class Lineage(NamedTuple):
@@ -26,15 +33,20 @@ class Lineage(NamedTuple):
 
     def resampled(self, weights: Array, ancestors: Array) -> Self:
         """The lineage after these normalised weights have chosen these ancestors."""
-        state, added = genealogy.settle(self._as_state(), weights)
+        state, added = self._settled(weights)
         state = genealogy.renew(state.take(ancestors), always=len(ancestors) < _FEW_PARTICLES)
         return type(self)(state.families, state.family_errors, self.variance + added)
 
     def total_variance(self, weights: Array) -> Array:
         """The variance, counting the reweighting since the last resampling."""
-        return jnp.maximum(self.variance + genealogy.settle(self._as_state(), weights)[1], 0)
+        return jnp.maximum(self.variance + self._settled(weights)[1], 0)
 
-    def _as_state(self) -> ParticleState:
+    def _settled(self, weights: Array) -> tuple[ParticleState, Array]:
+        xp, even = backend.namespace(weights), 1 / len(weights)
+        # Single precision is ample for an error bar, and its logarithm is faster.
+        log_others = xp.log1p(-xp.minimum(weights.astype(xp.float32), _LARGEST_WEIGHT))
+        errors = math.log1p(-min(even, _LARGEST_WEIGHT)) - log_others.astype(weights.dtype)
         # The core's bookkeeping reads only the number and dtype of the particles.
-        blank = ParticleState(backend.namespace(self.families).zeros_like(self.family_errors))
-        return blank.replace(families=self.families, family_errors=self.family_errors)
+        blank = ParticleState(xp.zeros_like(self.family_errors))
+        state = blank.replace(families=self.families, family_errors=self.family_errors)
+        return genealogy.settle(state, even + errors)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from sequince.arguments import require_memory
@@ -140,6 +141,8 @@ def require_room(
 
 def check(increments: Array, emissions: Array, start: int = 0) -> None:
     """Report a bad density or a collapse in rows that begin at time `start`."""
+    if np.isfinite(increments).all():
+        return
     if (row := likelihood.first_invalid_step(increments)) is not None:
         raise DensityError(
             f"A log density was NaN or +inf at step {start + row}, where the emission is "

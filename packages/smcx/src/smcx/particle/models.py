@@ -35,22 +35,52 @@ def score_each(
     return jax.vmap(lambda *states: density(emission, *states, input_t))(*clouds)
 
 
-def _same(tree: PyTree) -> PyTree:
-    return tree
-
-
 def _draw_cloud(sampler: Callback, words: Array, *given: Array) -> PyTree:
     remedy = "Start one step earlier, from a fixed distribution and a missing emission."
     return gradients.sample("initial_sampler", remedy, sampler, words, *given)
 
 
-class Bootstrap(NamedTuple):
-    """Moves by the transition. With `log_auxiliary`, it is the auxiliary filter."""
+class Transition(NamedTuple):
+    """The move of the bootstrap and auxiliary filters."""
+
+    sampler: Callback
+
+    def __call__(self, words: Array, now: Observation, parents: PyTree) -> tuple[PyTree, Array]:
+        return sample_each(self.sampler, words, (parents,), now.input), None
+
+
+class Proposal(NamedTuple):
+    """The move of the guided filter, which sees the emission."""
+
+    sampler: Callback
+    log_proposal: Callback
+    log_transition: Callback
+
+    def __call__(self, words: Array, now: Observation, parents: PyTree) -> tuple[PyTree, Array]:
+        def takes_gaps() -> Array:
+            parent = jax.tree.map(lambda leaf: leaf[0], parents)
+            trial = self.sampler(keys.branch(words, 2), parent, now.emission, now.input)
+            return jnp.isfinite(self.log_proposal(now.emission, trial, parent, now.input))
+
+        # There is no transition to sample at a gap. A proposal that cannot take NaN is aimed at a
+        # nearby emission instead, which the weights correct for like any other proposal.
+        is_usable = lax.cond(now.is_missing, takes_gaps, lambda: True)
+        aim = jnp.where(is_usable, now.emission, now.stand_in)
+        # With a discrete choice, the draws are held fixed and the model's densities differentiated.
+        hold: Any = lax.stop_gradient if gradients.makes_choices(self.sampler) else lambda x: x
+        particles = sample_each(*hold((self.sampler, words, (parents,), aim, now.input)))
+        forward = score_each(self.log_transition, None, (particles, parents), now.input)
+        proposed = score_each(self.log_proposal, aim, (particles, parents), now.input)
+        return particles, forward - hold(proposed).astype(forward.dtype)
+
+
+class Markov(NamedTuple):
+    """A model with known parameters. With `log_auxiliary`, it is the auxiliary filter."""
 
     initial_sampler: Callback
     log_observation: Callback
-    transition_sampler: Callback
-    log_auxiliary: Callback | None
+    mover: Transition | Proposal
+    log_auxiliary: Callback | None = None
 
     def initial(self, words: Array, now: Observation) -> PyTree:
         return _draw_cloud(self.initial_sampler, words, now.input)
@@ -63,45 +93,7 @@ class Bootstrap(NamedTuple):
     def move(
         self, words: Array, now: Observation, parents: PyTree, previous: ParticleFilterRecord
     ) -> tuple[PyTree, Array]:
-        return sample_each(self.transition_sampler, words, (parents,), now.input), None
-
-    def log_likelihood(self, now: Observation, particles: PyTree) -> Array:
-        return score_each(self.log_observation, now.stand_in, (particles,), now.input)
-
-
-class Guided(NamedTuple):
-    """Moves by a proposal that sees the emission."""
-
-    initial_sampler: Callback
-    log_observation: Callback
-    proposal_sampler: Callback
-    log_proposal: Callback
-    log_transition: Callback
-
-    def initial(self, words: Array, now: Observation) -> PyTree:
-        return _draw_cloud(self.initial_sampler, words, now.input)
-
-    def look_ahead(self, now: Observation, previous: ParticleFilterRecord) -> Array:
-        return None
-
-    def move(
-        self, words: Array, now: Observation, parents: PyTree, previous: ParticleFilterRecord
-    ) -> tuple[PyTree, Array]:
-        def takes_gaps() -> Array:
-            parent = jax.tree.map(lambda leaf: leaf[0], parents)
-            trial = self.proposal_sampler(keys.branch(words, 2), parent, now.emission, now.input)
-            return jnp.isfinite(self.log_proposal(now.emission, trial, parent, now.input))
-
-        # There is no transition to sample at a gap. A proposal that cannot take NaN is aimed at a
-        # nearby emission instead, which the weights correct for like any other proposal.
-        is_usable = lax.cond(now.is_missing, takes_gaps, lambda: True)
-        aim = jnp.where(is_usable, now.emission, now.stand_in)
-        # With a discrete choice, the draws are held fixed and the model's densities differentiated.
-        hold: Any = lax.stop_gradient if gradients.makes_choices(self.proposal_sampler) else _same
-        particles = sample_each(*hold((self.proposal_sampler, words, (parents,), aim, now.input)))
-        forward = score_each(self.log_transition, None, (particles, parents), now.input)
-        proposed = score_each(self.log_proposal, aim, (particles, parents), now.input)
-        return particles, forward - hold(proposed).astype(forward.dtype)
+        return self.mover(words, now, parents)
 
     def log_likelihood(self, now: Observation, particles: PyTree) -> Array:
         return score_each(self.log_observation, now.stand_in, (particles,), now.input)

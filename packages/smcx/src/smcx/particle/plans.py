@@ -9,13 +9,13 @@ import jax.numpy as jnp
 
 from sequince.arguments import require_between, require_callable, require_count
 from sequince.errors import ArgumentError
-from smcx.keys import stage_cloud, stage_sampler
+from smcx.keys import stage_cloud, stage_sampler, stage_vectors
 from smcx.particle import feynman_kac
 from smcx.particle.feynman_kac import Criterion
 from smcx.particle.loop import Kernel, ParticleFilterRecord, Plan
-from smcx.particle.models import Bootstrap, Guided, LiuWest, StateAndParams
+from smcx.particle.models import LiuWest, Markov, Proposal, StateAndParams, Transition
 from smcx.resampling import ResamplingFn, systematic
-from smcx.returns import log_density, matching, vectors_of
+from smcx.returns import log_density, matching
 from smcx.staging import Callback, PyTree, row_spec, stage
 
 Sampler: TypeAlias = Callable[..., PyTree]
@@ -67,10 +67,10 @@ def bootstrap(
     initial_sampler: Sampler,
     transition_sampler: Sampler,
     log_observation_fn: LogDensity,
-) -> tuple[Bootstrap, PyTree]:
+) -> tuple[Markov, PyTree]:
     initial, state, observation = shapes.start(initial_sampler, log_observation_fn)
     transition = shapes.mover("transition_sampler", transition_sampler, state)
-    return Bootstrap(initial, observation, transition, None), initial.output
+    return Markov(initial, observation, Transition(transition)), initial.output
 
 
 def auxiliary(
@@ -79,7 +79,7 @@ def auxiliary(
     transition_sampler: Sampler,
     log_observation_fn: LogDensity,
     log_auxiliary_fn: LogDensity,
-) -> tuple[Bootstrap, PyTree]:
+) -> tuple[Markov, PyTree]:
     model, cloud = bootstrap(shapes, initial_sampler, transition_sampler, log_observation_fn)
     ahead = shapes.density("log_auxiliary_fn", log_auxiliary_fn, shapes.emission, row_spec(cloud))
     return model._replace(log_auxiliary=ahead), cloud
@@ -92,15 +92,14 @@ def guided(
     log_proposal_fn: LogDensity,
     log_transition_fn: LogDensity,
     log_observation_fn: LogDensity,
-) -> tuple[Guided, PyTree]:
+) -> tuple[Markov, PyTree]:
     initial, state, observation = shapes.start(initial_sampler, log_observation_fn)
-    return Guided(
-        initial,
-        observation,
+    proposal = Proposal(
         shapes.mover("proposal_sampler", proposal_sampler, state, shapes.emission),
         shapes.density("log_proposal_fn", log_proposal_fn, shapes.emission, state, state),
         shapes.density("log_transition_fn", log_transition_fn, state, state),
-    ), initial.output
+    )
+    return Markov(initial, observation, proposal), initial.output
 
 
 def liu_west(
@@ -115,12 +114,7 @@ def liu_west(
 ) -> tuple[LiuWest, PyTree]:
     if (initial_sampler is None) == (param_initial_state_sampler is None):
         raise ArgumentError("Pass one of initial_sampler and param_initial_state_sampler.")
-    prior = stage_sampler(
-        "param_initial_sampler",
-        param_initial_sampler,
-        bound=(0, shapes.count),
-        check=vectors_of(shapes.count),
-    )
+    prior = stage_vectors("param_initial_sampler", param_initial_sampler, shapes.count)
     name, sampler = "param_initial_state_sampler", param_initial_state_sampler
     if initial_sampler is not None:
         require_callable("initial_sampler", initial_sampler)

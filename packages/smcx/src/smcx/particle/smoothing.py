@@ -19,10 +19,10 @@ from jax import lax
 from sequince import resamplers
 from sequince.arguments import require_count, require_memory
 from sequince.errors import ArgumentError, DensityError
+from sequince.xla.normals import picks_and_chances
 from smcx import keys
 from smcx.data import Array, ArrayLike, as_inputs, with_series
 from smcx.display import summarized
-from smcx.normals import picks_and_chances
 from smcx.particle.feynman_kac import reweighted, take
 from smcx.particle.filters import LiuWestPosterior
 from smcx.particle.loop import ParticleFilterPosterior, row_of

@@ -24,6 +24,9 @@ from smcx.resampling import ResamplingFn, systematic
 from smcx.staging import row_spec
 from smcx.streaming import Stream
 
+_LEAST_CAPACITY = 2
+"""With room for only one row, XLA would lift work out of the loop, and round it differently."""
+
 
 def bootstrap_stream(
     key: jax.Array,
@@ -124,7 +127,12 @@ def _built_in(
         carry, result = feeder.advance(*chunk)
         return carry, LiuWestPosterior.of(result) if model is plans.liu_west else result
 
-    return Stream(f"{model.__name__} filter", feeder.start, advance)
+    foresee = _foresee if model is plans.guided else None
+    return Stream(f"{model.__name__} filter", feeder.start, advance, foresee)
+
+
+def _foresee(carry: Carry, emission: Array) -> Carry:
+    return carry._replace(last_seen=np.asarray(emission, carry.last_seen.dtype))
 
 
 class _Feeder:
@@ -143,7 +151,7 @@ class _Feeder:
             rows = row_spec(series)
             kernel, record = self._plan(*rows)
             summary = loop.stage_summary(self._summary_fn, record)
-            loop.require_room(record, summary, 1, self._store_history)
+            loop.require_room(record, summary, _LEAST_CAPACITY, self._store_history)
             words, row = keys.root(self._key), rows[0]
             shapes = jax.eval_shape(lambda: loop.begin(kernel, words, loop.observe(*series)))
             self._staged[_form(row, series[1])] = rows, kernel, record, summary
@@ -158,16 +166,15 @@ class _Feeder:
     ) -> tuple[Carry, ParticleFilterPosterior]:
         rows, kernel, record, summary = self._staged[_form(carry.last_seen, inputs)]
         length = len(emissions)
-        # Padding lets chunks of any length share a few executables. With room for only one row,
-        # XLA would lift work out of the loop, and round it differently.
-        capacity = max(1 << (length - 1).bit_length(), 2)
-        loop.require_room(record, summary, capacity, self._store_history)
+        # Padding lets chunks of any length share a few executables.
+        capacity = max(1 << (length - 1).bit_length(), _LEAST_CAPACITY)
+        if capacity > _LEAST_CAPACITY:
+            loop.require_room(record, summary, capacity, self._store_history)
         series = jax.tree.map(partial(_padded, capacity), (emissions, inputs), rows)
         given: Any = carry, np.int32(start), np.int32(length), kernel, summary, *series
         carry, result = loop.resume(*given, store_history=self._store_history)
-        result = jax.tree.map(
-            lambda a: np.asarray(a)[:length] if a.ndim else np.asarray(a)[()], result
-        )
+        result = jax.tree.map(np.asarray, result)
+        result = jax.tree.map(lambda rows: rows[:length] if rows.ndim else rows[()], result)
         loop.check(result.log_evidence_increments, emissions, start)
         return carry, result
 

@@ -21,13 +21,14 @@ from sequince.state import ParticleState, Points
 from sequince.steps.base import HostStep, StepResult
 from sequince.steps.mutation.base import Reference
 from sequince.steps.mutation.chains import Chains, Space
+from sequince.steps.mutation.per_chain import ChainKernel, PerChainMutation, Transition
 from sequince.steps.mutation.sweeps import SweepingMutation
 
 _BLACKJAX_ALGORITHMS = dict.fromkeys(("random-walk", "mala", "hmc", "nuts"))
 
 
 @dataclass(frozen=True, eq=False)
-class BlackJAXMutation(SweepingMutation):
+class BlackJAXMutation(PerChainMutation):
     """BlackJAX's "random-walk", "mala", "hmc" or "nuts", on JAX arrays.
 
     `algorithm_kwargs` go to BlackJAX. Their defaults suit particles whitened by a transform.
@@ -47,15 +48,15 @@ class BlackJAXMutation(SweepingMutation):
     ) -> dict[str, Any]:
         import jax
 
-        if backend.library(state.particles) != "jax":
-            raise ConfigurationError(
-                "BlackJAX needs JAX particles; convert with jax.numpy.asarray."
-            )
         # Its loops would compile again at every call. A fresh trace for each run cannot go stale.
         self.__dict__["_compiled"] = jax.jit(lambda *carry: SweepingMutation.__call__(self, *carry))
         return super().initialize_functional_metadata(state, metadata)
 
     def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        if backend.library(state.particles) != "jax":
+            raise ConfigurationError(
+                "BlackJAX needs JAX particles; convert with jax.numpy.asarray."
+            )
         if "_compiled" not in self.__dict__ or backend.is_traced(state.particles):
             return super().__call__(state, context, key)
         untraceable = {name: v for name, v in context.metadata.items() if isinstance(v, str)}
@@ -63,7 +64,7 @@ class BlackJAXMutation(SweepingMutation):
         state, after, key, output = self.__dict__["_compiled"](state, bare, key)
         return state, context.replace(likelihood_calls=after.likelihood_calls), key, output
 
-    def _kernel(self, log_density: Callable[[Array], Array], like: Array) -> Any:
+    def _algorithm(self, log_density: Callable[[Array], Array], like: Array) -> Any:
         import blackjax
 
         ndim, given = like.shape[1], dict(self.algorithm_kwargs)
@@ -79,33 +80,15 @@ class BlackJAXMutation(SweepingMutation):
         factory = getattr(blackjax, self.algorithm)
         return factory(log_density, inverse_mass_matrix=masses, **defaults | given)
 
-    def move(
-        self, chains: Chains, space: Space, reference: Reference, key: Key
-    ) -> tuple[Chains, dict[str, Any], Key]:
-        import jax
+    def kernel(self, space: Space, like: Array) -> ChainKernel:
+        algorithm = self._algorithm(lambda position: space.evaluate(position[None])[1][0], like)
 
-        like = chains.position
-        size = like.shape[0]
-        kernel = self._kernel(lambda position: space.evaluate(position[None])[1][0], like)
+        def step(key: Key, state: Any) -> Transition:
+            state, info = algorithm.step(key, state)
+            calls = getattr(info, "num_integration_steps", 1)
+            return Transition(state, state.position, info.acceptance_rate, calls)
 
-        def refreshed(chains: Chains) -> Chains:
-            points, log_density, calls = space.evaluate(chains.position)
-            return chains._replace(points=points, log_density=log_density).counted(calls, 0, 0.0)
-
-        def sweep(chains: Chains, states: Any, key: Key) -> tuple[Chains, Any, Key]:
-            used, key = random.split_quick(key)
-            states, info = jax.vmap(kernel.step)(jax.random.split(used, size), states)
-            calls = jax.numpy.broadcast_to(getattr(info, "num_integration_steps", 1), size).sum()
-            rate = backend.asarray(info.acceptance_rate.mean(), like)
-            chains = chains._replace(position=states.position)
-            chains = chains.counted(backend.integer(calls, like), 1, rate)
-            # BlackJAX keeps only the sum of the densities, and the mixing test needs one of them.
-            return (refreshed(chains) if self.num_steps is None else chains), states, key
-
-        states = jax.vmap(kernel.init)(like)
-        chains = chains.counted(backend.integer(size, like), 0, 0.0)
-        chains, _, key = self.repeat(sweep, chains, states, key, reference)
-        return (chains if self.num_steps is None else refreshed(chains)), {}, key
+        return ChainKernel(algorithm.init, step)
 
 
 @dataclass(frozen=True, eq=False)

@@ -79,6 +79,10 @@ class RandomWalk(SweepingMutation):
     def fits_particles(self) -> bool:
         return self._uses("particles") or super().fits_particles
 
+    def sweeps_per_test(self, ndim: int) -> int:
+        # A test costs more than one of these sweeps, and about 2d of them are needed.
+        return min(1 + ndim // 2, 8)
+
     def move(
         self, chains: Chains, space: Space, reference: Reference, key: Key
     ) -> tuple[Chains, dict[str, Any], Key]:

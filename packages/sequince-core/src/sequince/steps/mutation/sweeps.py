@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias
 
 from sequince import backend
@@ -51,6 +52,10 @@ class SweepingMutation(Mutation):
         is_collapsed = count_different(particles) < min(2 * ndim + 8, size // 8)
         return 1 + backend.integer(is_collapsed, particles) * _PASSES_AFTER_COLLAPSE
 
+    def sweeps_per_test(self, ndim: int) -> int:
+        """How many sweeps are made between tests for mixing."""
+        return 1
+
     def repeat(
         self,
         sweep: Sweep,
@@ -62,26 +67,36 @@ class SweepingMutation(Mutation):
     ) -> tuple[Chains, Any, Key]:
         """Run the sweeps. By default, distance is measured against the reference's covariance."""
         like = chains.position
-        if self.num_steps is not None:
+        if backend.is_traced(like):
+            from sequince.xla.rewriting import call_rewritten
+
+            sweep = partial(call_rewritten, sweep)
+
+        def sweep_until(stop: Array, start: tuple[Chains, Any, Key]) -> tuple[Chains, Any, Key]:
             return backend.while_loop(
-                lambda held: held[0].sweeps < self.num_steps,
-                lambda held: sweep(*held),
-                (chains, carried, key),
-                like,
+                lambda held: held[0].sweeps < stop, lambda held: sweep(*held), start, like
             )
-        limit = self.max_steps or 100 + 20 * like.shape[1]
-        most = min(_PATIENCE * (like.shape[1] + 1), limit)
+
+        if self.num_steps is not None:
+            return sweep_until(self.num_steps, (chains, carried, key))
+        xp, ndim = backend.namespace(like), like.shape[1]
+        limit, stride = self.max_steps or 100 + 20 * ndim, self.sweeps_per_test(ndim)
+        most = min(_PATIENCE * (ndim + 1), limit)
         patience = backend.integer(backend.asarray(most * reference.importance, like), like)
         is_unmixed = (mixing or Mixing(chains, reference)).is_unmixed
 
-        def checked_sweep(held: tuple[Chains, Any, Key]) -> tuple[Chains, Any, Key]:
-            chains, carried, key = sweep(*held)
+        def sweep_and_test(held: tuple[Chains, Any, Key]) -> tuple[Chains, Any, Key]:
+            if stride == 1:
+                chains, carried, key = sweep(*held)
+            else:
+                stop = xp.minimum(held[0].sweeps + stride, backend.integer(limit, like))
+                chains, carried, key = sweep_until(stop, held)
             unmixed = is_unmixed(chains, self.correlation, patience)
             return chains._replace(unmixed=unmixed), carried, key
 
         return backend.while_loop(
             lambda held: held[0].unmixed & (held[0].sweeps < limit),
-            checked_sweep,
+            sweep_and_test,
             (chains._replace(unmixed=backend.flag(True, like)), carried, key),
             like,
         )

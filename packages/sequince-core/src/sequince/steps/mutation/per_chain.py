@@ -1,0 +1,61 @@
+"""Mutations from a JAX kernel that is written for one chain, and evaluates the density itself."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sequince import backend, random
+from sequince.backend import Array, Key
+from sequince.steps.mutation.base import Reference
+from sequince.steps.mutation.chains import Chains, Space
+from sequince.steps.mutation.sweeps import SweepingMutation
+
+
+class Transition(NamedTuple):
+    """What one step of one chain gives."""
+
+    state: Any
+    position: Array
+    acceptance_rate: Array
+    num_calls: Array | int = 1
+
+
+class ChainKernel(NamedTuple):
+    init: Callable[[Array], Any]
+    """From a position to the kernel's own state, which is any PyTree."""
+    step: Callable[[Key, Any], Transition]
+
+
+@dataclass(frozen=True, eq=False)
+class PerChainMutation(SweepingMutation):
+    """Maps a kernel over the particles. Subclasses implement `kernel`."""
+
+    @abstractmethod
+    def kernel(self, space: Space, like: Array) -> ChainKernel:
+        """A kernel that preserves the density of `space`, for positions such as `like`."""
+
+    def move(
+        self, chains: Chains, space: Space, reference: Reference, key: Key
+    ) -> tuple[Chains, dict[str, Any], Key]:
+        import jax
+
+        like = chains.position
+        kernel, size = self.kernel(space, like), like.shape[0]
+
+        def refreshed(chains: Chains) -> Chains:
+            points, log_density, calls = space.evaluate(chains.position)
+            return chains._replace(points=points, log_density=log_density).counted(calls, 0, 0.0)
+
+        def sweep(chains: Chains, states: Any, key: Key) -> tuple[Chains, Any, Key]:
+            used, key = random.split_quick(key)
+            moved = jax.vmap(kernel.step)(jax.random.split(used, size), states)
+            calls = backend.integer(jax.numpy.sum(moved.num_calls), like)
+            rate = backend.asarray(moved.acceptance_rate.mean(), like)
+            chains = chains._replace(position=moved.position).counted(calls, 1, rate)
+            # The kernel keeps only the sum of the densities, and the mixing test needs one of them.
+            return (refreshed(chains) if self.num_steps is None else chains), moved.state, key
+
+        chains = chains.counted(backend.integer(size, like), 0, 0.0)
+        chains, _, key = self.repeat(sweep, chains, jax.vmap(kernel.init)(like), key, reference)
+        return (chains if self.num_steps is None else refreshed(chains)), {}, key

@@ -1,0 +1,1 @@
+"""Faster forms of the operations that XLA runs slowly over many particles. It imports JAX."""
