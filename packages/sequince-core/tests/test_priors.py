@@ -30,6 +30,36 @@ def test_scipys_newer_distributions_match_the_classic_ones():
     assert newer.is_continuous
 
 
+def test_scipys_derived_distributions_are_priors_too():
+    derived = Prior([st.truncate(st.Normal(), 0, 2), st.exp(st.Normal()), 2 * st.Logistic() + 1])
+    classic = Prior([st.truncnorm(0, 2), st.lognorm(1), st.logistic(1, 2)])
+    assert derived.from_normal(NORMAL[:, :3]) == pytest.approx(classic.from_normal(NORMAL[:, :3]))
+    assert derived.is_continuous
+    assert not Prior([st.Binomial(n=5, p=0.3)]).is_continuous
+
+
+class Gapped(st.rv_continuous):
+    """Uniform on (0, 1) and (2, 3), with no quantile function of its own."""
+
+    calls = 0
+
+    def _cdf(self, x):
+        Gapped.calls += 1
+        return (np.minimum(x, 1) + np.maximum(x - 2, 0)) / 2
+
+
+@pytest.mark.parametrize(
+    "distribution", [st.vonmises(2, 1), st.exponnorm(2, 0, 1e-20), Gapped(a=0, b=3)]
+)
+def test_quantiles_that_scipy_searches_for_are_tabulated(distribution):
+    prior, normal = Prior([distribution]), np.linspace(-4.3, 4.3, 2000)[:, None]
+    Gapped.calls = 0
+    points = prior.from_normal(normal)
+    assert Gapped.calls < len(normal)
+    assert distribution.cdf(points) == pytest.approx(st.norm.cdf(normal), abs=1e-9)
+    assert (distribution.pdf(points) > 0).all()
+
+
 def test_far_tails_keep_their_digits():
     (point,) = Prior([st.expon()]).from_normal(np.array([[12.0]]))[0]
     assert point == pytest.approx(-st.norm.logsf(12))

@@ -1,6 +1,7 @@
 """One-dimensional priors, each applied to a block of columns at once."""
 
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,8 @@ from sequince import backend
 from sequince.backend import Array
 from sequince.errors import ArgumentError, ConfigurationError
 from sequince.transforms import LOG_ROOT_TWO_PI
+
+_UNTABULATED_TAIL = 1e-5
 
 
 class Marginal(ABC):
@@ -81,12 +84,17 @@ class _SciPy(Marginal):
             self.is_discrete = isinstance(family, scipy.stats.rv_discrete)
             methods = ["logpmf" if self.is_discrete else "logpdf", "cdf", "sf", "ppf", "isf"]
         else:
-            self.is_discrete = bool(distribution.pmf(distribution.median()) > 0)
+            # Asking a truncated distribution for its pmf sends SciPy into endless recursion.
+            at_median, beside = distribution.pdf(distribution.median() + np.array([0, 0.5]))
+            self.is_discrete = bool(at_median == math.inf and beside == 0)
             methods = ["logpmf" if self.is_discrete else "logpdf", "cdf", "ccdf", "icdf", "iccdf"]
         self._log_density, self._below, self._above, self._from_below, self._from_above = (
             getattr(distribution, method) for method in methods
         )
         self._open_support = _just_inside(*distribution.support())
+        self._table = (
+            _QuantileTable(distribution) if _searches_for_quantiles(distribution) else None
+        )
 
     def log_density(self, x: Array) -> Array:
         return backend.asarray(self._log_density(_on_host(x)), x)
@@ -97,14 +105,41 @@ class _SciPy(Marginal):
         smallest = 2e-16 if self.is_discrete else 1e-300
         tail = np.maximum(backend.special("ndtr", -np.abs(normal)), smallest)
         x = np.empty_like(normal)
-        is_low = normal <= 0
-        x[is_low], x[~is_low] = self._from_below(tail[is_low]), self._from_above(tail[~is_low])
+        is_exact = np.full(x.shape, True) if self._table is None else tail < _UNTABULATED_TAIL
+        is_low, is_high = is_exact & (normal <= 0), is_exact & ~(normal <= 0)
+        x[is_low], x[is_high] = self._from_below(tail[is_low]), self._from_above(tail[is_high])
+        if self._table is not None:
+            x[~is_exact] = self._table(backend.special("ndtr", normal[~is_exact]))
         return backend.asarray(x if self.is_discrete else np.clip(x, *self._open_support), z)
 
     def to_normal(self, x: Array) -> Array:
         on_host = _on_host(x)
         below, above = self._below(on_host), self._above(on_host)
         return backend.asarray(np.where(below < above, _probit(below), -_probit(above)), x)
+
+
+def _searches_for_quantiles(distribution: Any) -> bool:
+    """Whether SciPy finds each quantile by a search in Python, in half a millisecond or more."""
+    import scipy.stats
+
+    family = type(getattr(distribution, "dist", distribution))
+    return getattr(family, "_ppf", None) is scipy.stats.rv_continuous._ppf
+
+
+class _QuantileTable:
+    """Interpolated quantiles between the far tails, each right to 1e-10 in probability."""
+
+    def __init__(self, distribution: Any) -> None:
+        from scipy.stats.sampling import NumericalInverseHermite
+
+        ends = distribution.ppf(_UNTABULATED_TAIL), distribution.isf(_UNTABULATED_TAIL)
+        self._span = distribution.cdf(ends)
+        # Where the cdf's own rounding exceeds the resolution, the table matches it and SciPy warns.
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            self._inverse = NumericalInverseHermite(distribution, domain=ends, u_resolution=1e-10)
+
+    def __call__(self, probabilities: Array) -> Array:
+        return self._inverse.ppf(np.interp(probabilities, self._span, [0, 1]))
 
 
 def group_marginals(labelled: Sequence[tuple[Any, Any]]) -> list[tuple[list[int], Marginal]]:
