@@ -49,6 +49,13 @@ def test_any_tree_survives_a_file(tmp_path_factory, tree):
     )
 
 
+def test_a_tilde_in_a_files_path_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    storage.write_tree("~/tree.h5", "test", [1])
+    assert (tmp_path / "tree.h5").exists()
+    assert storage.read_tree("~/tree.h5", "test") == [1]
+
+
 def test_objects_are_refused_and_the_old_file_stays(tmp_path):
     storage.write_tree(tmp_path / "a.h5", "test", 1)
     with pytest.raises(CheckpointError, match=r"outputs\.0, a lock"):

@@ -42,7 +42,7 @@ def write_tree(path: PathLike, kind: str, tree: Any) -> None:
         )
         for name, array in {"tree": np.frombuffer(text, np.uint8), **arrays}.items():
             file[name] = array
-    path = Path(path)
+    path = Path(path).expanduser()
     partial = path.with_name(path.name + _PARTIAL)
     if not path.parent.is_dir():
         raise CheckpointError(f"Cannot write {path}: there is no folder {path.parent}.")
@@ -59,7 +59,7 @@ def read_tree(path: PathLike, kind: str) -> Any:
 
     try:
         # Reading the bytes first means that HDF5 takes no lock that could stop a writer.
-        with h5py.File(io.BytesIO(Path(path).read_bytes()), "r") as file:
+        with h5py.File(io.BytesIO(Path(path).expanduser().read_bytes()), "r") as file:
             _check_header(path, dict(file.attrs), kind)
             arrays = {name: dataset[()] for name, dataset in file.items()}
             text = arrays.pop("tree").tobytes()
