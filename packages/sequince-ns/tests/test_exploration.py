@@ -9,8 +9,9 @@ import scipy.stats as st
 from sequince import Prior, read_checkpoint
 from sequince.priors import log_standard_normal
 from sequince.targets import Posterior
-from sequince_ns import exploration, replenishing, sample, scouting
+from sequince_ns import exploration, replenishing, sample
 from sequince_ns.coordinates import proposal_coordinates
+from sequince_ns.ground import Ground
 
 CUBE = [st.uniform()] * 3
 
@@ -68,10 +69,25 @@ def test_a_mode_that_the_shells_lost_is_scouted(assert_near):
     assert any(result.levels()[-1].particles.max() < 0.6 for result in results)
 
 
+def test_a_mode_that_never_stands_apart_is_found_as_a_bump(monkeypatch, assert_near):
+    def near_peaks(x):
+        broad, narrow = (
+            st.norm.logpdf(x, [first] + [0.5] * 9, sd).sum(axis=1)
+            for first, sd in ((0.3, 0.02), (0.7, 0.013))
+        )
+        return np.logaddexp(broad, narrow)
+
+    monkeypatch.setattr(Ground, "outposts", lambda *_: [])
+    results = [sample(near_peaks, [st.uniform()] * 10, seed=s, vectorized=True) for s in range(3)]
+    for result in results:
+        assert_near(result, math.log(2), 0.011)
+    assert any(result.levels()[-1].particles[:, 0].max() < 0.5 for result in results)
+
+
 def test_a_scout_finds_nothing_just_beyond_an_edge():
     positions = np.array([[1e-20, 0.5, 0.5], [-1e-20, 0.5, 0.5], [0.5, 1 + 1e-10, 0.5]])
     bijection = proposal_coordinates(Prior(CUBE), ()).for_scouting.fit(positions, None)
-    ground = scouting._Ground(None, None, bijection, Posterior(log_standard_normal, one_peak), None)
+    ground = Ground(None, None, bijection, Posterior(log_standard_normal, one_peak), None)
     assert np.isfinite(ground.evaluate(positions)[1]).tolist() == [True, False, False]
 
 

@@ -1,6 +1,7 @@
 """The fitted proposals, and the coordinates that they are made in."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from sequince.priors import log_standard_normal
 from sequince.transforms import IdentityTransform
 from sequince_ns.clustering import fit_proposal
 from sequince_ns.coordinates import Straighten
+from sequince_ns.screening import Screen, fit_screen
 from sequince_ns.untangling import Untangle, misfit
 
 SIZE = 3000
@@ -40,7 +42,11 @@ def skewed(z):
     return x, 0.3 * z.sum(axis=1).mean()
 
 
-@pytest.mark.parametrize("shape", [bent, funnel, skewed])
+def long_tailed(z):
+    return np.sinh(2 * z), np.log(2 * np.cosh(2 * z)).sum(axis=1).mean()
+
+
+@pytest.mark.parametrize("shape", [bent, funnel, skewed, long_tailed])
 @pytest.mark.parametrize("unit", [1e-12, 1, 1e9])
 def test_untangling_finds_most_of_what_there_is_to_gain(shape, unit):
     x, log_volume = shape(np.random.default_rng(0).standard_normal((SIZE, 4)))
@@ -79,6 +85,32 @@ def test_the_proposals_density_is_that_of_its_draws(ndim):
     ratios = np.exp(log_masses + log_target(draws) - log_standard_normal(draws))
     assert abs(ratios.mean() - 1) < 4 * st.sem(ratios) < 0.02
     assert proposal.log_masses(draws) == pytest.approx(log_masses)
+
+
+@pytest.mark.parametrize("is_compensated", [True, False])
+def test_a_wrong_screen_leaves_the_weights_unbiased(is_compensated):
+    rng = np.random.default_rng(0)
+    points = rng.standard_normal((SIZE, 3))
+    proposal, _ = fit(points, log_standard_normal(points))
+    draws, log_masses = replace(proposal, screen=Screen(lambda x: x[0], 0.0)).draw(40_000, rng)
+    assert np.mean(draws[:, 0] < 0) < 0.3
+    masses = np.exp(log_masses if is_compensated else proposal.log_masses(draws))
+    below = np.append(masses * (draws[:, 0] < 0), np.zeros(40_000 - len(draws)))
+    assert (abs(below.mean() - 0.5) < 4 * st.sem(below) < 0.03) == is_compensated
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1, 1e9])
+def test_a_screen_tells_the_inside_of_an_ellipsoid_from_the_outside(unit):
+    rng = np.random.default_rng(0)
+    shape = rng.standard_normal((20, 20))
+    known, new = (rng.standard_normal((size, 20)) for size in (1000, 4000))
+    heights, new_heights = (-((z - 0.1) ** 2 @ np.linspace(0.5, 2, 20)) for z in (known, new))
+    particles = unit * (known @ shape + 100)
+    screen = fit_screen(IdentityTransform().fit(particles, None), particles, unit * heights, 500)
+    is_doubted = screen.log_chances(unit * (new @ shape + 100).T) < 0
+    is_inside = new_heights > np.median(heights)
+    assert is_doubted[is_inside].mean() < 0.02
+    assert is_doubted[~is_inside].mean() > 0.8
 
 
 def test_components_come_and_go_with_the_modes():

@@ -14,6 +14,7 @@ from sequince.backend import Array
 from sequince.mixture import Mixture
 from sequince.priors import log_standard_normal
 from sequince.transforms import Bijection
+from sequince_ns.screening import Screen
 
 _RADIAL_FRINGE = 0.08
 """The share of draws whose radius has a far heavier tail."""
@@ -30,12 +31,17 @@ class ImportanceProposal:
 
     mixture: Mixture
     bijection: Bijection
+    screen: Screen | None = None
 
     def draw(self, size: int, generator: np.random.Generator) -> tuple[Array, Array]:
-        """Those of `size` draws that the prior allows, and the log of prior over proposal."""
-        position = draw_points(self.mixture, size, generator)
+        """Those of `size` draws that pass screen and prior, and the log of prior over proposal."""
+        position, log_chances = draw_points(self.mixture, size, generator), np.zeros(size)
+        if self.screen is not None:
+            log_chances = self.screen.log_chances(position)
+            passes = -generator.standard_exponential(size) <= log_chances
+            position, log_chances = position[:, passes], log_chances[passes]
         particles, log_volume = self.bijection.inverse(position.T)
-        log_prior = log_standard_normal(particles) + log_volume
+        log_prior = log_standard_normal(particles) + log_volume - log_chances
         allowed = log_prior > -math.inf
         log_masses = log_prior[allowed] - log_density(self.mixture, position[:, allowed])
         return particles[allowed], log_masses

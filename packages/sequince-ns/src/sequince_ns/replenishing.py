@@ -7,7 +7,7 @@ where q is ample the draws follow the prior exactly, and outside it the weights 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ from sequince.targets import current_target
 from sequince.transforms import Transform
 from sequince_ns.clustering import fit_proposal
 from sequince_ns.importance_proposal import ImportanceProposal
+from sequince_ns.screening import fit_screen
 from sequince_ns.steps import SurvivorWeighting
 
 _AMPLE = 0.75
@@ -67,7 +68,7 @@ class Replenish(HostStep):
         return {"replenishing": {"clusters": None, "efficiency": _GOOD_EFFICIENCY}} | metadata
 
     def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
-        nearby = self._discarded(state, context, key)
+        level, nearby = state, self._discarded(state, context, key)
         state, context = _survivors(state, context, key)
         book, worth = context.metadata["replenishing"], float(state.ess)
         order, shares = mixtures.favour_best(state.weights, state.log_likelihood, state.ndim)
@@ -85,6 +86,10 @@ class Replenish(HostStep):
         log_floor = np.quantile(
             proposal.log_masses(particles), _AMPLE, weights=shares, method="inverted_cdf"
         )
+        screen = fit_screen(
+            proposal.bijection, level.particles, level.log_likelihood, state.num_particles
+        )
+        proposal = replace(proposal, screen=screen)
         remaining = float(context.metadata[REMAINING_IMPORTANCE]) if self.tapers else 1.0
         wanted = max(self.size - worth, self.size / 4)
         budget = self.size * (0.5 + 20 * remaining**2)

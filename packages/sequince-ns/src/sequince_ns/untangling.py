@@ -1,4 +1,4 @@
-"""Coordinates in which a curved ridge, a funnel or a skewed peak is closer to an ellipsoid.
+"""Coordinates in which a curved ridge, a funnel or a long-tailed peak is closer to an ellipsoid.
 
 Each remedy is a bijection fitted by regression. One is used only if a normal distribution then
 fits the particles clearly better, so a target that has none of these shapes is left alone.
@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import special
 
 from sequince.backend import Array
 from sequince.covariance import cholesky, weighted_moments
@@ -19,6 +20,12 @@ _WORTHWHILE = 0.15
 _LEAST_EFFECT = 0.05
 _FUNNEL_REACH = 4.0
 """A funnel stops widening or narrowing this many standard deviations from its middle."""
+_LEVELS = (np.arange(64) + 0.5) / 64
+_KNEES, _WIDTHS = np.reshape(
+    np.meshgrid(np.sinh(np.linspace(-2.1, 2.1, 13)), 4 * 0.6 ** np.arange(9)), (2, -1)
+)
+"""The shapes of tails that are tried, in the spread of a column's middle half."""
+_NEARLY_NORMAL = 0.02
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,7 @@ class Untangle(Transform):
         for _ in range(_MOST_REMEDIES):
             standardise = _standardise(particles, weights)
             scaled, _ = standardise.forward(particles)
-            found = [remedy(scaled, weights) for remedy in (_unbend, _unfunnel, _unskew)]
+            found = [remedy(scaled, weights) for remedy in (_unbend, _unfunnel, _even_tails)]
             candidates = [compose([standardise, each]) for each in found if each is not None]
             misfits = [misfit(each, particles, weights) for each in candidates]
             if (
@@ -182,25 +189,43 @@ def _growth_rates(drivers: Array, residuals: Array, weights: Array) -> Array:
     return np.where(np.abs(rates) > np.maximum(3.5 * errors, _LEAST_EFFECT), rates, 0)
 
 
-def _unskew(scaled: Array, weights: Array) -> Bijection | None:
-    """(exp(λx) - 1)/λ for each skewed column, which adds about 3λ to its skewness."""
-    skews = weights @ (scaled * scaled * scaled)
-    # A greater skew comes from a far group of points, which this would flatten against its edge.
+def _even_tails(scaled: Array, weights: Array) -> Bijection | None:
+    """asinh((x - knee)/width), for each skewed or long-tailed column that this makes normal."""
+    squares = scaled * scaled
+    skews, kurtoses = weights @ (squares * scaled), weights @ (squares * squares) - 3
     least = max(0.2, 8 * math.sqrt(weights @ weights))
-    columns = np.flatnonzero((least < np.abs(skews)) & (np.abs(skews) < 1.6))
+    columns = np.flatnonzero((np.abs(skews) > least) | (kurtoses > 2 * least))
     if not len(columns):
         return None
-    rates = -skews[columns] / 3
+    marks = np.quantile(scaled[:, columns], _LEVELS, axis=0, weights=weights, method="inverted_cdf")
+    lower, middle, upper = np.quantile(marks, [0.25, 0.5, 0.75], axis=0)
+    unit = (upper - lower) / 1.35 + 1e-12
+    knees, widths = middle + np.outer(_KNEES, unit), np.outer(_WIDTHS, unit)
+    left = _abnormality(np.arcsinh((marks - knees[:, None]) / widths[:, None]))
+    # A column that stays far from normal holds several modes, which this would only distort.
+    (helped,) = np.nonzero(left.min(axis=0) < np.minimum(_abnormality(marks) / 2, _NEARLY_NORMAL))
+    if not len(helped):
+        return None
+    best = left.argmin(axis=0)[helped], helped
+    columns, knee, width = columns[helped], knees[best], widths[best]
+
+    def log_volume(even: Array) -> Array:
+        return np.log(width * np.cosh(even)).sum(axis=1)
 
     def forward(x: Array) -> tuple[Array, Array]:
-        even, exponents = x.copy(), np.minimum(rates * x[:, columns], 100)
-        even[:, columns] = np.expm1(exponents) / rates
-        return even, -exponents.sum(axis=1)
+        even = x.copy()
+        even[:, columns] = np.arcsinh((x[:, columns] - knee) / width)
+        return even, log_volume(even[:, columns])
 
     def inverse(even: Array) -> tuple[Array, Array]:
-        x, grown = even.copy(), rates * even[:, columns]
-        exponents = np.log1p(np.where(grown > -1, grown, 0))
-        x[:, columns] = exponents / rates
-        return x, np.where((grown > -1).all(axis=1), -exponents.sum(axis=1), -math.inf)
+        x, near = even.copy(), np.clip(even[:, columns], -50, 50)
+        x[:, columns] = knee + width * np.sinh(near)
+        return x, np.where((near == even[:, columns]).all(axis=1), log_volume(near), -math.inf)
 
     return Bijection(forward, inverse)
+
+
+def _abnormality(marks: Array) -> Array:
+    """One less the squared correlation of (..., level, column) quantiles with a normal's."""
+    scores, centred = special.ndtri(_LEVELS), marks - marks.mean(axis=-2, keepdims=True)
+    return 1 - (scores @ centred) ** 2 / (scores @ scores * (centred**2).sum(axis=-2) + 1e-300)
