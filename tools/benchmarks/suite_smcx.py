@@ -62,6 +62,26 @@ def particle_filters(quick: bool) -> None:
     print_table("Bootstrap filter, warm: times faster than each peer", header, rows)
 
 
+def other_tasks(quick: bool) -> None:
+    tasks = ["bootstrap, plain", "auxiliary", "guided", "liu-west", "custom", "vmap", "score"]
+    tasks += ["update", "simulate", "forecast", "ancestry", "diagnose", "mean", "quantiles"]
+    tasks += ["systematic", "stratified", "multinomial", "residual"]
+    for count, size, length in [(100, 1, 200), (20_000, 3, 20)][: 1 if quick else 2]:
+        cases = [{"task": task, "count": count, "size": size, "length": length} for task in tasks]
+        found = ask("tasks", ["smcx"], cases) | ask("tasks", ["smcx"], cases, PEERS)
+        found |= ask("tasks", ["particles"], cases, PARTICLES)
+        rows = [
+            [
+                task,
+                1e3 * ours["warm"],
+                *(p["warm"] / ours["warm"] if p["warm"] else "" for p in peers),
+            ]
+            for task, ours, *peers in zip(tasks, *found.values(), strict=True)
+        ]
+        title = f"{count:,} particles of {size} states, {length} steps: times faster than each peer"
+        print_table(title, ["task", "ms", "reference", "particles"], rows)
+
+
 def plain_calls() -> None:
     case = {"count": 1000, "size": 1, "length": 300, "dtype": "float64", "plain": True}
     (ours,) = ask("particle", ["smcx"], [case])["smcx"]
@@ -142,6 +162,7 @@ def tempering(quick: bool) -> None:
 
 def main(quick: bool) -> None:
     particle_filters(quick)
+    other_tasks(quick)
     plain_calls()
     inference(quick)
     tempering(quick)

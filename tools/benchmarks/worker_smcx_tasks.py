@@ -3,7 +3,6 @@
 Everything is in float64. A task that a library lacks is answered with None.
 """
 
-import inspect
 import itertools
 import math
 from typing import Any
@@ -130,9 +129,8 @@ def with_jax(task: str, series: Any, count: int) -> Any:
         return loglik(smcx.bootstrap_filter, key, *model, series, count)
 
     def simulate(key):
-        is_cloud = "bootstrap_filter" in inspect.getdoc(smcx.simulate) and is_ours
-        start = initial if is_cloud else lambda key: initial(key)
-        return smcx.simulate(key, start, move, move, count * len(series) // 100)
+        # The reference's simulate draws one initial state, and ours a cloud of one.
+        return smcx.simulate(key, initial, move, move, count * len(series) // 100)
 
     guided = (
         lambda key, previous, emission: aim(previous, emission) + AIMED * jr.normal(key, (size,)),
@@ -163,19 +161,23 @@ def with_jax(task: str, series: Any, count: int) -> Any:
         return lambda: stream.update(next(rows))
     if task == "bootstrap, plain" and is_ours:
         return lambda: jax.block_until_ready(smcx.bootstrap_filter(key, *model, *data))
-    if task == "forecast" and is_ours:
-        run = lambda result: smcx.particle_forecast(key, result, move, move, len(series))  # noqa: E731
-    elif task == "forecast":
-        run = jax.jit(lambda result: smcx.posterior_predictive_sample(key, result, move, move))
-    elif task == "ancestry":
-        run = smcx.ancestral_smoother if is_ours else jax.jit(smcx.reconstruct_trajectories)
-    elif task == "diagnose":
-        run = smcx.diagnose
-    elif task in ("mean", "quantiles"):
-        levels = (np.array(LEVELS),) if task == "quantiles" else ()
-        summary = smcx.weighted_quantile if levels else smcx.weighted_mean
-        run = (lambda f: f if is_ours else jax.jit(f))(lambda result: summary(result, *levels))
+    levels = jnp.asarray(LEVELS)
+    of_result = {
+        "diagnose": smcx.diagnose,
+        "mean": jax.jit(smcx.weighted_mean),
+        "quantiles": jax.jit(lambda result: smcx.weighted_quantile(result, levels)),
+    }
+    if is_ours:
+        of_result["ancestry"] = smcx.ancestral_smoother
+        of_result["forecast"] = jax.jit(
+            lambda result: smcx.particle_forecast(key, result, move, move, len(series))
+        )
     else:
+        # It goes one step ahead from each time, which makes as many draws.
+        of_result["forecast"] = jax.jit(
+            lambda result: smcx.posterior_predictive_sample(key, result, move, move)
+        )
+    if (run := of_result.get(task)) is None:
         return None
     result = jax.jit(lambda key: smcx.bootstrap_filter(key, *model, *data))(key)
     return lambda: jax.block_until_ready(run(result))
@@ -184,7 +186,7 @@ def with_jax(task: str, series: Any, count: int) -> Any:
 def measure(library: str, task: str, count: int, size: int, length: int) -> Any:
     series = np.random.default_rng(0).normal(scale=1.5, size=(length, size))
     run = (with_particles if library == "particles" else with_jax)(task, series, count)
-    return {"warm": run and best_time(run, budget=0.05)[1]}
+    return {"warm": run and best_time(run)[1]}
 
 
 if __name__ == "__main__":

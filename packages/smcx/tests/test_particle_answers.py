@@ -198,6 +198,23 @@ def test_a_filter_shares_no_draw_with_the_simulation_of_its_seed():
     assert np.abs(np.subtract.outer(truth, np.array(result.filtered_particles))).min() > 1e-5
 
 
+def test_a_batch_of_runs_too_large_for_memory_is_refused():
+    keys = jax.eval_shape(lambda: jr.split(KEY, (10**4, 10**5)))
+    with pytest.raises(MemoryError, match=r"batch of 100,000 in a batch of 10,000.*GiB"):
+        jax.eval_shape(jax.vmap(jax.vmap(lambda key: filtered(key, count=2))), keys)
+
+
+@pytest.mark.slow
+def test_the_derivative_of_a_batch_is_the_sum_of_its_scores():
+    def loglik(params, key):
+        return filtered(key, params=params, count=50, store_history=False).marginal_loglik
+
+    keys, params = jr.split(KEY, 3), jnp.asarray(UNIT, float)
+    together = jax.grad(lambda params: jax.vmap(loglik, (None, 0))(params, keys).sum())(params)
+    apart = jax.vmap(jax.grad(loglik), (None, 0))(params, keys)
+    assert_allclose(together, apart.sum(axis=0), rtol=1e-3)
+
+
 def score_agrees(run, **options):
     steps = 1e-3 * np.eye(3)
     truth = [(exact(UNIT + step)[0] - exact(UNIT - step)[0]) / 2e-3 for step in steps]

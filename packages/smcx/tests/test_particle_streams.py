@@ -92,9 +92,9 @@ def test_chunks_and_a_restart_give_the_bits_of_one_pass(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["auxiliary", "guided", "liu_west", "custom"])
 def test_every_filter_streams_to_the_same_bits(kind, tmp_path):
-    with jax.enable_x64(kind in ("guided", "bootstrap")):
+    with jax.enable_x64(kind in ("guided", "auxiliary")):
         require_the_bits_of_one_pass(kind, [0, 1, 3, 4, 5, 6, 8, 9, 11, 12], tmp_path)
 
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sequince.arguments import require_count, require_memory
+from sequince.arguments import require_count
 from smcx import keys
 from smcx.data import Array, ArrayLike, as_inputs, with_series
 from smcx.returns import matching
-from smcx.staging import Callback, PyTree, compiled, num_bytes, row_spec
+from smcx.staging import Callback, PyTree, compiled, num_bytes, require_room, row_spec
 
 
 def simulate(
@@ -39,8 +39,9 @@ def simulate(
         )
         emit = keys.stage_sampler("emission_sampler", emission_sampler, state, input_t)
         size = length * num_bytes((state, emit.output))
-        require_memory(size, f"Simulating {length:,} steps", "Ask for fewer.")
-        return _simulate(keys.as_key(key), initial, move, emit, inputs, length=length)
+        given = keys.as_key(key), initial, move, emit, inputs
+        require_room(size, f"Simulating {length:,} steps", "Ask for fewer.", given)
+        return _simulate(*given, length=length)
 
     return with_series(run, as_inputs(inputs, length))
 

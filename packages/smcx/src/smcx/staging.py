@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from sequince.arguments import require_callable
+from sequince.arguments import require_callable, require_memory
 from sequince.errors import ArgumentError, ConfigurationError
 from sequince.xla.rewriting import rewritten
 
@@ -132,6 +132,22 @@ def row_spec(tree: PyTree) -> PyTree:
 
 def num_bytes(shapes: PyTree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+
+
+def require_room(size: int, request: str, remedy: str, arguments: PyTree = ()) -> None:
+    """`require_memory`, for each member of any batch that `vmap` has made of the `arguments`."""
+    require_memory(size, request, remedy)
+    if is_plain_call():
+        return
+    probe = jax.custom_batching.custom_vmap(lambda *arrays: ())
+
+    @probe.def_vmap
+    def over_batch(count: int, is_batched: Any, *arrays: Any) -> Any:
+        require_room(count * size, f"{request} in a batch of {count:,}", remedy, arrays)
+        return (), ()
+
+    traced = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.core.Tracer)]
+    probe(*jax.lax.stop_gradient(traced))
 
 
 def describe(tree: PyTree) -> str:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sequince import resamplers, weights
-from sequince.arguments import require_between, require_count, require_memory
+from sequince.arguments import require_between, require_count
 from smcx import keys
 from smcx.data import Array, ArrayLike, as_inputs, with_series
 from smcx.display import summarized
@@ -19,7 +19,7 @@ from smcx.particle.gradients import derivative_only
 from smcx.particle.models import sample_each
 from smcx.particle.plans import Sampler, Shapes
 from smcx.particle.smoothing import ParticleSmootherPosterior, require_run
-from smcx.staging import Callback, PyTree, compiled, num_bytes, row_spec
+from smcx.staging import Callback, PyTree, compiled, num_bytes, require_room, row_spec
 from smcx.summaries import weighted_mean, weighted_quantile
 
 
@@ -71,8 +71,8 @@ def particle_forecast(
         )
         emit = keys.stage_sampler("emission_sampler", emission_sampler, *particle, input_t)
         size = length * count * num_bytes((move.output, emit.output))
-        require_memory(size, f"Drawing {count:,} paths of {length:,} steps", "Ask for fewer.")
         given = keys.as_key(key), move, emit, clouds, log_weights, inputs
+        require_room(size, f"Drawing {count:,} paths of {length:,} steps", "Ask for fewer.", given)
         return _forecast(*given, count=count, length=length)
 
     return with_series(run, as_inputs(inputs, length))

@@ -29,7 +29,8 @@ _RANDOM = 1
 @jax.custom_jvp
 def derivative_only(value: Array) -> Array:
     """Zero, with the derivatives of `value`. It costs nothing unless they are asked for."""
-    return jnp.zeros_like(value)
+    # Plain zeros would lack the batch axis that their derivative has, under grad of vmap.
+    return jnp.where(False, value, 0)
 
 
 derivative_only.defjvp(lambda primals, tangents: (derivative_only(*primals), tangents[0]))

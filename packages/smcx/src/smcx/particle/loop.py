@@ -8,13 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sequince.arguments import require_memory
 from sequince.errors import DensityError
 from smcx import keys, likelihood
 from smcx.data import Array, ArrayLike, as_inputs, as_series, with_series
 from smcx.display import summarized
 from smcx.returns import as_arrays
-from smcx.staging import Callback, PyTree, compiled, is_plain_call, num_bytes, row_spec, stage
+from smcx.staging import (
+    Callback,
+    PyTree,
+    compiled,
+    is_plain_call,
+    num_bytes,
+    require_room,
+    row_spec,
+    stage,
+)
 
 
 class ParticleFilterRecord(NamedTuple):
@@ -111,10 +119,10 @@ def run(
     def run_on(emissions: Array, inputs: Array) -> ParticleFilterPosterior:
         kernel, record = plan(row_spec(emissions), row_spec(inputs))
         summary = stage_summary(summary_fn, record)
-        require_room(record, summary, len(emissions), store_history)
         # XLA would unroll a loop of one turn, which then rounds differently from a stream's.
         stop = jnp.int32(2) if len(emissions) == 2 and is_plain_call() else None
         given = keys.as_key(key), kernel, summary, emissions, inputs, stop
+        require_records_fit(record, summary, len(emissions), store_history, given)
         return _whole(*given, store_history=bool(store_history))
 
     series = as_series("emissions", emissions)
@@ -128,14 +136,15 @@ def stage_summary(summary_fn: SummaryFn | None, record: ParticleFilterRecord) ->
     return None if summary_fn is None else stage("summary_fn", summary_fn, record, check=as_arrays)
 
 
-def require_room(
-    record: ParticleFilterRecord, summary: Callback | None, length: int, store_history: bool
+def require_records_fit(
+    record: PyTree, summary: Callback | None, length: int, store_history: bool, given: PyTree = ()
 ) -> None:
-    require_memory(
+    require_room(
         num_bytes(record) * (4 + length * bool(store_history))
         + length * num_bytes(summary and summary.output),
         f"Filtering {length:,} steps with {record.log_weights.shape[0]:,} particles",
         "Use fewer particles, or store_history=False with a summary_fn.",
+        given,
     )
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 
 from sequince import resamplers
-from sequince.arguments import require_count, require_memory
+from sequince.arguments import require_count
 from sequince.errors import ArgumentError, DensityError
 from sequince.xla.normals import picks_and_chances
 from smcx import keys
@@ -28,7 +28,15 @@ from smcx.particle.filters import LiuWestPosterior
 from smcx.particle.loop import ParticleFilterPosterior, row_of
 from smcx.particle.models import score_each
 from smcx.particle.plans import LogDensity, Shapes
-from smcx.staging import Callback, PyTree, compiled, is_plain_call, num_bytes, row_spec
+from smcx.staging import (
+    Callback,
+    PyTree,
+    compiled,
+    is_plain_call,
+    num_bytes,
+    require_room,
+    row_spec,
+)
 
 _EVEN_SHARE = 0.5
 _FEW_IMPOSSIBLE = 0.01
@@ -109,13 +117,13 @@ def backward_smoother(
     steps = require_count("num_mcmc_steps", num_mcmc_steps)
     state = row_spec(row_spec(posterior.filtered_particles))
     size = length * count * num_bytes(state)
-    require_memory(size, f"Drawing {count:,} paths of {length:,} steps", "Ask for fewer.")
 
     def run(inputs: Array) -> tuple[ParticleSmootherPosterior, Array]:
         shapes = Shapes(count, None, row_spec(inputs))
         density = shapes.density("log_transition_fn", log_transition_fn, state, state)
-        history = _History.of(posterior)
-        return _backward(keys.as_key(key), density, history, inputs, count=count, steps=steps)
+        given = keys.as_key(key), density, _History.of(posterior), inputs
+        require_room(size, f"Drawing {count:,} paths of {length:,} steps", "Ask for fewer.", given)
+        return _backward(*given, count=count, steps=steps)
 
     smoothed, is_valid = with_series(run, as_inputs(inputs, length))
     if is_plain_call() and not np.asarray(is_valid).all():

@@ -151,7 +151,7 @@ class _Feeder:
             rows = row_spec(series)
             kernel, record = self._plan(*rows)
             summary = loop.stage_summary(self._summary_fn, record)
-            loop.require_room(record, summary, _LEAST_CAPACITY, self._store_history)
+            loop.require_records_fit(record, summary, _LEAST_CAPACITY, self._store_history)
             words, row = keys.root(self._key), rows[0]
             shapes = jax.eval_shape(lambda: loop.begin(kernel, words, loop.observe(*series)))
             self._staged[_form(row, series[1])] = rows, kernel, record, summary
@@ -169,7 +169,7 @@ class _Feeder:
         # Padding lets chunks of any length share a few executables.
         capacity = max(1 << (length - 1).bit_length(), _LEAST_CAPACITY)
         if capacity > _LEAST_CAPACITY:
-            loop.require_room(record, summary, capacity, self._store_history)
+            loop.require_records_fit(record, summary, capacity, self._store_history)
         series = jax.tree.map(partial(_padded, capacity), (emissions, inputs), rows)
         given: Any = carry, np.int32(start), np.int32(length), kernel, summary, *series
         carry, result = loop.resume(*given, store_history=self._store_history)
