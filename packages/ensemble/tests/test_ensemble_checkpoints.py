@@ -149,6 +149,14 @@ def test_resuming_with_other_settings_is_refused(start, normal, tmp_path, change
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+def test_a_quick_run_writes_segments_of_bounded_size(start, normal, tmp_path, monkeypatch):
+    monkeypatch.setattr("ensemble.recording._SEGMENT_BYTES", 0)
+    monkeypatch.setattr("ensemble.recording._SHORTEST_INTERVAL", 1e9)
+    result = en.run(normal, start, 100, seed=0, checkpoint=tmp_path)
+    assert len(list(tmp_path.glob("segment-*"))) >= 4
+    np.testing.assert_array_equal(en.read_chain(tmp_path).positions, result.positions)
+
+
 def test_each_read_during_a_run_is_a_prefix(start, normal, tmp_path, monkeypatch):
     monkeypatch.setattr(recording, "_SHORTEST_INTERVAL", 0)
     reads = []

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -211,6 +213,27 @@ def test_a_narrow_density_far_from_zero_keeps_its_digits(start, normal, dtype, c
     assert result.positions.dtype == dtype
 
 
+def test_a_log_density_that_mixes_slowly_is_reported_and_a_flat_one_is_not():
+    positions = np.random.default_rng(0).normal(size=(400, 16, 2))
+    slow, flat = (
+        en.diagnose(SimpleNamespace(positions=positions, logdensities=values))
+        for values in (autoregression(0, (400, 16)), np.zeros((400, 16)))
+    )
+    assert "too short" in slow.problems[0]
+    assert not flat.problems
+
+
+@pytest.mark.parametrize(("nwalkers", "ndim"), [(120, 60), (300, 60)])
+def test_in_many_dimensions_the_fitted_move_goes_farther_than_de(normal, nwalkers, ndim):
+    start, density = ball(0, nwalkers, [0] * ndim, 1), en.BatchedLogDensity.from_vectorized(normal)
+    fitted, differential = (
+        np.mean(np.diff(en.sample(state, 100).positions, axis=0) ** 2)
+        for move in en.default_move(nwalkers, ndim).moves[:2]
+        for state in [en.initialize(0, density, start, move=move)]
+    )
+    assert fitted / differential == pytest.approx(0.75 * nwalkers / ndim, rel=0.2)
+
+
 def test_a_stuck_walker_is_named(start, normal):
     start[4] = 50
     with pytest.warns(ReliabilityWarning) as caught:
@@ -237,6 +260,12 @@ def test_autocorrelation_time_ignores_units_and_is_never_nan():
     np.testing.assert_allclose(times, [times[0]] * 4 + [np.inf], rtol=1e-5)
     with pytest.raises(ArgumentError, match="finite"):
         en.autocorrelation_time([1, np.nan, 2, 3])
+
+
+def test_many_coordinates_each_get_their_own_time():
+    chain = autoregression(0, (300, 4, 35))
+    each = [en.autocorrelation_time(chain[..., axis]) for axis in range(35)]
+    np.testing.assert_allclose(en.autocorrelation_time(chain), each)
 
 
 def test_walkers_in_separate_modes_are_not_trusted():

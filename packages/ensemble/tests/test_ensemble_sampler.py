@@ -309,6 +309,13 @@ def test_blobs_follow_their_walkers(start, normal):
         en.initialize(0, normal, start, blobs=True)
 
 
+def test_blobs_may_be_flags_and_must_keep_their_shape(start, normal):
+    chain = en.sample(en.initialize(0, lambda x: (normal(x), x[0] > 0), start, blobs=True), 5)
+    np.testing.assert_array_equal(chain.blobs, chain.positions[..., 0] > 0)
+    with pytest.raises(DensityError, match="same shape"):
+        en.initialize(0, lambda x: (normal(x), x[x > 0]), start, blobs=True)
+
+
 def test_step_keeps_no_history_and_memory_is_linear(normal):
     density = en.BatchedLogDensity.from_vectorized(normal)
 

@@ -23,7 +23,7 @@ WROTE_TO_ARGUMENT = (
     "Work on a copy: x = x.copy()."
 )
 
-_PLAIN_NUMBERS = frozenset({float, np.float64, int})
+_PLAIN_NUMBERS = frozenset({float, np.float64, int, bool, np.bool_})
 
 Evaluated = tuple[Array, Any]
 """n values, and blobs: an array of n rows, a list with None for gaps, or None."""
@@ -92,10 +92,10 @@ class Density:
 def _split(returned: Any) -> tuple[Any, Any]:
     """`split_blob`, whose checks cost several times a cheap density, skipped where they can be."""
     if type(returned) is tuple and len(returned) > 1 and type(returned[0]) in _PLAIN_NUMBERS:
-        value, blob = returned[0], returned[1] if len(returned) == 2 else returned[1:]
+        value, blob, *more = returned
         if _PLAIN_NUMBERS.issuperset(map(type, returned)):
-            return value, blob
-        if type(blob) is np.ndarray and blob.dtype == float:
+            return value, (float(blob), *more) if more else float(blob)
+        if not more and type(blob) is np.ndarray and blob.dtype == float:
             return value, blob.copy()
     return split_blob(returned, "logdensity")
 
@@ -115,19 +115,17 @@ def store(evaluated: Evaluated, values: Array, blobs: Array) -> None:
     rows: Any = slice(None)
     if given is None or isinstance(given, list):
         blobs[...] = np.nan
-        rows = [row for row, blob in enumerate(given or ()) if blob is not None]
-        if not rows:
+        present = {row: blob for row, blob in enumerate(given or ()) if blob is not None}
+        if not present:
             return
-        given = [given[row] for row in rows]
-    blobs[rows] = _shaped_like(blobs[rows], given)
-
-
-def _shaped_like(buffer: Array, blobs: Any) -> Array:
-    name = f"logdensity, as a blob of {buffer.shape[1]} numbers for every point,"
-    blobs = as_real_array(blobs, buffer, name)
-    if blobs.size != buffer.size or blobs.shape[:1] != buffer.shape[:1]:
+        try:
+            rows, given = list(present), np.array(list(present.values()))
+        except ValueError:
+            raise DensityError("Every point's blob must have the same shape.") from None
+    count, size = blobs[rows].shape
+    given = as_real_array(given, blobs, "logdensity, as its blob,")
+    if given.size != count * size or given.shape[:1] != (count,):
         raise DensityError(
-            f"Every point's blob must hold {buffer.shape[1]} numbers; got shape {blobs.shape} "
-            f"for {len(buffer)} points."
+            f"Every point's blob must hold {size} numbers; got shape {given.shape} for {count}."
         )
-    return blobs.reshape(buffer.shape)
+    blobs[rows] = given.reshape(count, size)

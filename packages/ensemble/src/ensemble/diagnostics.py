@@ -121,10 +121,14 @@ def diagnose(chain: Any) -> Diagnostics:
     times, stuck, burn_in = _times(late), _stuck(late), nsweeps // 2
     runaway = _runaway(late)
     times[runaway] = np.inf
+    longest = times.max()
     if hasattr(chain, "logdensities") and nsweeps:
         logdensities = on_host(chain.logdensities, "logdensities")
         stuck |= logdensities[-1] == -np.inf
-        burn_in = int(min(burn_in, _settling_time(logdensities) + 5 * times.max()))
+        burn_in = int(min(burn_in, _settling_time(logdensities) + 5 * longest))
+        # Walkers can linger in a spike at a boundary, which hardly shows in their coordinates.
+        (level_time,) = _times(logdensities[nsweeps // 2 :, :, None])
+        longest = max(longest, level_time) if level_time < np.inf else longest
     kept = nsweeps - burn_in
     problems = []
     if runaway.any():
@@ -133,10 +137,10 @@ def diagnose(chain: Any) -> Diagnostics:
             f"{np.flatnonzero(runaway).tolist()}. The density may be improper: check that it "
             "depends on them, and has a finite integral."
         )
-    elif not kept >= TIMES_NEEDED * times.max():
+    elif not kept >= TIMES_NEEDED * longest:
         problems.append(
             f"The run is too short to trust: {kept} recorded sweeps follow burn-in, and the "
-            f"autocorrelation time is at least {times.max():.3g}. Run until they are "
+            f"autocorrelation time is at least {longest:.3g}. Run until they are "
             f"{TIMES_NEEDED} times that."
         )
     if stuck.any():

@@ -19,7 +19,7 @@ from ensemble.recording import Recorder
 from ensemble.results import Result
 from ensemble.sampler import as_chain, current_state, initialize
 from ensemble.state import EnsembleState
-from ensemble.warm_up import WarmUp, choose_moves
+from ensemble.warm_up import WarmUp, switch_moves
 from ensemble.workspace import History, allocate_history
 from sequince.arguments import require_count
 from sequince.backend import to_numpy
@@ -142,13 +142,13 @@ def _stages(state: EnsembleState, warm_up: WarmUp | None, nsweeps: int) -> Itera
         yield nsweeps
         return
     if warm_up.travelling:
-        choose_moves(state, travelling=True)
+        switch_moves(state, travelling=True)
     while warm_up.next_check < nsweeps:
         yield warm_up.next_check
         warm_up.check(state)
     yield nsweeps
     if warm_up.travelling:
-        choose_moves(state, travelling=False)
+        switch_moves(state, travelling=False)
 
 
 def _advance_in_blocks(

@@ -58,12 +58,12 @@ class WarmUp:
         if travelling or self.positions is None:
             self.record = level
         if travelling != self.travelling:
-            choose_moves(state, travelling)
+            switch_moves(state, travelling)
         self.travelling, self.positions, self.values = travelling, positions, values
         self.next_check += max(_SHORTEST_INTERVAL, self.next_check // 8)
 
 
-def choose_moves(state: EnsembleState, travelling: bool) -> None:
+def switch_moves(state: EnsembleState, travelling: bool) -> None:
     """Use DE alone, or go back to the state's own mixture."""
     only_de = [float(isinstance(move, DEMove)) for move in state.mixture.moves]
     state.reweight(only_de if travelling else state.mixture.weights)
