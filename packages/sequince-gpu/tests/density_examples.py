@@ -50,7 +50,8 @@ def regression(theta):
 
 
 def arrays(x):
-    quadratic = x @ np.linalg.inv(COVARIANCE) @ x + np.dot(x, DESIGN.T).mean()
+    quadratic = x @ np.linalg.inv(COVARIANCE) @ np.linalg.solve(COVARIANCE, x)
+    quadratic = quadratic + np.dot(x, DESIGN.T).mean() + special.xlogy(COUNTS, x[0] ** 2).sum()
     rosenbrock = sum(100 * (x[1:] - x[:-1] ** 2) ** 2) + np.linalg.norm(np.diff(x[::-1]))
     mixture = special.logsumexp(-0.5 * ((x - CENTRES) ** 2).sum(axis=1))
     outer = np.max(x[:, None] * TIMES[None, :], axis=-1).prod() + np.clip(x, -1, 0.5).min()

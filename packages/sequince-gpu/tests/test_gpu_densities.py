@@ -151,6 +151,7 @@ WITH_PANDAS = [
     lambda x: (FRAME @ x - HEIGHT).dot(HEIGHT) + HEIGHT @ (FRAME @ x) + np.dot(HEIGHT, FRAME @ x),
     lambda x: ((x[0] * HEIGHT) @ FRAME * HEIGHT).sum() + np.sum(FRAME @ (x * HEIGHT[:3])),
     lambda x: np.where(HEIGHT > 1, FRAME @ x, 0) @ HEIGHT.to_numpy() + WEIGHT.mean() * x[0],
+    lambda x: np.sum(WEIGHT.dropna() * x[0] - WEIGHT[WEIGHT.notna()].iloc[:2]),
 ]
 
 

@@ -7,7 +7,8 @@ import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ _OPERATORS: dict[type, tuple[Callable[..., Any], Any]] = {
 _USER_ERRORS = TypeError, ValueError, LookupError, ArithmeticError, NameError, AttributeError
 _METHODS = {"sum", "prod", "mean", "max", "min", "all", "any", "dot"}
 _DATA_METHODS = {"std", "var", "reshape", "ravel", "flatten", "astype", "copy", "diagonal"}
-_DATA_METHODS |= {"to_numpy", *_METHODS}
+_DATA_METHODS |= {"to_numpy", "dropna", "isna", "notna", *_METHODS}
 # Calls of these on known values are made once. Anything else might be random, or have an effect.
 _PURE = {
     id(value)
@@ -185,11 +186,11 @@ class Expressions:
 
     def _attribute(self, owner: Any, name: str) -> Any:
         if name == "dot" and (labels_of(owner) or isinstance(owner, np.ndarray)):
-            return _Method(np.matmul if labels_of(owner) else np.dot, owner)
+            return MethodType(np.matmul if labels_of(owner) else np.dot, owner)
         if is_known(owner):
             return getattr(owner, name)
         if name in _METHODS:
-            return _Method(getattr(np, name), owner)
+            return MethodType(getattr(np, name), owner)
         array = self.program.as_lazy(owner)
         if name == "T":
             return Lazy(array.shape[::-1], lambda *i: array.at(*i[::-1]), labels=array.labels)
@@ -251,7 +252,7 @@ class Expressions:
         if isinstance(target, ast.Name):
             return [(target.id, value)]
         if not isinstance(target, ast.Tuple | ast.List):
-            raise TypeError("only names can be assigned to; arrays cannot be changed")
+            raise TypeError("only plain names can be assigned to; arrays cannot be changed")
         if not is_array(value):
             raise TypeError("a number cannot be unpacked")
         size = value.shape[0] if isinstance(value, Lazy) else len(value)
@@ -261,8 +262,8 @@ class Expressions:
         return [bound for inner, part in pairs for bound in self.unpack(inner, part)]
 
     def _call(self, function: Any, arguments: list[Any], keywords: dict[Any, Any]) -> Any:
-        if isinstance(function, _Method):
-            function, arguments = function.function, [function.owner, *arguments]
+        if isinstance(function, MethodType) and id(function.__func__) in _PURE:
+            function, arguments = function.__func__, [function.__self__, *arguments]
         is_foldable = id(function) in _PURE and function not in (zip, enumerate)
         if isinstance(owner := getattr(function, "__self__", None), np.ndarray) or labels_of(owner):
             is_foldable = function.__name__ in _DATA_METHODS
@@ -272,12 +273,6 @@ class Expressions:
         if id(function) in _PURE and function in FUNCTIONS:
             return labels.apply(self.program, function, *arguments, **keywords)
         return self._inline(function, arguments, keywords)
-
-
-@dataclass(frozen=True)
-class _Method:
-    function: Callable[..., Any]
-    owner: Any
 
 
 def _is_list(value: Any) -> bool:

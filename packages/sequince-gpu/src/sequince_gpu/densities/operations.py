@@ -203,6 +203,12 @@ def matmul(program: Program, left: Any, right: Any) -> Any:
     return _array(first.shape[:-1] + second.shape[1:], at)
 
 
+def _solve(program: Program, matrix: Any, values: Any) -> Any:
+    if not is_known(matrix):
+        raise TypeError("the matrix of solve must be data, and not depend on the point")
+    return matmul(program, np.linalg.inv(matrix), values)
+
+
 def _checked_index(program: Program, index: Any, size: int) -> Any:
     if is_known(index):
         if not -size <= index < size:
@@ -343,6 +349,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
         "({0} if {0} > {1} else {1}) + simd.log1p(simd.exp(-np.abs({0} - {1})))"
     ),
     special.expit: _formula("1.0 / (1.0 + simd.exp(-{0}))"),
+    special.xlogy: _formula("0.0 if ({0} == 0) & ({1} == {1}) else {0} * simd.log({1})"),
     special.logsumexp: _logsumexp,
     np.bitwise_and: _and,
     np.bitwise_or: _or,
@@ -361,6 +368,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.min: _smallest,
     np.diff: _difference,
     np.linalg.norm: _norm,
+    np.linalg.solve: _solve,
     sum: lambda program, values: _sum(program, values, 0),
     # Unlike NumPy's, these keep the first argument if either is NaN.
     max: _extreme(_formula("{1} if {1} > {0} else {0}", BOOL), _largest),

@@ -5,12 +5,14 @@ branch-free polynomials, within two units of the last place. On CUDA, `simd` is 
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
 from numba.extending import intrinsic
 
+_inlined: Callable[[Callable[..., Any]], Callable[..., Any]]
 _inlined = numba.njit(forceinline=True, error_model="numpy")
 
 _LOG_TWO = math.log(2)
