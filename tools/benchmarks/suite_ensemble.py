@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from itertools import product
 
 import numpy as np
@@ -64,9 +65,39 @@ def efficiency(quick):
     print_table("Effective samples in 1,000 density calls", header, rows)
 
 
+def usage(quick):
+    cases = [
+        ("scalar", 8, 2, 200, 200),
+        ("blobs", 64, 5, 300, 300),
+        ("logistic", 32, 8, 200, 200),
+        ("translated logistic", 32, 8, 200, 200),
+        ("batched", 16, 4, 10**4 if quick else 2 * 10**5, 3000),
+        ("batched", 10**5, 10, 20, 3),
+        *(("batched", each * ndim, ndim, 100, 100) for ndim in (100, 200) for each in (2, 6)),
+    ]
+    rows = [
+        [*case[:4], 1e3 * ours, theirs / ours, megabytes]
+        for case, (ours, theirs, megabytes) in zip(cases, measure("usage", cases), strict=True)
+    ]
+    header = "density", "walkers", "d", "sweeps", "ms a sweep", "over emcee", "MB beside the chain"
+    print_table("Sweeps with each library's defaults", header, rows)
+
+
+def per_second(quick):
+    cases = [("regression", 32, 4000), ("banana", 32, 4000), ("Gaussian 30", 128, 4000)]
+    cases += [("Gaussian 100", 200, 6000), ("Gaussian 100", 600, 4000)] * (not quick)
+    if find_spec("zeus") is None:
+        print("\nFor effective samples a second, add --with zeus-mcmc to uv run.")
+        return
+    rates = measure("per_second", cases)
+    rows = [[*case, row[0], *(row[0] / row[1:])] for case, row in zip(cases, rates, strict=True)]
+    header = "target", "walkers", "sweeps", "run", "over emcee", "over its DE", "over zeus"
+    print_table("Effective samples a second", header, rows)
+
+
 def recovery(quick):
-    sizes = [(10, 32), (10, 64)] + [(30, 128)] * (not quick)
-    cases = [(f"Gaussian {ndim}", nwalkers, 30, 5_000) for ndim, nwalkers in sizes]
+    shapes = [(10, 32), (10, 64)] + [(30, 128)] * (not quick)
+    cases = [(f"Gaussian {ndim}", nwalkers, 30, 5_000) for ndim, nwalkers in shapes]
     rows = [
         [*case[:2], *(f"{sweeps:.0f}" for sweeps in row)]
         for case, row in zip(cases, measure("arrival", cases), strict=True)
@@ -102,6 +133,8 @@ def overheads(quick):
 
 def main(quick):
     speed(quick)
+    usage(quick)
     efficiency(quick)
+    per_second(quick)
     recovery(quick)
     overheads(quick)

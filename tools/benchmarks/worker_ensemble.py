@@ -4,6 +4,7 @@ import json
 import sys
 import tempfile
 import time
+import tracemalloc
 import warnings
 from functools import cache, partial
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 import ensemble
+import sequince_gpu
 
 NDIM = 10
 
@@ -114,7 +116,7 @@ def target(name):
         )
     if name == "regression":
         return regression()
-    ndim = 30 if name.endswith("30") else NDIM
+    ndim = int(name.removeprefix("Gaussian "))
     factor = np.linalg.cholesky(0.95 ** np.abs(np.subtract.outer(range(ndim), range(ndim))))
     whiten = np.linalg.inv(factor).T
     return (
@@ -194,6 +196,66 @@ def saving(nsweeps):
             lambda: peer(emcee.backends.HDFBackend(next(paths))),
         )
     return seconds[1] / seconds[0], seconds[3] / seconds[2]
+
+
+DESIGN = np.random.default_rng(0).standard_normal((3000, 8))
+OUTCOMES = 1.0 * (np.random.default_rng(1).logistic(DESIGN.sum(axis=1) / 3) > 0)
+
+
+def logistic(x):
+    odds = x @ DESIGN.T
+    return np.sum(OUTCOMES * odds - np.log1p(np.exp(odds)), axis=-1)
+
+
+def usage(kind, nwalkers, ndim, nsweeps, peer_sweeps):
+    """Seconds a sweep with each library's defaults, and our peak megabytes beside the chain."""
+    functions = {"batched": batched, "blobs": lambda x: (scalar(x), x[0], x[1]), "scalar": scalar}
+    function = functions.get(kind, logistic)
+    vectorized = kind not in ("scalar", "blobs")
+    density = sequince_gpu.batched(function) if kind == "translated logistic" else function
+    start = np.random.default_rng(0).standard_normal((nwalkers, ndim))
+    options = {"vectorized": vectorized, "blobs": kind == "blobs", "progress": False}
+    ours = partial(ensemble.run, density, start, seed=0, **options)
+
+    def peer():
+        sampler = emcee.EnsembleSampler(nwalkers, ndim, function, vectorize=vectorized)
+        sampler.run_mcmc(start, peer_sweeps)
+
+    ours(1)
+    seconds = best_seconds(partial(ours, nsweeps), peer, repeats=2)
+    tracemalloc.start()
+    result = ours(nsweeps)
+    peak = tracemalloc.get_traced_memory()[1] - sum(array.nbytes for array in result)
+    tracemalloc.stop()
+    return seconds[0] / nsweeps, seconds[1] / peer_sweeps, peak / 1e6
+
+
+def per_second(name, nwalkers, nsweeps):
+    """Effective samples a second, over the coordinates: ours, emcee's stretch and DE, and zeus."""
+    import zeus
+
+    density, draw = target(name)
+    start = draw(np.random.default_rng(0), nwalkers)
+    ours = partial(ensemble.run, density, start, seed=0, vectorized=True, thin=10, progress=False)
+
+    def peer(sampler, count):
+        sampler.run_mcmc(start, count // 10, thin_by=10, progress=False)
+        return sampler.get_chain()
+
+    stretch = partial(emcee.EnsembleSampler, *start.shape, density, vectorize=True)
+    slicing = zeus.EnsembleSampler(*start.shape, density, vectorize=True, verbose=False)
+    ours(10)
+    rates = []
+    for work in (
+        lambda: ours(nsweeps).positions,
+        lambda: peer(stretch(), nsweeps),
+        lambda: peer(stretch(moves=emcee.moves.DEMove()), nsweeps),
+        lambda: peer(slicing, nsweeps // 2),
+    ):
+        started = time.perf_counter()
+        chain, seconds = work(), time.perf_counter() - started
+        rates.append(chain[..., 0].size / ensemble.autocorrelation_time(chain).mean() / seconds)
+    return rates
 
 
 @numba.njit(nogil=True)
