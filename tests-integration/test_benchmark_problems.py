@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 import scipy.stats
-from problems import ALL_PROBLEMS, PROBLEMS, REAL_DATA_PROBLEMS
+from problems import ALL_PROBLEMS, PROBLEMS, REAL_DATA_PROBLEMS, two_modes
 from worker_evidence import call_sample
 
 import sequince
-import sequince_ns
 
 pytestmark = pytest.mark.slow
 SEEDS = range(20)
@@ -86,7 +85,8 @@ def test_the_front_door_and_its_shells(names):
 
 
 @pytest.mark.parametrize(
-    "name", [*REAL_DATA_PROBLEMS, "spike-and-slab", "funnel-10", "shells-30", "gaussian-50"]
+    "name",
+    [*REAL_DATA_PROBLEMS, "spike-and-slab", "funnel-10", "cauchy-10", "shells-30", "gaussian-50"],
 )
 def test_the_front_door_on_other_problems(name):
     problem = ALL_PROBLEMS[name]()
@@ -96,14 +96,6 @@ def test_the_front_door_on_other_problems(name):
 
 
 def test_a_narrow_mode_beside_a_broad_one_is_kept():
-    def log_likelihood(x):
-        broad, narrow = (
-            scipy.stats.norm.logpdf(x, *mode).sum(axis=1) for mode in ((0.25, 0.03), (0.75, 0.006))
-        )
-        return np.logaddexp(broad, narrow)
-
-    for seed in SEEDS:
-        result = sequince_ns.sample(
-            log_likelihood, [scipy.stats.uniform()] * 4, seed=seed, vectorized=True
-        )
+    problem = two_modes(4, 1.0, (0.03, 0.006))
+    for result in (call_sample(problem, seed) for seed in SEEDS):
         assert abs(result.log_evidence - np.log(2)) < 4 * result.log_evidence_error <= 0.04

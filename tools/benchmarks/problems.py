@@ -76,6 +76,29 @@ def shells(ndim: int, xp: Any = np) -> Problem:
     return Problem(ndim, -6, 6, log_likelihood, exact, xp, lambda x: 1 * (x[:, 0] > 0), [0.5, 0.5])
 
 
+def two_modes(ndim: int, distance: float, spreads: tuple[float, float], xp: Any = np) -> Problem:
+    """Normal modes of equal mass, on the diagonal of the unit cube."""
+    centres = 0.5 + np.array([-0.5, 0.5]) * distance / math.sqrt(ndim)
+
+    def log_likelihood(x: Any) -> Any:
+        first, second = (
+            -0.5 * (((x - centre) / sd) ** 2).sum(axis=-1) - ndim * (math.log(sd) + LOG_ROOT_TWO_PI)
+            for centre, sd in zip(centres, spreads, strict=True)
+        )
+        return xp.logaddexp(first, second)
+
+    return Problem(ndim, 0, 1, log_likelihood, math.log(2), xp)
+
+
+def cauchy(ndim: int, xp: Any = np) -> Problem:
+    """Independent long tails, whose contours are stars."""
+
+    def log_likelihood(x: Any) -> Any:
+        return -xp.log1p(x * x).sum(axis=-1)
+
+    return Problem(ndim, -100, 100, log_likelihood, ndim * math.log(math.atan(100) / 100), xp)
+
+
 def eggbox(xp: Any = np) -> Problem:
     def log_likelihood(x: Any) -> Any:
         return (2 + xp.cos(x[..., 0] / 2) * xp.cos(x[..., 1] / 2)) ** 5
@@ -253,6 +276,7 @@ HARDER_PROBLEMS: dict[str, Callable[..., Problem]] = {
     "funnel-10": partial(funnel, 10),
     "rosenbrock-10": partial(rosenbrock, 10),
     "gaussian-50": partial(gaussian, 50),
+    "cauchy-10": partial(cauchy, 10),
     "spike-and-slab": spike_and_slab,
 }
 REAL_DATA_PROBLEMS: dict[str, Callable[..., Problem]] = {

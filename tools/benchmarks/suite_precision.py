@@ -6,13 +6,20 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 from harness import print_table, run_worker, verdict
 from peer_cache import PEERS, peer_runs
-from problems import ALL_PROBLEMS
+from problems import ALL_PROBLEMS, two_modes
 from scipy.stats import gmean, uniform
+from worker_evidence import call_sample
 
 import sequince_ns
 
 GOAL = 0.05
 CALL_SECONDS = 0.005
+NARROW_MODES = [
+    (4, 1.0, (0.03, 0.006)),
+    (4, 0.8, (0.03, 0.003)),
+    (10, 0.5, (0.02, 0.0126)),
+    (10, 0.5, (0.02, 0.01)),
+]
 
 
 def mean(found, name):
@@ -53,6 +60,16 @@ def compare_calls(cached, quick):
     print_table("Calls to nautilus's precision and effective sample size", header, rows)
 
 
+def count_lost_modes(quick):
+    rows, seeds = [], range(5 if quick else 40)
+    for ndim, distance, (broad, narrow) in NARROW_MODES:
+        problem = two_modes(ndim, distance, (broad, narrow))
+        lost = sum(call_sample(problem, seed).log_evidence < 0.35 for seed in seeds)
+        rows.append([ndim, distance, f"{broad}, {narrow}", round((broad / narrow) ** ndim), lost])
+    header = ["Parameters", "Distance", "Their sd", "Ratio of volumes", f"Lost, of {len(seeds)}"]
+    print_table("A narrow mode beside a broad one", header, rows)
+
+
 def slow_likelihood(x):
     """It keeps a core busy, as a real one would."""
     until = time.thread_time() + CALL_SECONDS
@@ -86,4 +103,5 @@ def main(quick):
     }
     compare_times(cached, quick)
     compare_calls(cached, quick)
+    count_lost_modes(quick)
     compare_workers(quick)

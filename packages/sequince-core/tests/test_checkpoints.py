@@ -56,6 +56,13 @@ def test_a_tilde_in_a_files_path_is_the_home_folder(tmp_path, monkeypatch):
     assert storage.read_tree("~/tree.h5", "test") == [1]
 
 
+def test_a_failed_write_leaves_nothing_behind(tmp_path):
+    (tmp_path / "folder").mkdir()
+    with pytest.raises(IsADirectoryError):
+        storage.write_tree(tmp_path / "folder", "test", [1])
+    assert [entry.name for entry in tmp_path.iterdir()] == ["folder"]
+
+
 def test_objects_are_refused_and_the_old_file_stays(tmp_path):
     storage.write_tree(tmp_path / "a.h5", "test", 1)
     with pytest.raises(CheckpointError, match=r"outputs\.0, a lock"):

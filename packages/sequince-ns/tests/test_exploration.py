@@ -73,12 +73,12 @@ def test_a_mode_that_never_stands_apart_is_found_as_a_bump(monkeypatch, assert_n
     def near_peaks(x):
         broad, narrow = (
             st.norm.logpdf(x, [first] + [0.5] * 9, sd).sum(axis=1)
-            for first, sd in ((0.3, 0.02), (0.7, 0.013))
+            for first, sd in ((0.3, 0.02), (0.7, 0.012))
         )
         return np.logaddexp(broad, narrow)
 
     monkeypatch.setattr(Ground, "outposts", lambda *_: [])
-    results = [sample(near_peaks, [st.uniform()] * 10, seed=s, vectorized=True) for s in range(3)]
+    results = [sample(near_peaks, [st.uniform()] * 10, seed=s, vectorized=True) for s in range(4)]
     for result in results:
         assert_near(result, math.log(2), 0.011)
     assert any(result.levels()[-1].particles[:, 0].max() < 0.5 for result in results)

@@ -96,6 +96,17 @@ def test_a_posterior_beyond_the_priors_last_quantile_is_refused(prior, datum):
         sample(lambda x: -10 * (x[:, 0] - datum) ** 2, prior, **options)
 
 
+def test_a_likelihood_of_the_wrong_sign_is_refused_and_does_not_run_for_ever():
+    with pytest.raises(ArgumentError, match=r"still rises at mass = -?8\d.*Check the sign"):
+        sample(lambda x: x[0] ** 2, {"mass": st.norm(0, 2)}, seed=0, num_particles=16)
+
+
+@pytest.mark.parametrize("likelihood", [lambda p: -p["a"], lambda a, b: -a])
+def test_a_likelihood_that_expects_names_is_told_what_it_gets(likelihood):
+    with pytest.raises((IndexError, TypeError), match=r"one NumPy array, of shape \(2,\)"):
+        sample(likelihood, {"a": st.norm(), "b": st.norm()}, seed=0)
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize(
     "prior",

@@ -231,6 +231,15 @@ class BatchEvaluator:
         return [points] if self._pooled is None else split_batch(points)
 
     def _evaluate(self, points: Array) -> tuple[Array, list[Any]]:
+        try:
+            return self._values_and_blobs(points)
+        except (IndexError, TypeError) as error:
+            # These are what a function raises if it expects a dict, or an argument for each name.
+            shape = f"(n, {points.shape[1]})" if self._vectorized else f"({points.shape[1]},)"
+            error.add_note(f"{self._name} is called with one NumPy array, of shape {shape}.")
+            raise
+
+    def _values_and_blobs(self, points: Array) -> tuple[Array, list[Any]]:
         # The function gets a copy, so that an error shows the point as it was sent.
         sent = np.array(points, order="C")
         items = self._batches(sent) if self._vectorized else sent

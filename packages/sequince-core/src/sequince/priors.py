@@ -78,6 +78,9 @@ class Prior:
             column for columns, marginal in self._groups if marginal.is_flat for column in columns
         )
 
+    def __repr__(self) -> str:
+        return f"Prior({', '.join(self.names)})"
+
     def __call__(self, points: Array) -> Array:
         """The log density at (n, d) points."""
         terms = self._by_column(points, lambda marginal: marginal.log_density)

@@ -46,11 +46,14 @@ def write_tree(path: PathLike, kind: str, tree: Any) -> None:
     partial = path.with_name(path.name + _PARTIAL)
     if not path.parent.is_dir():
         raise CheckpointError(f"Cannot write {path}: there is no folder {path.parent}.")
-    with partial.open("wb") as stream:
-        stream.write(image.getbuffer())
-        stream.flush()
-        os.fsync(stream.fileno())
-    partial.replace(path)
+    try:
+        with partial.open("wb") as stream:
+            stream.write(image.getbuffer())
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def read_tree(path: PathLike, kind: str) -> Any:

@@ -32,6 +32,8 @@ _NARROW = 0.05
 _LAST_QUANTILE = 8.3
 """Beyond this z, Φ(z) rounds to one."""
 _MOST_LOST = 0.005
+_FURTHEST = 40.0
+"""Reaching this z takes over a thousand levels, and a likelihood that grows for ever takes all."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,19 @@ def proposal_coordinates(prior: Prior, periodic: Iterable[int | str]) -> Coordin
         ComposedTransform([*transforms, Straighten(flat, slack=0.5), Untangle()]),
         InverseTransform(_from_cube(flat, prior.ndim)),
     )
+
+
+def require_within_reach(prior: Prior, particles: Array) -> None:
+    """Refuse to go on with a population that is running away down the prior's tail."""
+    sizes = np.abs(particles)
+    if np.mean(sizes.max(axis=1) > _FURTHEST) > 0.5:
+        column = int(np.argmax(sizes.max(axis=0)))
+        reached = prior.from_normal(particles[[np.argmax(sizes[:, column])]])[0, column]
+        raise ArgumentError(
+            f"The likelihood still rises at {prior.names[column]} = {reached:.4g}, which is "
+            f"{_FURTHEST:g} standard deviations out in its prior. Check the sign of "
+            "log_likelihood, or use a prior that covers the posterior."
+        )
 
 
 def require_within_precision(prior: Prior, particles: Array, weights: Array) -> None:

@@ -18,12 +18,17 @@ from sequince.results import SMCResult
 from sequince.steps.mutation import AdaptiveMutation
 from sequince.storage import PathLike
 from sequince_ns.blobs import CollectBlobs, WithBlobs
-from sequince_ns.coordinates import Coordinates, proposal_coordinates, require_within_precision
+from sequince_ns.coordinates import (
+    Coordinates,
+    proposal_coordinates,
+    require_within_precision,
+    require_within_reach,
+)
 from sequince_ns.exploration import exploration
 from sequince_ns.posterior_pool import starting_pool
 from sequince_ns.refinement import FEWEST_CALLS, ImportanceRound
 from sequince_ns.results import NestedSamplingSMCResult
-from sequince_ns.scouting import Scout, modes_found
+from sequince_ns.scouting import Mode, Scout, modes_found
 from sequince_ns.shells import Shells
 from sequince_ns.stages import PosteriorStep, RefinementTarget, Stages
 from sequince_ns.steps import LikelihoodConstrainedPrior
@@ -138,7 +143,9 @@ class _Job:
         steps, start = exploration(
             target, size, self.prior.ndim, self.coordinates, self.upper_bound, thorough=thorough
         )
-        explored = self.stages.run(name, steps, start)
+        explored = self.stages.run(
+            name, steps, start, lambda state, *_: require_within_reach(self.prior, state.particles)
+        )
         require_within_precision(self.prior, *Shells(explored).posterior()[:2])
         return explored
 
@@ -146,9 +153,8 @@ class _Job:
         self, explored: SMCResult, goals: _Goals, doubted: SMCResult | None = None
     ) -> SMCResult:
         prefix = "" if doubted is None else "second-"
-        shells, allowance = Shells(explored), int(_SCOUTING_SHARE * explored.num_likelihood_calls)
-        scout = Scout(self.target, self.coordinates.for_scouting, allowance, shells)
-        modes = modes_found(self._after(explored, f"{prefix}scouting", scout).context)
+        shells = Shells(explored)
+        modes = self._scout(f"{prefix}scouting", explored, shells)
         rounds = ImportanceRound(
             self.target, self.coordinates.for_refining, *goals, self.with_blobs
         )
@@ -178,6 +184,11 @@ class _Job:
         for doubt in result.warnings:
             warnings.warn(doubt, ReliabilityWarning, stacklevel=3)
         return result
+
+    def _scout(self, name: str, explored: SMCResult, shells: Shells) -> list[Mode]:
+        allowance = int(_SCOUTING_SHARE * explored.num_likelihood_calls)
+        scout = Scout(self.target, self.coordinates.for_scouting, allowance, shells)
+        return modes_found(self._after(explored, name, scout).context)
 
     def _after(self, explored: SMCResult, name: str, step: PosteriorStep) -> SMCResult:
         # The last particles are there for a resumed run to check its likelihood against.

@@ -30,7 +30,7 @@ def starting_pool(
     to them as well covers the places that hold a percent of the evidence in a very different
     volume, such as the two ends of a funnel.
     """
-    explored = Mode(*shells.posterior(), shells.log_evidence)
+    explored = _without_negligible(Mode(*shells.posterior(), shells.log_evidence))
     parts, scouted = [explored, *modes], [mode.log_mass for mode in modes]
     if doubted is not None:
         last = doubted.state
@@ -52,6 +52,12 @@ def starting_pool(
         },
         "scouted_log_masses": scouted,
     }
+
+
+def _without_negligible(mode: Mode) -> Mode:
+    """Most of a deep run's particles have no weight even when flattened, and take much memory."""
+    kept = (mode.shares / mode.shares.max()) ** _FLATTENING > 1e-4
+    return Mode(mode.particles[kept], mode.shares[kept], mode.log_likelihoods[kept], mode.log_mass)
 
 
 def pooled(

@@ -80,7 +80,7 @@ class Replenish(HostStep):
             shares,
             worth=min(worth, 1 / (shares @ shares)),
             start=book["clusters"],
-            depth=1 if book["efficiency"] > _GOOD_EFFICIENCY else 6,
+            depth=_split_depth(book["efficiency"], int(context.step_index)),
             nearby=nearby,
         )
         log_floor = np.quantile(
@@ -159,6 +159,11 @@ class Replenish(HostStep):
             efficiency = ess / calls if len(particles) >= count else 0.0
             if ess >= _ENOUGH * wanted or calls >= budget or efficiency < _WORST_EFFICIENCY:
                 return _Fresh(Points(*found), log_weights, ess, calls)
+
+
+def _split_depth(efficiency: float, level: int) -> int:
+    """Trying to cut the components costs more than fitting them, so a good fit is seldom tried."""
+    return 6 if efficiency <= _GOOD_EFFICIENCY else int(level % 3 == 0)
 
 
 def _thinned_draws(

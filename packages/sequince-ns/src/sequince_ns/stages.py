@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from sequince.checkpoints import CheckpointWriter, read_checkpoint
+from sequince.config import Callback
 from sequince.context import StepContext
 from sequince.errors import CheckpointError
 from sequince.results import SMCResult
@@ -49,17 +50,19 @@ class Stages:
     num_started: int = 0
     num_likelihood_calls: int = 0
 
-    def run(self, name: str, steps: Sequence[Step], start: Start) -> SMCResult:
+    def run(self, name: str, steps: Sequence[Step], start: Start, *checks: Callback) -> SMCResult:
         """Start the stage, or resume it if its subfolder `name` holds a run."""
-        result = self._run(name, steps, start)
+        result = self._run(name, steps, start, checks)
         self.num_likelihood_calls += result.num_likelihood_calls
         return result
 
-    def _run(self, name: str, steps: Sequence[Step], start: Start) -> SMCResult:
+    def _run(
+        self, name: str, steps: Sequence[Step], start: Start, checks: Sequence[Callback]
+    ) -> SMCResult:
         rng = np.random.default_rng([self.seed, self.num_started])
         self.num_started += 1
         writers = [] if self.checkpoint is None else [CheckpointWriter(Path(self.checkpoint, name))]
-        smc = SequentialMonteCarlo(steps, checkpoint_writers=writers)
+        smc = SequentialMonteCarlo(steps, callbacks=checks, checkpoint_writers=writers)
         identity = {
             "seed": self.seed,
             "number of parameters": self.ndim,
