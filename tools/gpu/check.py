@@ -24,7 +24,7 @@ from sequince import SequinceError  # noqa: E402
 from sequince_gpu.runtime import cupy_with_device  # noqa: E402
 
 SANITIZERS = "memcheck", "racecheck", "initcheck"
-SANITIZED = "streams", "densities", "trajectories", "fused"
+SANITIZED = "streams", "division", "densities", "trajectories", "fused"
 SECTIONS = [*CHECKS, *SANITIZERS, *TIMINGS]
 
 

@@ -242,7 +242,8 @@ def ensemble_invariance(cupy, small):
 
     def moved(density, move, dtype, points, seed):
         state = start(density, cupy.asarray(points.astype(dtype)), move, seed)
-        return host(ensemble.current_state(ensemble.step(state, 5)).positions)
+        sweeps = 1 + points.shape[1] ** 2 // 4  # Enough for every move to shift most walkers.
+        return host(ensemble.current_state(ensemble.step(state, sweeps)).positions)
 
     targets = [KnownTarget(ndim, skewed) for ndim in (1, 5, 20) for skewed in (False, True)]
     for target in [KnownTarget(4, skewed=True)] if small else targets:
@@ -290,9 +291,10 @@ def _evidence(estimate, is_fused, cupy, small):
     """The estimates of known evidences are unbiased."""
     cases = {"Gaussian 2": problems.gaussian(2, cupy)}
     if not small:
-        cases |= {"shells 2": problems.shells(2, cupy), "eggbox": problems.eggbox(cupy)}
+        cases["shells 2"] = problems.shells(2, cupy)
+    # The waste-free run has only a short random walk, which is too noisy on these.
     if not small and estimate is not _waste_free:
-        cases["Gaussian 10"] = problems.gaussian(10, cupy)
+        cases |= {"eggbox": problems.eggbox(cupy), "Gaussian 10": problems.gaussian(10, cupy)}
     for name, problem in cases.items():
         with switched_on(fused.KERNELS) if is_fused else contextlib.nullcontext():
             starts = (problem.draw(seed, 4000 if small else 40_000) for seed in range(12))
