@@ -127,7 +127,7 @@ def inference(quick: bool) -> None:
 def tempering(quick: bool) -> None:
     # Each problem lists seeds for each number of sweeps: ours, BlackJAX's and the reference's.
     problems = [(10, 2000, {None: 100}, {None: 20, 20: 30, 40: 100}, {None: 3})]
-    problems.append((50, 1000, {None: 10}, {None: 4, 200: 4}, {None: 3}))
+    problems.append((50, 1000, {None: 30}, {None: 4, 200: 4}, {None: 3}))
     if quick:
         problems = [(10, 2000, {None: 20}, {20: 20}, {None: 2})]
     rows = []

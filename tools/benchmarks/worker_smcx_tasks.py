@@ -165,7 +165,7 @@ def with_jax(task: str, series: Any, count: int) -> Any:
     of_result = {
         "diagnose": smcx.diagnose,
         "mean": jax.jit(smcx.weighted_mean),
-        "quantiles": jax.jit(lambda result: smcx.weighted_quantile(result, levels)),
+        "quantiles": lambda result: smcx.weighted_quantile(result, levels),
     }
     if is_ours:
         of_result["ancestry"] = smcx.ancestral_smoother

@@ -37,8 +37,9 @@ def weighted_quantile(result: Any, q: ArrayLike, values: PyTree = None) -> PyTre
     Several levels add an axis, after time and before the particle's own axes.
     """
     levels = as_array("q", q)
-    is_concrete = not isinstance(levels, jax.core.Tracer)
-    if levels.ndim > 1 or (is_concrete and not np.all(np.abs(np.asarray(levels) - 0.5) <= 0.5)):
+    is_traced = isinstance(levels, jax.core.Tracer)
+    is_in_range = is_traced or np.all(np.abs(np.asarray(levels) - 0.5) <= 0.5)
+    if levels.ndim > 1 or levels.size == 0 or not is_in_range:
         raise ArgumentError(f"q must be a number in [0, 1], or a list of them; got {q!r}.")
     return _summarize(_quantile, result, values, levels)
 
@@ -75,7 +76,7 @@ def _over_clouds(
     if log_weights.ndim > 1:
         # One cloud at a time stays in the cache, and needs no copy of the history.
         return lax.map(lambda cloud: _over_clouds(statistic, *cloud, *rest), (log_weights, leaf))
-    dtype = leaf.dtype if leaf.dtype.kind == "f" else log_weights.dtype
+    dtype = leaf.dtype if leaf.dtype in (jnp.float32, jnp.float64) else log_weights.dtype
     shares = weights.normalize(log_weights).astype(dtype)
     columns = leaf.reshape(len(leaf), -1).T.astype(dtype)
     found = jax.vmap(lambda column: statistic(shares, column, *rest), out_axes=-1)(columns)

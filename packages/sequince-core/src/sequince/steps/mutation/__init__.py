@@ -12,6 +12,7 @@ from sequince.steps.mutation.chains import Chains, Space
 from sequince.steps.mutation.ensemble import EnsembleMutation
 from sequince.steps.mutation.factory import make_mutation
 from sequince.steps.mutation.metropolis import MetropolisHastings, RandomWalk
+from sequince.steps.mutation.per_chain import PerChainMutation
 from sequince.steps.mutation.sweeps import SweepingMutation
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "MetropolisHastings",
     "MiniPCNMutation",
     "Mutation",
+    "PerChainMutation",
     "RandomWalk",
     "Reference",
     "Space",
