@@ -73,6 +73,12 @@ def test_an_ellipsoid_is_left_alone(ndim):
     assert np.array_equal(Untangle().fit(x, EVENLY).forward(x)[0], x)
 
 
+@pytest.mark.parametrize("ndim", [3, 10])
+def test_long_tails_from_a_shared_scale_are_left_alone(ndim):
+    x = st.multivariate_t(np.zeros(ndim), df=6).rvs(SIZE, random_state=0)
+    assert np.array_equal(Untangle().fit(x, EVENLY).forward(x)[0], x)
+
+
 @pytest.mark.parametrize("ndim", [1, 3, 12])
 def test_the_proposals_density_is_that_of_its_draws(ndim):
     def log_target(x):

@@ -26,6 +26,7 @@ _KNEES, _WIDTHS = np.reshape(
 )
 """The shapes of tails that are tried, in the spread of a column's middle half."""
 _NEARLY_NORMAL = 0.02
+_NEARLY_NORMAL_RADII = 1.6
 
 
 @dataclass(frozen=True)
@@ -222,7 +223,17 @@ def _even_tails(scaled: Array, weights: Array) -> Bijection | None:
         x[:, columns] = knee + width * np.sinh(near)
         return x, np.where((near == even[:, columns]).all(axis=1), log_volume(near), -math.inf)
 
+    # Tails that come from one shared scale are an ellipsoid's, which this would cut short.
+    if _radial_kurtosis(forward(scaled)[0], weights) > _NEARLY_NORMAL_RADII:
+        return None
     return Bijection(forward, inverse)
+
+
+def _radial_kurtosis(points: Array, weights: Array) -> float:
+    """The variance of the squared Mahalanobis distance, over a normal distribution's."""
+    mean, covariance = weighted_moments(points, weights)
+    squares = (np.linalg.solve(cholesky(covariance), (points - mean).T) ** 2).sum(axis=0)
+    return float(weights @ (squares - len(mean)) ** 2 / (2 * len(mean)))
 
 
 def _abnormality(marks: Array) -> Array:
