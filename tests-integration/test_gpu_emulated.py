@@ -12,8 +12,9 @@ import pytest
 from density_examples import gaussian
 
 import ensemble
+from ensemble.kernels.sweep import choose_moves
 from sequince import ParticleState, backend, make_standard_bayesian_smc
-from sequince.kernels import helpers_of
+from sequince.kernels import helpers_of, launch
 from sequince_gpu import batched, cuda, fused
 
 pytestmark = pytest.mark.nvrtc
@@ -42,6 +43,16 @@ def test_every_kernel_of_ensemble_follows_the_cpu_in_both_precisions(cupy, monke
     used = {function for function in used if function.__module__.startswith("ensemble")}
     assert len(used) > 8
     assert used <= {helper for kernel in seen for helper in helpers_of(kernel)}
+
+
+def test_the_kernel_that_the_host_keeps_for_choosing_moves_translates_too(cupy):
+    table, chosen = gpu_checks.MOVES["mixture"].table(99, 3), []
+    for xp in np, cupy:
+        status, stream, out = map(xp.asarray, ([0], ensemble.Philox(1).stream(), [-1] * 99))
+        launch(choose_moves, 99, status, 0, xp.asarray(table), stream, out)
+        chosen.append(out.tolist())
+    assert chosen[0] == chosen[1]
+    assert set(chosen[0]) == set(range(5))
 
 
 def test_a_sweep_is_recorded_once_and_then_replayed(cupy):
