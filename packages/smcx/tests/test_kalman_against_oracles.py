@@ -314,6 +314,24 @@ def test_float32_gradients_in_tiny_units():
     assert slope(1.0, 1e-12) == pytest.approx(float(slope(1.0, 1.0)), rel=1e-4)
 
 
+@pytest.mark.slow
+def test_float32_gradients_of_a_smoother_with_a_vague_prior(x64):
+    series = 5 + 0.1 * np.arange(50) + np.random.default_rng(0).normal(0, 0.1, 50)
+
+    def first_state(params):
+        damping, *shocks, noise = params
+        prior = np.zeros(4, params.dtype), np.diag([1e6] * 4).astype(params.dtype)
+        move = [[1, 1, 0, 0], [0, damping, 0, 0], [0, 0, -1, -1], [0, 0, 1, 0]]
+        model = move, jnp.diag(jnp.array(2 * shocks)), [1, 0, 1, 0], noise
+        found = smcx.kalman_smoother(*prior, *model, series.astype(params.dtype))
+        return found.smoothed_means[0].sum() + found.smoothed_covariances[0].sum()
+
+    params = np.array([0.99, 1e-4, 1e-6, 0.01])
+    steps = 1e-5 * np.diag(params)
+    exact = [(first_state(params + s) - first_state(params - s)) / (2 * s.sum()) for s in steps]
+    assert_allclose(jax.jit(jax.grad(first_state))(np.float32(params)), exact, rtol=1e-4)
+
+
 def test_vmap_over_series_with_equal_and_unequal_gaps(x64):
     model = random_model(7)
     batched = jax.jit(jax.vmap(lambda y: smcx.kalman_smoother(**model | {"emissions": y})))

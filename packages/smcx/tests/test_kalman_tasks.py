@@ -12,7 +12,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import smcx
 from sequince import ArgumentError, MemoryLimitError, ReliabilityWarning
 from smcx.gaussian import arguments, time_parallel
-from smcx.gaussian.factors import uncoupled
 
 from .kalman_models import assert_agree, by_joint_density, plain_model, random_model
 
@@ -206,7 +205,7 @@ def test_the_parallel_smoother_agrees_with_the_sequential_one():
 def test_the_parallel_scan_needs_no_fallback_on_a_regular_model(x64):
     @jax.jit
     def count_disagreements(terms):
-        prior, model = uncoupled(arguments.prepare(terms)[1:])
+        prior, model = arguments.prepare(terms)[1:]
         return (~time_parallel.scan_updates(prior, model, frozenset())[1]).sum()
 
     series = np.random.default_rng(5).normal(size=1000)

@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+import scipy.linalg
 from numpy.testing import assert_allclose
 
 import smcx
@@ -36,9 +37,19 @@ def by_textbook(covariance, shock, noise):
     return total
 
 
-def exact_slopes(*covariances):
+def by_joint_density(prior, shock, noise):
+    """The sum of the smoothed moments, from one regression of all states on all emissions."""
+    times = np.eye(len(SERIES))
+    sums = np.linalg.inv(np.eye(3 * len(times)) - np.kron(np.eye(len(times), k=-1), MOVE))
+    states = sums @ scipy.linalg.block_diag(prior, *[shock] * (len(times) - 1)) @ sums.T
+    cross = states @ np.kron(times, LOOK).T
+    gain = cross @ np.linalg.inv(np.kron(times, LOOK) @ cross + noise * times)
+    return (gain @ SERIES).sum() + ((states - gain @ cross.T) * np.kron(times, NONE + 1)).sum()
+
+
+def exact_slopes(*covariances, total=by_textbook):
     """By a complex step, which has no error of truncation or cancellation."""
-    return [by_textbook(*raised(1e-30j * by, *covariances)).imag / 1e-30 for by in np.eye(3)]
+    return [total(*raised(1e-30j * by, *covariances)).imag / 1e-30 for by in np.eye(3)]
 
 
 def slopes_of(method, *forms, **options):
@@ -48,6 +59,9 @@ def slopes_of(method, *forms, **options):
             [form(matrix) for form in forms] if forms else [matrix] for matrix in (MOVE, LOOK)
         )
         found = method(np.zeros(3), prior, *move, shock, *look, noise, SERIES, **options)
+        if hasattr(found, "paths"):
+            draws = 0 if found.paths is None else found.paths.sum()
+            return found.smoothed_means.sum() + found.smoothed_covariances.sum() + draws
         return found.marginal_loglik + found.filtered_means.sum() + found.filtered_covariances.sum()
 
     return partial(jax.jit(jax.grad(total)), np.zeros(3))
@@ -93,11 +107,22 @@ def test_curvature_at_entries_that_are_exactly_zero(method):
     [
         slopes_of(smcx.kalman_smoother),
         slopes_of(smcx.extended_kalman_smoother, function, jacobian),
-        slopes_of(smcx.unscented_kalman_filter, function),
     ],
-    ids=["smoother", "extended smoother", "unscented"],
+    ids=["linear", "extended"],
 )
-def test_a_slope_that_would_be_wrong_is_nan(slopes):
-    assert np.isnan(slopes(FULL, FULL, 0.0)[2])
-    assert np.isnan(slopes(NONE, NONE, 1.0)[:2]).all()
-    assert_allclose(slopes(*REGULAR), exact_slopes(*REGULAR), rtol=1e-8)
+def test_a_smoother_has_exact_slopes(slopes):
+    for case in (REGULAR, *SINGULAR):
+        assert_allclose(slopes(*case), exact_slopes(*case, total=by_joint_density), rtol=1e-8)
+
+
+def test_sigma_points_have_no_slope_where_a_singular_state_could_gain_rank():
+    slopes = slopes_of(smcx.unscented_kalman_filter, function)
+    for case, is_lost in zip(SINGULAR, [(0, 0, 1), (1, 1, 0), (0, 1, 1), (1, 1, 1)], strict=True):
+        assert_allclose(slopes(*case), np.where(is_lost, np.nan, exact_slopes(*case)), rtol=1e-8)
+    for case in (REGULAR, (FULL, LINE, 1.0)):
+        assert_allclose(slopes(*case), exact_slopes(*case), rtol=1e-8)
+
+
+def test_drawn_paths_have_no_slope_by_a_singular_covariance():
+    slopes = slopes_of(smcx.kalman_smoother, key=jax.random.key(0))
+    assert np.isnan(slopes(FULL, LINE, 1.0)).tolist() == [False, True, False]

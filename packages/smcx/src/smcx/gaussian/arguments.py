@@ -14,7 +14,8 @@ import numpy as np
 
 from sequince.errors import ArgumentError
 from smcx.data import Array, ArrayLike, as_array, as_inputs, as_series
-from smcx.gaussian.factors import Factor, factorize
+from smcx.gaussian.factors import Factor, factorize, symmetric
+from smcx.gaussian.rules import pinned
 from smcx.likelihood import first_invalid_step, warn_of_collapse
 from smcx.staging import is_plain_call
 
@@ -192,12 +193,16 @@ def require_valid(terms: Terms) -> None:
 
 
 @jax.jit
-def _factorize(covariance: Array) -> tuple[Factor, Array]:
-    return (jax.vmap(factorize) if covariance.ndim == 3 else factorize)(covariance)
+def _factorize(covariance: Array) -> tuple[Factor, Array, Array]:
+    """Also returns the covariance without the rounding that its factor drops."""
+    if covariance.ndim == 3:
+        return jax.vmap(_factorize)(covariance)
+    factor, is_valid = factorize(covariance)
+    return factor, is_valid, pinned(factor.covariance(), symmetric(covariance))
 
 
 class Model(NamedTuple):
-    """Terms, with covariances as factors. At one time they are `fixed | row`."""
+    """Terms, and each covariance's factor as its "noise". At one time they are `fixed | row`."""
 
     fixed: dict[str, Any]
     varying: dict[str, Any]
@@ -209,19 +214,19 @@ def prepare(terms: Terms, start: tuple[Array, Factor] | None = None) -> tuple[Ar
     emissions, model = terms["emissions"], Model({}, {})
     is_model_valid, are_values_valid = jnp.asarray(True), ~jnp.isinf(emissions).any()
     for name, term in terms.items():
-        value = term
+        parts = {name: term}
         if name != "emissions":
             are_values_valid &= jnp.isfinite(term).all()
         if name.endswith("covariance"):
-            value, is_valid = _factorize(term)
+            parts[name.replace("covariance", "noise")], is_valid, parts[name] = _factorize(term)
             is_model_valid &= is_valid.all()
         if not is_varying(name, term):
-            model.fixed[name] = value
+            model.fixed.update(parts)
         else:
             # No transition leads into the start of a series.
-            model.varying[name] = value if len(term) == len(emissions) else _delayed(value)
+            model.varying.update(parts if len(term) == len(emissions) else _delayed(parts))
     model.varying["observed"] = ~jnp.isnan(emissions)
-    prior = model.fixed.pop("initial_mean"), model.fixed.pop("initial_covariance")
+    prior = model.fixed.pop("initial_mean"), model.fixed.pop("initial_noise")
     mean, factor = start or prior
     # The covariances must not depend on the data, or series in a batch could not share them.
     factor = factor._replace(variances=factor.variances * poison(is_model_valid, mean))

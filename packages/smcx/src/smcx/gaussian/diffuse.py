@@ -18,9 +18,11 @@ from jax import lax
 
 from smcx.data import Array
 from smcx.gaussian.arguments import Fields, Terms
-from smcx.gaussian.factors import Factor, divide, eliminate, resolution, zeroed
+from smcx.gaussian.elimination import eliminate, substitute, triangularize
+from smcx.gaussian.factors import Factor, resolution
 from smcx.gaussian.kernel import product
-from smcx.gaussian.update import Spread, Update, triangularize
+from smcx.gaussian.rules import divide, zeroed
+from smcx.gaussian.update import Spread, Update
 
 # Every weight starts at the first value, too small to matter: from zero, the rotations would have
 # no derivative. A coefficient is determined once its weight passes the second.
@@ -56,13 +58,8 @@ class Regression(NamedTuple):
         return self._replace(effects=jnp.zeros_like(self.effects))
 
     def sources(self) -> Array:
-        """The loadings of δ on the independent errors, by forward substitution."""
-
-        def substitute(rest: Array, entry: tuple[Array, Array]) -> tuple[Array, None]:
-            return rest - entry[1][:, None] * rest[entry[0]][None], None
-
-        identity = jnp.eye(len(self.weights), dtype=self.weights.dtype)
-        return lax.scan(substitute, identity, (jnp.arange(len(identity)), self.slopes))[0]
+        """The loadings of δ on the independent errors."""
+        return substitute(self.slopes)
 
 
 def begin(terms: Terms, prior: Factor, directions: Array) -> tuple[Factor, Regression]:
@@ -241,7 +238,7 @@ def _tolerance(like: Array) -> float:
 def _log_volume(known: Regression) -> Array:
     is_free = ~known.is_determined()
     free = Factor(known.sources().T, known.units**2)
-    lengths = eliminate(free, jnp.zeros_like(known.units), is_free)[0].variances
+    lengths = eliminate(free, jnp.zeros_like(known.units), is_free).explained.variances
     return jnp.log(jnp.where(is_free, lengths, 1)).sum()
 
 

@@ -1,8 +1,8 @@
 """Choosing the form of the linear filter's loop, once it is known how the call is transformed.
 
 A call left as it is becomes one kernel, which computes only the fields that the caller reads. A
-batch shares its covariances if it has one model and the same gaps. Derivatives take every step,
-since a covariance can be steady while its derivative is not.
+batch shares its covariances if it has one model and the same gaps. Derivatives take every step
+in a second pass, since a covariance can be steady while its derivative is not.
 """
 
 from functools import partial
@@ -15,69 +15,57 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, partial_eval
 
 from smcx.data import Array
-from smcx.gaussian import time_parallel
+from smcx.gaussian import derivatives, time_parallel
 from smcx.gaussian.arguments import Fields, Model
-from smcx.gaussian.factors import uncoupled
 from smcx.gaussian.kernel import IS_TESTED_JAX, as_one_kernel, can_fuse
 from smcx.gaussian.recursion import MATRICES, Carry, recur
+from smcx.gaussian.rules import with_derivatives
 
-_recur = jax.jit(recur, static_argnames=("wanted", "reuse"))
+_recur = jax.jit(recur, static_argnames=("wanted", "shortcuts"))
 
 
 def solve(carry: Carry, model: Model, count: Array, wanted: frozenset[str]) -> Fields:
     """`recur`, in its fastest form. Only a plain call may give a `count`."""
-    given = carry, model, jnp.int32(len(model.varying["observed"])) if count is None else count
-
-    def every_step(carry: Carry, model: Model, _: Array) -> Fields:
-        return _recur(carry, model, None, wanted=wanted, reuse=False)
-
-    shapes, fields = jax.tree.flatten_with_path(jax.eval_shape(every_step, *uncoupled(given)))
-    outputs = tuple((path[0].key, shape) for path, shape in shapes)
-
-    @jax.custom_jvp
-    def values(*arguments: Any) -> Fields:
-        leaves, structure = jax.tree.flatten(uncoupled(arguments))
-        return jax.tree.unflatten(fields, _loop.bind(*leaves, structure=structure, outputs=outputs))
-
-    values.defjvp(partial(_derivative, every_step), symbolic_zeros=True)
-    return values(*given)
+    values = partial(_values, wanted=wanted)
+    if count is not None:
+        return values(carry, model, count=count)
+    return with_derivatives(values, partial(_differentiable, wanted=wanted))(carry, model)
 
 
 def solve_in_parallel(carry: Carry, model: Model, wanted: frozenset[str]) -> Fields:
-    """The same by prefix scans, which lack the couplings that a singular model's slopes need."""
+    """The same by prefix scans, whose factors lack the derivatives of a singular model."""
+    by_scans = partial(time_parallel.solve, wanted=wanted)
 
-    def by_scans(carry: Carry, model: Model) -> Fields:
-        return time_parallel.solve(uncoupled(carry), uncoupled(model), wanted)
-
-    def with_derivatives(carry: Carry, model: Model) -> Fields:
+    def differentiable(carry: Carry, model: Model) -> Fields:
         terms = model.fixed | model.varying
-        shocks = terms["transition_covariance"].variances
+        shocks = terms["transition_noise"].variances
         # Nothing leads into the first time.
         shocks = shocks[1:] if shocks.ndim == 2 else shocks
-        is_regular = shocks.all() & terms["observation_covariance"].variances.all()
+        is_regular = shocks.all() & terms["observation_noise"].variances.all()
         is_regular &= carry.factor.variances.all()
-        in_sequence = partial(_recur, count=None, wanted=wanted, reuse=False)
-        return lax.cond(is_regular, by_scans, in_sequence, carry, model)
+        return lax.cond(is_regular, by_scans, partial(_differentiable, wanted=wanted), carry, model)
 
-    values = jax.custom_jvp(by_scans)
-    values.defjvp(partial(_derivative, with_derivatives), symbolic_zeros=True)
-    return values(carry, model)
+    return with_derivatives(by_scans, differentiable)(carry, model)
 
 
-def _derivative(function: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    leaves, structure = jax.tree.flatten(primals)
-    moving = {
-        index: tangent
-        for index, tangent in enumerate(jax.tree.leaves(tangents))
-        if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
-        and tangent.dtype != jax.dtypes.float0
-    }
+def _every_step(carry: Carry, model: Model, wanted: frozenset[str]) -> Fields:
+    return _recur(carry, model, None, wanted=wanted, shortcuts=False)
 
-    def of_moving(changed: dict[int, Array]) -> Any:
-        merged = [changed.get(index, leaf) for index, leaf in enumerate(leaves)]
-        return function(*jax.tree.unflatten(structure, merged))
 
-    return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
+def _differentiable(carry: Carry, model: Model, wanted: frozenset[str]) -> Fields:
+    # A drawn path moves with the factors themselves.
+    if "trails" in wanted:
+        return _every_step(carry, model, wanted)
+    return derivatives.in_two_passes(_values, _every_step, carry, model, wanted)
+
+
+def _values(carry: Carry, model: Model, wanted: frozenset[str], count: Array = None) -> Fields:
+    count = jnp.int32(len(model.varying["observed"])) if count is None else count
+    shapes = jax.eval_shape(partial(_every_step, wanted=wanted), carry, model)
+    shapes, fields = jax.tree.flatten_with_path(shapes)
+    outputs = tuple((path[0].key, shape) for path, shape in shapes)
+    leaves, structure = jax.tree.flatten((carry, model, count))
+    return jax.tree.unflatten(fields, _loop.bind(*leaves, structure=structure, outputs=outputs))
 
 
 def _is_small(carry: Carry, model: Model) -> bool:
@@ -86,7 +74,7 @@ def _is_small(carry: Carry, model: Model) -> bool:
 
 def _lower(*leaves: Array, structure: Any, outputs: Any) -> list[Array]:
     carry, model, count = structure.unflatten(leaves)
-    run = partial(recur, wanted=frozenset(dict(outputs)), reuse=True)
+    run = partial(recur, wanted=frozenset(dict(outputs)), shortcuts=True)
     if _is_small(carry, model):
         return jax.tree.leaves(as_one_kernel(run, carry, model, count))
     return jax.tree.leaves(run(carry, model, lax.optimization_barrier(count)))
@@ -111,8 +99,8 @@ def _batch(leaves: Any, axes: Any, *, structure: Any, outputs: Any) -> tuple[Any
     carry, model, _ = structure.unflatten(moved)
     carry_axes, model_axes, _ = structure.unflatten(None if axis is None else 0 for axis in axes)
 
-    def at_once(model: Model, model_axes: Model, reuse: bool) -> list[Array]:
-        single = partial(_recur, count=None, wanted=frozenset(dict(outputs)), reuse=reuse)
+    def at_once(model: Model, model_axes: Model, shortcuts: bool) -> list[Array]:
+        single = partial(_recur, count=None, wanted=frozenset(dict(outputs)), shortcuts=shortcuts)
         return jax.tree.leaves(jax.vmap(single, (carry_axes, model_axes))(carry, model))
 
     def one(own: dict[int, Array]) -> list[Array]:
@@ -120,7 +108,7 @@ def _batch(leaves: Any, axes: Any, *, structure: Any, outputs: Any) -> tuple[Any
         return _loop.bind(*arguments, structure=structure, outputs=outputs)
 
     def separately() -> list[Array]:
-        if _is_small(carry, model):
+        if jax.default_backend() == "cpu":
             return lax.map(one, batched)
         return at_once(model, model_axes, False)
 

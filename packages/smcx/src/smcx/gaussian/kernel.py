@@ -33,7 +33,8 @@ def product(left: Array, right: Array) -> Array:
     rows, columns = left.size // len(right), right.size // len(right)
     is_small = left.size * columns < _LIBRARY_REDUCTION
     # Under vmap a vector becomes a tall matrix, which is the libraries' best case.
-    if right.ndim == 2 and is_small and (left.ndim == 2 or len(right) == 1 or _is_fusing.value):
+    suits_vector = len(right) == 1 or (_is_fusing.value and right.size < 400)
+    if right.ndim == 2 and is_small and (left.ndim == 2 or suits_vector):
         return (left[..., None] * jnp.expand_dims(right, range(left.ndim - 1))).sum(axis=-2)
     if right.ndim == 1 and left.size < 64:
         return (left * right[None]).sum(axis=1)
@@ -44,8 +45,21 @@ def product(left: Array, right: Array) -> Array:
     return jnp.matmul(left, right, precision="highest")
 
 
+def can_call_lapack() -> bool:
+    return not _is_fusing.value
+
+
+def diagonal(matrix: Array) -> Array:
+    """`jnp.diagonal` builds and gathers by a table of indices at each step of a loop."""
+    return lax.slice(matrix.ravel(), [0], [matrix.size], [matrix.shape[1] + 1])
+
+
 def row(array: Array, index: Array) -> Array:
     return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def with_row(array: Array, index: Array, value: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
 
 
 def loop(step: Callable[[Any, Any], Any], carry: Any, rows: Any, count: Array) -> tuple[Any, Any]:
@@ -59,13 +73,8 @@ def loop(step: Callable[[Any, Any], Any], carry: Any, rows: Any, count: Array) -
     length, step = len(jax.tree.leaves(rows)[0]), jax.jit(step)
 
     def advance(index: Array, held: tuple[Any, Any]) -> tuple[Any, Any]:
-        def written(store: Array, value: Array) -> Array:
-            return lax.dynamic_update_index_in_dim(
-                store, value, index, 0, allow_negative_indices=False
-            )
-
         carry, outputs = step(held[0], jax.tree.map(lambda leaf: row(leaf, index), rows))
-        return carry, jax.tree.map(written, held[1], outputs)
+        return carry, jax.tree.map(lambda store, new: with_row(store, index, new), held[1], outputs)
 
     _, shapes = step.eval_shape(carry, jax.tree.map(lambda leaf: leaf[0], rows))
     stores = jax.tree.map(lambda leaf: jnp.zeros((length, *leaf.shape), leaf.dtype), shapes)

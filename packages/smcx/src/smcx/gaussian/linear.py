@@ -15,7 +15,6 @@ from sequince.errors import ArgumentError
 from smcx.data import Array, ArrayLike
 from smcx.gaussian import dispatch, recursion, tasks
 from smcx.gaussian.arguments import Fields, Terms
-from smcx.gaussian.factors import congruent, symmetric
 from smcx.gaussian.posterior import (
     GaussianFilterPosterior,
     GaussianForecast,
@@ -141,10 +140,11 @@ def _solve(terms: Terms, task: tasks.Task, *, parallel: bool) -> Fields:
     carry, model = recursion.begin(terms, task.carry, task.directions)
     if task.is_forecast:
         carry = carry._replace(is_first=jnp.asarray(False))
+    wanted = task.wanted - {"observation_means", "observation_covariances"}
     if parallel:
-        fields = dispatch.solve_in_parallel(carry, model, task.wanted)
+        fields = dispatch.solve_in_parallel(carry, model, wanted)
     else:
-        fields = dispatch.solve(carry, model, task.count, task.wanted)
+        fields = dispatch.solve(carry, model, task.count, wanted)
     # A bad model has a mean of NaN, which reaches no increment whose emission is missing.
     is_bad = jnp.isnan(carry.mean[0])
     fields["log_evidence_increments"] = jnp.where(
@@ -153,17 +153,13 @@ def _solve(terms: Terms, task: tasks.Task, *, parallel: bool) -> Fields:
 
     def emission(row: recursion.Now, mean: Array, covariance: Array) -> Fields:
         now = model.fixed | row
-        design, is_infinite = now["observation_matrix"].T, jnp.isinf(covariance)
-        is_free = jnp.any((design != 0) & jnp.diagonal(is_infinite)[:, None], axis=0)
-        covariance = symmetric(congruent(jnp.where(is_infinite, 0, covariance), design))
-        covariance = jnp.where(jnp.diag(is_free), jnp.inf, covariance)
         return {
             "observation_means": recursion.expected(now, "observation", mean),
-            "observation_covariances": covariance + now["observation_covariance"].covariance(),
+            "observation_covariances": recursion.emission_covariance(now, covariance),
         }
 
     if task.is_forecast:
         moments = fields["predicted_means"], fields["predicted_covariances"]
         fields |= jax.vmap(emission)(model.varying, *moments)
     fields = task.finish(fields)
-    return guarded(fields, terms, reads_prior=False) if "smoothed_means" in fields else fields
+    return guarded(fields, terms, is_drawn=True) if task.num_paths else fields

@@ -12,22 +12,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from smcx.data import Array
-from smcx.gaussian import diffuse, smoothing
+from smcx.gaussian import dense, derivatives, diffuse, smoothing
 from smcx.gaussian.arguments import Fields, Model, Terms, prepare
-from smcx.gaussian.factors import Factor, uncoupled
-from smcx.gaussian.kernel import loop, product
+from smcx.gaussian.factors import Factor, congruent, symmetric
+from smcx.gaussian.kernel import diagonal, loop, product
 from smcx.gaussian.steady import Watch, are_factors_near
-from smcx.gaussian.update import Spread, Update, condition, correct
+from smcx.gaussian.update import Spread, Update, condition, correct, needs_link
 
 Now: TypeAlias = dict[str, Any]
 """The model's terms at one time."""
 
-MATRICES = (
-    "transition_matrix",
-    "transition_covariance",
-    "observation_matrix",
-    "observation_covariance",
-)
+MATRICES = "transition_matrix", "transition_noise", "observation_matrix", "observation_noise"
 """The terms on which covariances depend."""
 
 
@@ -63,17 +58,33 @@ def transition_at(now: Now, is_first: Array) -> Array:
     return jnp.where(is_first, jnp.eye(len(matrix), dtype=matrix.dtype), matrix)
 
 
-@partial(jax.jit, static_argnames="wanted")
-def update_at(previous: Factor, now: Now, is_first: Array, *, wanted: frozenset[str]) -> Update:
-    """The step's update, without what only fields that are not `wanted` need."""
-    loadings, *sizes = now["transition_covariance"]
-    noise = Factor(loadings, *jax.tree.map(partial(jnp.where, is_first, 0), sizes))
-    state = Spread.of(previous).mapped(transition_at(now, is_first), noise)
-    emission = state.mapped(now["observation_matrix"], now["observation_covariance"])
-    update = condition(state, emission, now["observed"], link=smoothing.needs_trails(wanted))
-    names = "predicted_covariance", "filtered_covariance"
-    unread: dict[str, Any] = {name: None for name in names if f"{name}s" not in wanted}
-    return update._replace(**unread)
+@partial(jax.jit, static_argnames=("wanted", "shortcuts"))
+def update_at(
+    previous: Any, now: Now, is_first: Array, *, wanted: frozenset[str], shortcuts: bool = False
+) -> Update:
+    """The step's update. If `now` holds its value, this adds its derivatives."""
+    move, look = transition_at(now, is_first), now["observation_matrix"]
+    shocks = jnp.where(is_first, 0, now["transition_covariance"])
+    errors = now["observation_covariance"]
+    if "update" in now:
+        given = (move, shocks), (look, errors), now.get("vagueness"), needs_link(wanted)
+        return derivatives.retrace(now["update"], previous, *given)
+    loadings, variances, _ = now["transition_noise"]
+    noise = Factor(loadings, jnp.where(is_first, 0, variances))
+    moved = Spread.of(previous).mapped(move)
+
+    def spreads() -> tuple[Spread, Spread]:
+        state = moved.plus(noise)
+        return state, state.mapped(look).plus(now["observation_noise"])
+
+    if not (shortcuts and dense.pays(len(move), len(look))):
+        return condition(*spreads(), now["observed"], wanted)
+    state = product(previous.weighted(moved.factor.loadings.T), moved.factor.loadings) + shocks
+    cross = product(look, state)
+    terms = product(look**2, diagonal(state)) + diagonal(errors)
+    moments = dense.Moments(state, cross, product(cross, look.T) + errors, terms)
+    magnitudes = moved.magnitudes + jnp.sqrt(diagonal(shocks))
+    return dense.try_first(moments, magnitudes, spreads, now["observed"], wanted)
 
 
 def expected(now: Now, stage: str, state: Array) -> Array:
@@ -82,6 +93,14 @@ def expected(now: Now, stage: str, state: Array) -> Array:
     if f"{stage}_input_matrix" in now:
         mean += product(now["inputs"], now[f"{stage}_input_matrix"].T)
     return mean + now[f"{stage}_bias"] if f"{stage}_bias" in now else mean
+
+
+def emission_covariance(now: Now, state: Array) -> Array:
+    """Given the state's covariance, in which a diffuse state's variance may be infinite."""
+    design, is_infinite = now["observation_matrix"].T, jnp.isinf(state)
+    is_free = jnp.any((design != 0) & diagonal(is_infinite)[:, None], axis=0)
+    covariance = congruent(jnp.where(is_infinite, 0, state), design) + now["observation_covariance"]
+    return jnp.where(jnp.diag(is_free), jnp.inf, symmetric(covariance))
 
 
 def fields_at(update: Update, mean: Array, now: Now, is_first: Array) -> tuple[Fields, Array]:
@@ -98,15 +117,15 @@ def fields_at(update: Update, mean: Array, now: Now, is_first: Array) -> tuple[F
 
 
 def recur(
-    carry: Carry, model: Model, count: Array, *, wanted: frozenset[str], reuse: bool
+    carry: Carry, model: Model, count: Array, *, wanted: frozenset[str], shortcuts: bool
 ) -> Fields:
     """The `wanted` ones of a result's fields, the last "carry", and the smoother's "trails".
 
-    Only the first `count` rows are read. If that is None, all are, and there are derivatives.
+    Only the first `count` rows are read. If that is None, all are, and without `shortcuts` there
+    are derivatives.
     """
-    link = smoothing.needs_trails(wanted)
-    carry = uncoupled(carry) if link else carry
-    reuse = reuse and all(name in model.fixed for name in MATRICES)
+    link = needs_link(wanted)
+    reuse = shortcuts and all(name in model.fixed for name in MATRICES)
 
     def step(held: tuple[Carry, Any], row: Now) -> tuple[Any, Any]:
         (carry, cache), now = held, model.fixed | row
@@ -114,8 +133,10 @@ def recur(
             carry, update, is_same = _reusing(carry, cache[0], cache[1], now, wanted)
             cache = update, jnp.asarray(True)
         else:
-            update, is_same = update_at(carry.factor, now, carry.is_first, wanted=wanted), None
-            carry = carry._replace(factor=update.filtered)
+            update = update_at(
+                carry.factor, now, carry.is_first, wanted=wanted, shortcuts=shortcuts
+            )
+            carry, is_same = carry._replace(factor=update.filtered), None
         fields, residual = fields_at(update, carry.mean, now, carry.is_first)
         mean, regression = fields["filtered_means"], carry.regression
         trail = update.link and smoothing.Trail.of(update, update.link, mean, residual)
@@ -129,6 +150,7 @@ def recur(
         carry = carry._replace(is_first=jnp.asarray(False), mean=mean, regression=regression)
         if reuse and regression is not None and not link:
             carry = _merging(carry, regression, update, now)
+        fields["update"] = update.for_derivatives()
         fields = {name: field for name, field in fields.items() if name in wanted}
         return (carry, cache), (fields, trail, is_same if link else None)
 
@@ -140,7 +162,7 @@ def recur(
     (carry, _), (fields, trails, repeats) = loop(step, (carry, cache), model.varying, count)
     if link:
         fields |= smoothing.smooth(trails, carry.regression, repeats)
-    fields |= {"carry": uncoupled(carry), "trails": trails}
+    fields |= {"carry": carry, "trails": trails}
     return {name: fields[name] for name in wanted}
 
 
@@ -148,7 +170,7 @@ def _merging(carry: Carry, known: diffuse.Regression, update: Update, now: Now) 
     """The carry, rid of the diffuse regression if the filter can now do without it."""
 
     def merge() -> Carry:
-        is_singular = jnp.any(now["observation_covariance"].variances == 0)
+        is_singular = now["observation_noise"].is_singular()
         mean, factor, is_safe = diffuse.merged(known, carry.mean, update, is_singular)
         watch, regression = carry.watch.kept_if(False), known.without_effects()
         after = carry._replace(mean=mean, factor=factor, watch=watch, regression=regression)
@@ -164,8 +186,9 @@ def _reusing(
     watch = carry.watch.kept_if(jnp.all(now["observed"] == carry.observed))
 
     def recompute(_: Update, factor: Factor, watch: Watch) -> tuple[Update, Factor, Watch]:
-        update = update_at(factor, now, carry.is_first, wanted=wanted)
-        watch = watch.after_step(are_factors_near, factor, update.filtered).kept_if(~carry.is_first)
+        update = update_at(factor, now, carry.is_first, wanted=wanted, shortcuts=True)
+        is_near = partial(are_factors_near, update.growths)
+        watch = watch.after_step(is_near, factor, update.filtered).kept_if(~carry.is_first)
         return (
             update,
             jax.tree.map(partial(jnp.where, watch.is_steady), factor, update.filtered),

@@ -9,8 +9,9 @@ from jax import lax
 
 from smcx.data import Array
 from smcx.gaussian import diffuse
+from smcx.gaussian.derivatives import Scoring
 from smcx.gaussian.factors import Factor, congruent, factorize, root, symmetric
-from smcx.gaussian.kernel import product, row
+from smcx.gaussian.kernel import product, row, with_row
 from smcx.gaussian.steady import Watch, are_moments_near
 from smcx.gaussian.update import Link, Update
 
@@ -30,14 +31,21 @@ class Trail(NamedTuple):
     """The covariance of the noise, with the loadings in place of its mirrored half."""
     effects: tuple[Array, Array, Array] | None = None
     """Those of the diffuse coefficients on the mean and on the shift, and the state's scales."""
+    scoring: Scoring | None = None
+    """For derivatives, in place of `packed`. The shift and slopes are then those of a score."""
 
     @classmethod
     def of(cls, update: Update, link: Link, mean: Array, residual: Array) -> "Trail":
-        (loadings, variances, _), (gain, slopes, noise) = update.filtered, link
+        (loadings, variances, *_), (gain, slopes, noise) = update.filtered, link
+        shift = product(residual, gain)
+        if isinstance(noise, Scoring):
+            return cls(mean, shift, slopes, jnp.zeros_like(mean), None, scoring=noise)
         packed = jnp.where(_above_diagonal(loadings), loadings, noise)
-        return cls(mean, product(residual, gain), slopes, variances, packed)
+        return cls(mean, shift, slopes, variances, packed)
 
     def loadings(self) -> Array:
+        if self.scoring:
+            return product(self.scoring.filtered.covariance, self.scoring.filtered.loadings)
         identity = jnp.eye(len(self.slopes), dtype=self.slopes.dtype)
         return jnp.where(_above_diagonal(identity), self.packed, identity)
 
@@ -47,10 +55,6 @@ class Trail(NamedTuple):
 
 def _above_diagonal(matrix: Array) -> Array:
     return ~jnp.tri(len(matrix), dtype=bool)
-
-
-def needs_trails(wanted: frozenset[str]) -> bool:
-    return not wanted.isdisjoint(("smoothed_means", "smoothed_covariances", "trails", "paths"))
 
 
 def smooth(
@@ -76,6 +80,8 @@ def smooth(
             reused = moments, given, watch
             moments, given, watch = lax.cond(watch.is_steady, lambda: reused, recompute)
             watch = watch.kept_if(is_repeat)
+        elif trail.scoring:
+            moments, given = trail.scoring.back(*moments)
         else:
             moments, given, _ = recompute()
         mean, covariance = trail.mean + product(shift, loadings), given
@@ -86,7 +92,7 @@ def smooth(
             mean, covariance = diffuse.average(regression, sources, mean, given, effects, scales)
             shifts = on_shift + product(shifts, trail.slopes)
         if in_place:
-            store = lax.dynamic_update_index_in_dim(store, covariance, time, 0)
+            store = with_row(store, time, covariance)
         outputs = mean, None if in_place else covariance
         return (shift, shifts, moments, given, watch, store), outputs
 
@@ -94,7 +100,8 @@ def smooth(
     store, trails = (trails.packed, trails._replace(packed=None)) if in_place else (None, trails)
     shifts = regression and jnp.zeros_like(regression.effects)
     watch = Watch.of(moments) if in_place else None
-    last: Any = jnp.zeros_like(trails.mean[-1]), shifts, moments, moments, watch, store
+    start = (moments, moments) if trails.scoring else moments
+    last: Any = jnp.zeros_like(trails.mean[-1]), shifts, start, moments, watch, store
     entries = jnp.arange(len(trails.mean)), trails, repeats
     (*_, store), (means, covariances) = lax.scan(step, last, entries, reverse=True)
     return {"smoothed_means": means, "smoothed_covariances": store if in_place else covariances}

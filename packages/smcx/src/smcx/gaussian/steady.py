@@ -42,9 +42,10 @@ class Watch(NamedTuple):
         return Watch(anchor, self.steps + 1).kept_if(is_near(anchor, after))
 
 
-def are_factors_near(before: Factor, after: Factor) -> Array:
+def are_factors_near(growths: Array, before: Factor, after: Factor) -> Array:
+    """Whether they differ by rounding alone, which each variance magnifies by its `growths`."""
     moved = Factor(after.loadings - before.loadings, after.variances).deviations()
-    change, tolerance = jnp.abs(after.variances - before.variances), _tolerance(moved)
+    change, tolerance = jnp.abs(after.variances - before.variances), _tolerance(moved) * growths
     return jnp.all(
         (change <= tolerance * after.variances) & (moved <= tolerance * after.deviations())
     )
@@ -57,4 +58,6 @@ def are_moments_near(before: Array, after: Array) -> Array:
 
 
 def _tolerance(like: Array) -> float:
-    return (8 if like.dtype == jnp.float32 else 4) * float(jnp.finfo(like.dtype).eps)
+    return (8 if like.dtype == jnp.float32 else max(4, len(like))) * float(
+        jnp.finfo(like.dtype).eps
+    )

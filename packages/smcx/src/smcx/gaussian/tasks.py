@@ -17,12 +17,12 @@ from smcx import keys, likelihood
 from smcx.data import Array, as_array
 from smcx.gaussian import arguments, recursion, smoothing
 from smcx.gaussian.arguments import Fields, Terms, namespace
-from smcx.gaussian.factors import uncoupled
 from smcx.gaussian.posterior import (
     GaussianFilterPosterior,
     GaussianForecast,
     GaussianSmootherPosterior,
 )
+from smcx.gaussian.update import SMOOTHED, needs_link
 from smcx.staging import is_plain_call
 from smcx.streaming import Stream
 
@@ -43,7 +43,10 @@ class Task:
     """The number of rows that are not padding. Under a transformation it is None, for all."""
     key: Array = None
     num_paths: int = field(default=0, metadata={"static": True})
-    is_forecast: bool = field(default=False, metadata={"static": True})
+
+    @property
+    def is_forecast(self) -> bool:
+        return "observation_means" in self.wanted
 
     def finish(self, fields: Fields) -> Fields:
         """Add the fields that follow from the loop's."""
@@ -66,7 +69,7 @@ def filtered(method: Method, given: dict[str, Any]) -> GaussianFilterPosterior:
 
 
 def smoothed(method: Method, given: dict[str, Any]) -> GaussianSmootherPosterior:
-    task = Task(_FILTERED | {"smoothed_means", "smoothed_covariances"})
+    task = Task(_FILTERED | SMOOTHED)
     if given["key"] is not None:
         count = require_count("num_paths", 1 if given["num_paths"] is None else given["num_paths"])
         task = Task(
@@ -96,7 +99,7 @@ def _evaluate(
 
 def _require_room(terms: Terms, task: Task, is_parallel: bool) -> None:
     (length, count), size = terms["emissions"].shape, len(terms["initial_mean"])
-    per_step = (6 if smoothing.needs_trails(task.wanted) else 2) * size * (size + 1) + 2 * count
+    per_step = (6 if needs_link(task.wanted) else 2) * size * (size + 1) + 2 * count
     remedy = "Feed a stream the series in pieces."
     if is_parallel:
         per_step, remedy = 8 * per_step + 4 * count * (count + size), "Drop parallel=True."
@@ -162,8 +165,8 @@ def forecast(method: Method, given: dict[str, Any]) -> GaussianForecast:
     terms, directions = _with_diffuse(
         given, arguments.gather(given, gaps, given["inputs"], "future")
     )
-    fields = _evaluate(method, given, terms, Task(_FILTERED, directions, is_forecast=True))
     parts = "predicted_means", "predicted_covariances", *GaussianForecast._fields[2:]
+    fields = _evaluate(method, given, terms, Task(_FILTERED.union(parts), directions))
     return GaussianForecast(*(fields[name] for name in parts))
 
 
@@ -194,7 +197,7 @@ def stream(name: str, method: Method, given: dict[str, Any]) -> Stream:
 
 @jax.jit
 def _begin(terms: Terms, directions: Array) -> recursion.Carry:
-    return uncoupled(recursion.begin(terms, None, directions)[0])
+    return recursion.begin(terms, None, directions)[0]
 
 
 def _chunk(terms: Terms, time: int, length: int) -> Terms:

@@ -16,10 +16,11 @@ from jax import lax
 from smcx.data import Array
 from smcx.gaussian import recursion, smoothing
 from smcx.gaussian.arguments import Fields, Model
+from smcx.gaussian.elimination import triangularize
 from smcx.gaussian.factors import Factor, congruent, root, symmetric
 from smcx.gaussian.kernel import product
 from smcx.gaussian.recursion import Carry, Now
-from smcx.gaussian.update import Spread, Update, condition, triangularize
+from smcx.gaussian.update import Spread, Update, condition
 
 _BLOCK = 16
 
@@ -86,12 +87,12 @@ class _Stretch(NamedTuple):
     def then(self, later: "_Stretch") -> "_Stretch":
         design, state = root(later.information), Spread.of(self.noise)
         ones = jnp.ones_like(self.noise.variances)
-        emission = state.mapped(design, Factor(jnp.diag(ones), ones))
-        update = condition(state, emission, ones > 0)
+        emission = state.mapped(design).plus(Factor(jnp.diag(ones), ones))
+        update = condition(state, emission, ones > 0, frozenset())
         slopes, information = _through(update, self.slopes, design)
         return _Stretch(
             product(slopes, later.slopes),
-            _compact(Spread.of(update.filtered).mapped(later.slopes.T, later.noise)),
+            _compact(Spread.of(update.filtered).mapped(later.slopes.T).plus(later.noise)),
             _compact(Spread.of(self.information.plus(information))),
         )
 

@@ -10,15 +10,18 @@ the new sources. Unlike the usual smoother gain, that inverts no covariance and 
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 
 from smcx.data import Array
-from smcx.gaussian.factors import Factor, divide, eliminate, resolution, zeroed
+from smcx.gaussian.elimination import eliminate, substitute, triangularize
+from smcx.gaussian.factors import Factor, resolution
 from smcx.gaussian.kernel import product
+from smcx.gaussian.rules import divide
+
+SMOOTHED = frozenset({"smoothed_means", "smoothed_covariances"})
 
 
 class Spread(NamedTuple):
@@ -27,16 +30,28 @@ class Spread(NamedTuple):
     factor: Factor
     magnitudes: Array
     """One for each variable, in the units of a standard deviation."""
+    is_noise_singular: Array = None
+    """Of the noise that was added last."""
 
     @classmethod
     def of(cls, factor: Factor) -> "Spread":
         return cls(factor, factor.deviations())
 
-    def mapped(self, matrix: Array, noise: Factor) -> "Spread":
-        """The spread of matrix @ x + noise, whose first sources are those of x."""
-        factor = self.factor._replace(loadings=product(self.factor.loadings, matrix.T)).plus(noise)
-        magnitudes = product(self.magnitudes, jnp.abs(lax.stop_gradient(matrix)).T)
-        return Spread(factor, magnitudes + noise.deviations())
+    def mapped(self, matrix: Array) -> "Spread":
+        """The spread of matrix @ x, over the same sources."""
+        factor = self.factor._replace(loadings=product(self.factor.loadings, matrix.T))
+        return Spread(factor, product(self.magnitudes, jnp.abs(lax.stop_gradient(matrix)).T))
+
+    def plus(self, noise: Factor) -> "Spread":
+        return Spread(
+            self.factor.plus(noise), self.magnitudes + noise.deviations(), noise.is_singular()
+        )
+
+    def joined(self, state: "Spread", observed: Array) -> Array:
+        """The loadings of these `observed` entries and of a `state` that has the first sources."""
+        extra = len(self.factor.loadings) - len(state.factor.loadings)
+        own = jnp.where(observed[None], self.factor.loadings, 0)
+        return jnp.hstack([own, jnp.pad(state.factor.loadings, ((0, extra), (0, 0)))])
 
     def errors(self) -> Array:
         return resolution(self.magnitudes) * self.magnitudes
@@ -47,13 +62,15 @@ class Link(NamedTuple):
 
     gain: Array
     slopes: Array
-    noise: Array
+    noise: Any
+    """In the pass for derivatives this is a `Scoring`, and the link is between scores."""
 
 
 class Update(NamedTuple):
     """All of a step that does not depend on the values observed."""
 
-    filtered: Factor
+    filtered: Any
+    """A `Factor`, or in the pass for derivatives, a `Correlated`."""
     predicted_covariance: Array
     filtered_covariance: Array
     magnitudes: Array
@@ -65,70 +82,70 @@ class Update(NamedTuple):
     is_certain: Array
     log_scale: Array
     link: Link | None
+    unloading: Array
+    """The inverse of the filtered loadings, for derivatives."""
+
+    growths: Array
+    """How many times each filtered variance magnifies rounding error."""
+
+    @classmethod
+    def of(
+        cls,
+        wanted: frozenset[str],
+        filtered: Factor,
+        covariances: tuple[Array, Array],
+        magnitudes: Array,
+        gain: Array,
+        variances: Array,
+        observed: Array,
+        link: Link | None,
+    ) -> "Update":
+        """From the innovations' `variances`. The parts that no `wanted` field needs are None."""
+        is_random = variances != 0
+        variances = jnp.where(is_random, variances, 1)
+        return cls(
+            filtered=filtered,
+            predicted_covariance=covariances[0] if "predicted_covariances" in wanted else None,
+            filtered_covariance=covariances[1] if "filtered_covariances" in wanted else None,
+            magnitudes=magnitudes,
+            gain=gain,
+            inverse_deviations=divide(jnp.ones_like(variances), jnp.sqrt(variances), is_random),
+            is_certain=observed & ~is_random,
+            log_scale=-0.5
+            * jnp.where(is_random, jnp.log(variances) + math.log(2 * math.pi), 0).sum(),
+            link=link,
+            unloading=substitute(filtered.loadings).T if "update" in wanted else None,
+            growths=jnp.ones_like(magnitudes),
+        )
+
+    def for_derivatives(self) -> "Update":
+        return self._replace(predicted_covariance=None, filtered_covariance=None, link=None)
 
 
-def condition(state: Spread, emission: Spread, observed: Array, *, link: bool = False) -> Update:
+def needs_link(wanted: frozenset[str]) -> bool:
+    return not wanted.isdisjoint(SMOOTHED | {"trails"})
+
+
+def condition(state: Spread, emission: Spread, observed: Array, wanted: frozenset[str]) -> Update:
     """Condition `state` on the `observed` entries of `emission`, whose first sources are its."""
-    (shared, size), (total, count) = state.factor.loadings.shape, emission.factor.loadings.shape
-    dtype, weights = state.magnitudes.dtype, emission.factor.variances
-    variables = [
-        emission.factor.loadings,
-        jnp.pad(state.factor.loadings, ((0, total - shared), (0, 0))),
-    ]
-    if link:
-        variables.append(jnp.eye(total, size, dtype=dtype))
-    joint = emission.factor._replace(loadings=jnp.concatenate(variables, axis=1))
-    # Sources without variance, one for each entry, record what the regressions do to a residual.
-    markers = jnp.eye(count, joint.loadings.shape[1], dtype=dtype)
-    joint = joint.plus(Factor(markers, jnp.zeros(count, dtype)))
-
+    count, size, link = len(observed), len(state.magnitudes), needs_link(wanted)
+    joint = emission.factor._replace(loadings=emission.joined(state, observed))
     # Noise of full rank leaves nothing certain, however small it is beside the prior.
-    is_singular = jnp.any(weights[-count:] == 0)
-    innovations, rest = eliminate(joint, jnp.where(is_singular, emission.errors(), 0), observed)
-    conditioned = emission.factor._replace(loadings=rest[:total, count:])
-    errors, backward = jnp.where(is_singular, state.errors(), 0), None
-    if link:
-        filtered, slopes, unexplained = triangularize(conditioned, errors)
-        backward = Link(-rest[total:, count + size :], slopes, unexplained.covariance())
-    elif state.factor.couplings is None:
-        filtered = triangularize(conditioned, errors)[0]
-    else:
-        filtered = _over_fixed_sources(conditioned, errors)
-
-    effects, is_random = rest[total:], innovations.variances != 0
-    variances = jnp.where(is_random, innovations.variances, 1)
-    return Update(
-        filtered=filtered,
-        predicted_covariance=state.factor.covariance(),
-        filtered_covariance=filtered.covariance(),
-        magnitudes=state.magnitudes,
-        gain=jnp.concatenate([effects[:, :count], -effects[:, count : count + size]], axis=1),
-        inverse_deviations=divide(jnp.ones_like(variances), jnp.sqrt(variances), is_random),
-        is_certain=observed & ~is_random,
-        log_scale=-0.5 * jnp.where(is_random, jnp.log(variances) + math.log(2 * math.pi), 0).sum(),
-        link=backward,
+    is_singular = emission.is_noise_singular
+    joint = joint.with_sources(size if link else 0)
+    errors = jnp.where(is_singular, emission.errors(), 0)
+    innovations, conditioned, effects = eliminate(joint, errors, observed, effects=True)
+    filtered, slopes, rest = triangularize(conditioned, jnp.where(is_singular, state.errors(), 0))
+    return Update.of(
+        wanted,
+        filtered,
+        (state.factor.covariance(), filtered.covariance()),
+        state.magnitudes,
+        jnp.hstack([effects[:, :count], -effects[:, count : count + size]]),
+        innovations.variances,
+        observed,
+        Link(-effects[:, count + size :], slopes, rest.covariance()) if link else None,
     )
-
-
-def triangularize(factor: Factor, errors: Array) -> tuple[Factor, Array, Factor]:
-    """The first `len(errors)` variables over one source each, dropping what is below `errors`.
-
-    Also returns the slopes of any further variables on those sources, and what is left of them.
-    """
-    size = len(errors)
-    (loadings, variances, _), rest = eliminate(factor, errors, jnp.ones(size, bool))
-    own = loadings[:, :size]
-    # Residue must go now: by the next step, nothing would show that it was once part of a sum.
-    is_residue = (own**2 * variances[:, None] <= errors[None] ** 2) & ~jnp.eye(size, dtype=bool)
-    triangular = Factor(zeroed(own, is_residue), variances)
-    return triangular, loadings[:, size:], factor._replace(loadings=rest[:, size:])
-
-
-def _over_fixed_sources(factor: Factor, errors: Array) -> Factor:
-    """`triangularize`, with the whole derivative in the couplings, so that no pivot divides it."""
-    fixed = triangularize(lax.stop_gradient(factor._replace(couplings=None)), errors)[0]
-    sources = solve_triangular(fixed.loadings, factor.loadings.T, trans=1, unit_diagonal=True)
-    return fixed._replace(couplings=zeroed(factor._replace(loadings=sources.T).covariance(), True))
 
 
 def correct(

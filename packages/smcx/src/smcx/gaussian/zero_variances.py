@@ -1,7 +1,7 @@
-"""Refusing the one derivative that factors cannot carry.
+"""Refusing the derivatives that do not exist.
 
-The smoothers regress on the filtered sources, and sigma points lie along them. A source with no
-variance takes no part in either, so they miss the effect of giving it some.
+Sigma points and drawn paths lie along the square root of a covariance, which has no derivative by a
+change that raises its rank. Reverse mode cannot tell such a change from one that keeps the rank.
 """
 
 from functools import partial
@@ -16,29 +16,31 @@ from smcx.gaussian.arguments import Fields, Terms
 from smcx.gaussian.factors import factorize
 
 
-def guarded(fields: Fields, terms: Terms, *, reads_prior: bool) -> Fields:
-    """`fields`, with NaN derivatives by a variance of zero if the state is ever near singular."""
-    variances = [jnp.diagonal(terms[name], 0, -2, -1) for name in terms if "covariance" in name]
-    prior = terms["initial_covariance"] if reads_prior else None
+def guarded(fields: Fields, terms: Terms, *, is_drawn: bool) -> Fields:
+    """`fields`, with NaN derivatives by any entry that could raise the rank of a covariance.
+
+    Sigma points are spared while the state is far from singular.
+    """
+    covariances = {name: term for name, term in terms.items() if name.endswith("covariance")}
     arrays = {name: field for name, field in fields.items() if name != "carry"}
-    return fields | _unchanged(arrays, variances, prior)
+    return fields | _unchanged(is_drawn, arrays, covariances)
 
 
-@jax.custom_jvp
-def _unchanged(fields: Fields, variances: list[Array], prior: Array) -> Fields:
+@partial(jax.custom_jvp, nondiff_argnums=[0])
+def _unchanged(is_drawn: bool, fields: Fields, covariances: Terms) -> Fields:
     return fields
 
 
 @partial(_unchanged.defjvp, symbolic_zeros=True)
-def _spoiled(primals: Any, tangents: Any) -> tuple[Fields, Fields]:
-    (fields, variances, prior), (changes, moves, _) = primals, tangents
-    states = fields["filtered_covariances"]
-    states = states if prior is None else jnp.concatenate([prior[None], states])
-    is_singular = jax.vmap(_is_near_singular)(jax.lax.stop_gradient(states)).any()
+def _spoiled(is_drawn: bool, primals: Any, tangents: Any) -> tuple[Fields, Fields]:
+    fields, (changes, moves) = primals[0], tangents
+    states, covariances = jax.lax.stop_gradient((fields["filtered_covariances"], primals[1]))
+    states = jnp.concatenate([covariances["initial_covariance"][None], states])
+    is_at_risk = is_drawn or jax.vmap(_is_near_singular)(states).any()
     spoilers = [
-        jnp.sum(jnp.where(is_singular & (variance == 0), jnp.nan, jnp.zeros_like(variance)) * move)
-        for variance, move in zip(variances, moves, strict=True)
-        if not isinstance(move, SymbolicZero)
+        jnp.sum(jnp.where(is_at_risk & _can_raise_rank(term), jnp.nan, 0 * term) * moves[name])
+        for name, term in covariances.items()
+        if not isinstance(moves[name], SymbolicZero)
     ]
     return fields, {
         name: change if isinstance(change, SymbolicZero) else sum(spoilers, change)
@@ -46,7 +48,14 @@ def _spoiled(primals: Any, tangents: Any) -> tuple[Fields, Fields]:
     }
 
 
+@partial(jnp.vectorize, signature="(n,n)->(n,n)")
+def _can_raise_rank(covariance: Array) -> Array:
+    is_zero = jnp.diagonal(covariance) == 0
+    is_tied = (factorize(covariance)[0].variances == 0) & ~is_zero
+    return jnp.diag(is_zero) | is_tied.any()
+
+
 def _is_near_singular(covariance: Array) -> Array:
-    share = float(jnp.finfo(covariance.dtype).eps) ** 0.5
+    share = float(jnp.finfo(covariance.dtype).eps) ** 0.75
     is_slight = factorize(covariance)[0].variances <= share * jnp.diagonal(covariance)
     return is_slight.any() & jnp.isfinite(covariance).all()

@@ -1,0 +1,187 @@
+"""Derivatives of the linear and extended filters and smoothers.
+
+A factor has no derivative where its covariance is singular, and differentiating Gram-Schmidt would
+store every pivot. So the filter first runs for its values alone. A second pass holds each step's
+innovations and sources fixed as linear functions of the noise, and follows their dense covariance,
+which is diagonal in value and is polynomial in the model. It divides by no state's variance.
+
+The smoother follows the score and information of later emissions back through the same sources
+(the Bryson-Frazier form), because its own regression on them does divide by their variances.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from smcx.data import Array
+from smcx.gaussian.arguments import Fields, Model
+from smcx.gaussian.factors import Factor, congruent, symmetric
+from smcx.gaussian.kernel import diagonal, product
+from smcx.gaussian.rules import divide, known_value, pinned
+from smcx.gaussian.update import SMOOTHED, Link, Update, needs_link
+
+Loop: TypeAlias = Callable[[Any, Model, frozenset[str]], Fields]
+Parts: TypeAlias = Sequence[Array]
+"""Variables' loadings on the previous sources, on the shocks and on the emission's errors."""
+
+_VAGUE = 30
+
+
+class Correlated(NamedTuple):
+    """A factor whose sources have a dense covariance."""
+
+    loadings: Array
+    covariance: Array
+
+
+class Scoring(NamedTuple):
+    """A step of the smoother for derivatives, which carries the score of later emissions back.
+
+    That score is sources @ information + noise, and score @ covariance estimates the sources.
+    """
+
+    filtered: Correlated
+    effects: Array
+    """Of the previous sources on the standardised innovations and the new sources."""
+    noise: Array
+    """The covariance of the rest of those."""
+
+    def back(self, information: Array, noise: Array) -> tuple[tuple[Array, Array], Array]:
+        """The same two of the time before, and this time's smoothed covariance."""
+        (loadings, covariance), (size, width) = self.filtered, self.effects.shape
+        # The error's covariance as a sum of squares, since a difference would cancel.
+        missed = jnp.eye(size, dtype=noise.dtype) - product(information, covariance)
+        errors = congruent(covariance, missed) + congruent(noise, covariance)
+        seen, onward = jnp.split(self.effects.T, [width - size])
+        weights = jnp.vstack([seen, product(information, onward)])
+        noise = congruent(self.noise, weights) + congruent(noise, onward)
+        return (product(self.effects, weights), noise), symmetric(congruent(errors, loadings))
+
+
+def in_two_passes(
+    values: Loop, scan: Loop, carry: Any, model: Model, wanted: frozenset[str]
+) -> Fields:
+    """The `wanted` fields, from a `scan` that calls `retrace` on each row's "update"."""
+    # A filter in float64 has the digits to spare for a vague prior, and need not look for one.
+    smooths = needs_link(wanted) or carry.mean.dtype == jnp.float32
+    # Without its regression a filter cannot merge that into its updates.
+    start = carry if needs_link(wanted) else carry._replace(regression=None)
+    known = values(
+        *lax.stop_gradient((start, model)), (SMOOTHED if smooths else frozenset()) | {"update"}
+    )
+    rows = model.varying | {"update": known["update"]}
+    if smooths:
+        left = jnp.abs(jnp.diagonal(known["smoothed_covariances"], 0, 1, 2))
+        rows["vagueness"] = known["update"].filtered.variances / jnp.where(left > 0, left, jnp.inf)
+    prior = pinned(carry.factor.covariance(), model.fixed["initial_covariance"])
+    carry = carry._replace(factor=Correlated(jnp.eye(len(prior), dtype=prior.dtype), prior))
+    fields = scan(carry, model._replace(varying=rows), wanted)
+    return fields | {name: pinned(known[name], fields[name]) for name in wanted & SMOOTHED}
+
+
+# Working a step out again is faster than storing its parts.
+@partial(jax.checkpoint, prevent_cse=False, static_argnums=5)
+def retrace(
+    known: Update,
+    previous: Correlated,
+    move: tuple[Array, Array],
+    look: tuple[Array, Array],
+    vagueness: Array,
+    link: bool,
+) -> Update:
+    """`known` with its derivatives. `move` and `look` each hold a matrix and a covariance.
+
+    `vagueness`, if given, is how many times later emissions divide each filtered variance.
+    """
+    (transition, shocks), (design, errors), (loadings, variances, _) = move, look, known.filtered
+    count, is_random = len(design), known.inverse_deviations != 0
+    whitening, gain = jnp.split(known.gain, [count], axis=1)
+    whitening *= known.inverse_deviations[None]
+    of_errors = jnp.hstack([whitening, -product(gain, known.unloading)])
+    of_shocks = product(design.T, of_errors) + jnp.pad(known.unloading, ((0, 0), (count, 0)))
+    moved = product(previous.loadings, transition.T)
+    # The standardised innovations and the new sources, as functions of each kind of noise.
+    functions = product(moved, of_shocks), of_shocks, of_errors
+    seen, new = [of[:, :count] for of in functions], [of[:, count:] for of in functions]
+    between = partial(_between, (previous.covariance, shocks, errors))
+
+    adjustment = _inverse_root(symmetric(between(seen, seen)))
+    whitening = product(whitening, adjustment)
+    # These are zero but for rounding, and keeping that cancels its effect on the derivatives.
+    slopes = product(adjustment.T, between(seen, new))
+    gain = pinned(gain, product(whitening, product(slopes, loadings)))
+    if vagueness is None:
+        covariance = between(new, new) - product(slopes.T, slopes)
+    else:
+        seen = [product(of, adjustment) for of in seen]
+        new, loadings = _separated(
+            between, seen, _less(new, seen, slopes), known.filtered, vagueness
+        )
+        covariance = between(new, new)
+    filtered, backward = Correlated(loadings, pinned(jnp.diag(variances), covariance)), None
+    if link:
+        effects, *others = map(jnp.hstack, zip(seen, new, strict=True))
+        noise = congruent(shocks, others[0]) + congruent(errors, others[1])
+        backward = Link(product(whitening, seen[0].T), new[0].T, Scoring(filtered, effects, noise))
+    return known._replace(
+        filtered=filtered,
+        predicted_covariance=symmetric(congruent(previous.covariance, moved) + shocks),
+        filtered_covariance=symmetric(congruent(filtered.covariance, loadings)),
+        gain=jnp.hstack([jnp.where(is_random[None], whitening, known.gain[:, :count]), gain]),
+        inverse_deviations=is_random.astype(gain.dtype),
+        log_scale=known.log_scale + jnp.log(diagonal(adjustment)).sum(),
+        link=backward,
+    )
+
+
+def _between(noises: Parts, first: Parts, second: Parts) -> Array:
+    """The covariances of some variables with others."""
+    parts = zip(first, noises, second, strict=True)
+    return sum(product(product(left.T, noise), right) for left, noise, right in parts)
+
+
+def _less(first: Parts, second: Parts, slopes: Array) -> Parts:
+    return [left - product(right, slopes) for left, right in zip(first, second, strict=True)]
+
+
+def _separated(
+    between: Callable[..., Array], seen: Parts, new: Parts, factor: Factor, vagueness: Array
+) -> tuple[Parts, Array]:
+    """Sources that move with the model to stay clear of vaguer ones, and their loadings.
+
+    A vague variance would multiply the rounding of whatever its source left in the others.
+    """
+    is_pair = vagueness[:, None] > jnp.maximum(vagueness[None], _VAGUE)
+
+    def regress(held: tuple[Parts, Array], _: None) -> tuple[tuple[Parts, Array], None]:
+        new = _less(held[0], seen, between(seen, held[0]))
+        mixing = divide(between(new, new), factor.variances[:, None], is_pair)
+        mixing += jnp.eye(len(mixing), dtype=mixing.dtype)
+        unmixing = jnp.linalg.inv(mixing)
+        return ([product(of, unmixing) for of in new], product(mixing, held[1])), None
+
+    # The second time removes the rounding of the first.
+    twice = partial(lax.scan, regress, length=2)
+    return lax.cond(is_pair.any(), twice, lambda same: (same, None), (new, factor.loadings))[0]
+
+
+def _inverse_root_derivative(inverse: Array, change: Array) -> Array:
+    size, dtype = inverse.shape[-1], inverse.dtype
+    half = jnp.tri(size, dtype=dtype).T - jnp.eye(size, dtype=dtype) / 2
+
+    def of_one(inverse: Array, change: Array) -> Array:
+        return -product(inverse, half * congruent(change, inverse))
+
+    return jnp.vectorize(of_one, signature="(n,n),(n,n)->(n,n)")(inverse, change)
+
+
+# The inverse of the upper Cholesky factor, at the identity.
+_inverse_root = known_value(
+    "inverse_root_of_identity",
+    lambda matrix: jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape),
+    _inverse_root_derivative,
+)

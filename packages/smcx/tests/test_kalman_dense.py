@@ -1,0 +1,70 @@
+"""Models large enough for the dense update, which must give way wherever it would lose digits."""
+
+import jax
+import numpy as np
+import pytest
+import scipy.linalg
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import smcx
+from smcx.gaussian import dense
+
+from .kalman_models import assert_agree, by_joint_density, random_model
+
+SIZE, COUNT = 4, 2
+
+
+def plain(seed, **options):
+    assert dense.pays(SIZE, COUNT)
+    return dict(list(random_model(seed, SIZE, COUNT, **options).items())[:7])
+
+
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@given(seed=st.integers(0, 10**6), rank=st.sampled_from([None, 2, 1]))
+def test_regular_and_singular_models_match_the_joint_density(seed, rank):
+    model = plain(seed, rank=rank)
+    result, (loglik, means, joint) = smcx.kalman_smoother(**model), by_joint_density(model)
+    covariances = np.einsum("titj->tij", joint.reshape(2 * means.shape))
+    assert result.marginal_loglik == pytest.approx(loglik, rel=1e-7)
+    assert_agree(result, {"smoothed_means": means, "smoothed_covariances": covariances}, 1e-6)
+
+
+def test_a_vague_prior_loses_no_digits():
+    # A dense update alone has no digit left of the first variances.
+    model = plain(0, gaps=0)
+    result = smcx.kalman_smoother(**model | {"initial_covariance": 1e18 * np.eye(SIZE)})
+    _, means, joint = by_joint_density(model, SIZE)
+    assert_allclose(result.smoothed_means, means, atol=1e-6)
+    assert_allclose(result.smoothed_covariances[0], joint[:SIZE, :SIZE], atol=1e-6)
+
+
+def test_cancelling_is_noticed_although_every_pivot_looks_sound():
+    loadings = np.float32(scipy.linalg.toeplitz(np.eye(30)[0], [1, 3, 3, 1] + [0] * 26))
+    covariance = loadings.T @ loadings
+    factor, growths = jax.jit(dense.decompose)(covariance, np.diag(covariance))
+    assert (np.diag(covariance) / factor.variances).max() < 30
+    assert not dense.is_sound(factor, growths, np.diag(covariance) ** 0.5)
+
+
+@pytest.mark.slow
+def test_a_stream_has_the_bits_of_one_pass():
+    model = plain(1, length=200, gaps=0.01)
+    whole, series = smcx.kalman_filter(**model), model.pop("emissions")
+    stream = smcx.kalman_stream(**model)
+    pieces = [stream.extend(rows).filtered_means for rows in np.split(series, 25)]
+    assert_array_equal(np.concatenate(pieces), whole.filtered_means)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["filter", "smoother"])
+def test_sigma_points_are_exact_for_a_linear_model(task):
+    for rank in (None, 2):
+        model = plain(2, rank=rank)
+        mean, prior, move, shocks, look, errors, series = model.values()
+        result = getattr(smcx, f"unscented_kalman_{task}")(
+            mean, prior, lambda x, m=move: m @ x, shocks, lambda x, m=look: m @ x, errors, series
+        )
+        expected = smcx.kalman_smoother(**model)._asdict()
+        assert_agree(result, {name: expected[name] for name in result._fields if name != "paths"})
