@@ -42,6 +42,8 @@ class _Label(str):
 def _label(leaf: Any) -> str:
     if isinstance(leaf, float):
         leaf = np.float64(leaf)
+    if hasattr(leaf, "to_dict"):
+        return brief(leaf.to_dict())
     if not hasattr(leaf, "shape") or not hasattr(leaf, "dtype"):
         return repr(leaf)
     is_readable = isinstance(leaf, np.ndarray | np.generic | jax.Array) and not (
