@@ -3,6 +3,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 from hypothesis import given, settings
@@ -97,6 +98,16 @@ def test_badly_scaled_and_correlated_coefficients(count):
     errors = np.linalg.norm(inverse, axis=1)
     assert_allclose(found.params * units / errors, inverse @ NOISE / errors, atol=1e-5)
     assert_allclose(found.standard_errors * units, errors, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda p: normal(*jnp.abs(p)), lambda p: normal(p["mean"], p.variance)]
+)
+def test_a_series_keeps_its_names(function):
+    found = smcx.fit(function, pd.Series({"mean": 1, "variance": 2}))
+    assert dict(found.params) == pytest.approx({"mean": NOISE.mean(), "variance": NOISE.var()})
+    assert found.standard_errors["mean"] == pytest.approx(NOISE.std() / 10, rel=1e-3)
+    assert "variance" in repr(found)
 
 
 def test_a_saddle_is_left_and_an_edge_is_found():

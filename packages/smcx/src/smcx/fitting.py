@@ -44,8 +44,8 @@ def fit(log_likelihood_fn: Callable[[PyTree], Any], initial_params: PyTree) -> F
     if not is_plain_call():
         raise ConfigurationError("fit cannot run under jit, grad or vmap. Call it plainly.")
     require_callable("log_likelihood_fn", log_likelihood_fn)
-    leaves, structure = jax.tree.flatten(initial_params)
-    leaves = [np.asarray(as_array("initial_params", leaf), float) for leaf in leaves]
+    given, structure = jax.tree.flatten(initial_params)
+    leaves = [np.asarray(as_array("initial_params", leaf), float) for leaf in given]
     start = np.concatenate([np.empty(0), *(leaf.ravel() for leaf in leaves)])
     if not start.size or not np.isfinite(start).all():
         raise ArgumentError(
@@ -56,13 +56,19 @@ def fit(log_likelihood_fn: Callable[[PyTree], Any], initial_params: PyTree) -> F
     )
     ends = np.cumsum([leaf.size for leaf in leaves])
 
-    def unravel(point: Array) -> PyTree:
+    def unravel(point: Array, label: Callable[[Any, Array], Any] = _labelled) -> PyTree:
         parts = zip(leaves, ends, strict=True)
         arrays = [point[end - leaf.size : end].reshape(leaf.shape)[()] for leaf, end in parts]
-        return jax.tree.unflatten(structure, arrays)
+        return jax.tree.unflatten(structure, map(label, given, arrays))
 
     def of_point(point: Array) -> Any:
-        return log_likelihood_fn(unravel(point))
+        try:
+            return log_likelihood_fn(unravel(point, lambda _, array: array))
+        except (TypeError, AttributeError, IndexError):
+            # A function may read a Series by name, which a traced array cannot offer.
+            if not any(hasattr(leaf, "axes") for leaf in given):
+                raise
+            return log_likelihood_fn(unravel(point))
 
     with jax.enable_x64(True):
         function = stage("log_likelihood_fn", of_point, spec(start), check=_one_number)
@@ -96,6 +102,17 @@ def fit(log_likelihood_fn: Callable[[PyTree], Any], initial_params: PyTree) -> F
         )
     standard_errors = unravel(np.full(start.size, np.nan) if errors is None else errors)
     return FitResult(unravel(point), value, standard_errors, errors is not None)
+
+
+def _labelled(like: Any, array: Array) -> Any:
+    """`array` with the labels of `like`, if that is a pandas object."""
+    if not hasattr(like, "axes"):
+        return array
+    if isinstance(array, jax.core.Tracer):
+        entries, array = array, np.empty(array.shape, object)
+        for index in np.ndindex(array.shape):
+            array[index] = entries[index]
+    return type(like)(array, *like.axes)
 
 
 def _one_number(name: str, returned: Any) -> Array:
