@@ -15,31 +15,37 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from sequince import random
 from sequince.xla.normals import normal
 
 _BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 _MOST_TERMS = 16
 
 
-def call_rewritten(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)` with both swaps made. It traces, so call it under `jit`."""
+def call_rewritten(function: Callable[..., Any], *arguments: Any, draws: bool = True) -> Any:
+    """`function(*arguments)`, traced and `rewritten`. Call it under `jit`."""
     closed, output = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    leaves = jax.core.eval_jaxpr(
-        rewritten(closed.jaxpr), closed.consts, *jax.tree.leaves(arguments)
-    )
+    jaxpr = rewritten(closed.jaxpr, draws=draws)
+    leaves = jax.core.eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(arguments))
     return jax.tree.unflatten(jax.tree.structure(output), leaves)
 
 
-def rewritten(jaxpr: Any) -> Any:
-    """`jaxpr` with both swaps made, in calls, branches and loops too."""
-    return jaxpr.replace(eqns=[_swapped(equation) for equation in jaxpr.eqns])
+@partial(jax.jit, static_argnums=1)
+def proposal_noise(key: jax.Array, shape: tuple[int, ...], like: jax.Array) -> Any:
+    """`random.proposal_noise` by the fast draw, whether or not the caller is compiled."""
+    return call_rewritten(lambda key: random.proposal_noise(key, shape, like), key)
 
 
-def _swapped(equation: Any) -> Any:
+def rewritten(jaxpr: Any, *, draws: bool = True) -> Any:
+    """`jaxpr` with its sums and, if wanted, its draws swapped, in calls, branches and loops too."""
+    return jaxpr.replace(eqns=[_swapped(equation, draws) for equation in jaxpr.eqns])
+
+
+def _swapped(equation: Any, draws: bool) -> Any:
     def within(inner: Any) -> Any:
         if isinstance(inner, tuple):
             return tuple(map(within, inner))
-        return core.ClosedJaxpr(rewritten(inner.jaxpr), inner.consts)
+        return core.ClosedJaxpr(rewritten(inner.jaxpr, draws=draws), inner.consts)
 
     if _is_short_sum(equation):
         add_up = partial(_term_by_term, shape=equation.outvars[0].aval.shape)
@@ -48,7 +54,7 @@ def _swapped(equation: Any) -> Any:
     if (name := _BODIES.get(equation.primitive.name)) is None:
         return equation
     inner = equation.params[name]
-    inner = _traced_draw(normal, equation) if _is_normal(equation) else within(inner)
+    inner = _traced_draw(normal, equation) if draws and _is_normal(equation) else within(inner)
     return equation.replace(params=equation.params | {name: inner})
 
 

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 
 _FEWEST_BITS, _MOST_BITS = 4, 11
+_Search = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
+"""The digit's place, the group of each value and of each level, and each level's weight to go."""
 
 
 def select(shares: jax.Array, values: jax.Array, levels: jax.Array) -> jax.Array:
@@ -22,7 +24,7 @@ def select(shares: jax.Array, values: jax.Array, levels: jax.Array) -> jax.Array
     units = jnp.round(shares * 2.0 ** (num_bits - 2)).astype(whole)
     numbers, outside = jnp.arange(num_levels, dtype=jnp.int32), jnp.int32(num_levels)
 
-    def narrow(held: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def narrow(held: _Search) -> _Search:
         shift, groups, own, wanted = held
         digits = lax.shift_right_logical(in_order, shift) & (base - 1)
         cells = groups * base + digits.astype(jnp.int32)
@@ -35,7 +37,7 @@ def select(shares: jax.Array, values: jax.Array, levels: jax.Array) -> jax.Array
         wanted -= jnp.where(is_passed, running, 0).max(axis=1)
         return shift - width, renumbered.at[cells].get(mode="clip"), renumbered[chosen], wanted
 
-    def is_open(held: tuple[jax.Array, ...]) -> jax.Array:
+    def is_open(held: _Search) -> jax.Array:
         shift, groups, own, _ = held
         return (shift >= 0) & (jnp.sum(groups < outside) > jnp.sum(own == numbers))
 
@@ -44,7 +46,6 @@ def select(shares: jax.Array, values: jax.Array, levels: jax.Array) -> jax.Array
     mass = levels * total.astype(levels.dtype) * (1 - 2 * jnp.finfo(levels.dtype).eps)
     wanted = jnp.clip(jnp.ceil(mass).astype(whole), 1, total)
     shift = jnp.asarray((num_bits - 1) // width * width, whole)
-    start: tuple[jax.Array, ...]
     start = shift, jnp.where(units > 0, 0, outside), jnp.zeros_like(numbers), wanted
     _, groups, own, _ = lax.while_loop(is_open, narrow, start)
     positions = jnp.arange(len(values), dtype=jnp.int32)

@@ -1,6 +1,5 @@
 """A particle filter for each of many parameter vectors, run by one compiled function."""
 
-import inspect
 import math
 from collections.abc import Callable
 from functools import partial
@@ -110,7 +109,7 @@ class Bank:
         """Prepare to run this many filters at once, each with this many particles."""
         num_particles = require_count("num_particles", num_particles)
         model = _MODELS[self._filter_fn]
-        names = list(inspect.signature(model).parameters)[1:]
+        names = plans.argument_names(model)
 
         def prepare(*series: Array) -> tuple[Callback, Observation]:
             def kernel_at(position: Array) -> Any:

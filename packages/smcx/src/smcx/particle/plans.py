@@ -1,5 +1,6 @@
 """From the callbacks of a built-in filter to its kernel, once the data's shapes are known."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -14,7 +15,7 @@ from smcx.particle import feynman_kac
 from smcx.particle.feynman_kac import Criterion
 from smcx.particle.loop import Kernel, ParticleFilterRecord, Plan
 from smcx.particle.models import LiuWest, Markov, Proposal, StateAndParams, Transition
-from smcx.resampling import ResamplingFn, systematic
+from smcx.resampling import ResamplingFn
 from smcx.returns import log_density, matching
 from smcx.staging import Callback, PyTree, row_spec, stage
 
@@ -48,8 +49,8 @@ def built_in(
     model: Callable[..., tuple[Any, PyTree]],
     callbacks: tuple[Any, ...],
     num_particles: int,
-    resampling_fn: ResamplingFn | str = systematic,
-    resampling_threshold: float | Criterion = 0.5,
+    resampling_fn: ResamplingFn | str,
+    resampling_threshold: float | Criterion,
 ) -> Plan:
     """The plan for one of the models below, each of which returns the shapes of its cloud too."""
     count = require_count("num_particles", num_particles)
@@ -60,6 +61,11 @@ def built_in(
         return feynman_kac.build(staged, cloud, dtype, resampling_fn, resampling_threshold)
 
     return plan
+
+
+def argument_names(model: Callable[..., Any]) -> list[str]:
+    """Those of the arguments that one of the models below takes from its filter."""
+    return list(inspect.signature(model).parameters)[1:]
 
 
 def bootstrap(

@@ -9,7 +9,7 @@ ancestor and proposing from the cloud (Bunch and Godsill, 2013; Dau and Chopin, 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,17 +40,6 @@ from smcx.staging import (
 
 _EVEN_SHARE = 0.5
 _FEW_IMPOSSIBLE = 0.01
-
-
-class _History(NamedTuple):
-    particles: PyTree
-    log_weights: Array
-    ancestors: Array
-    ess: Array
-
-    @classmethod
-    def of(cls, run: ParticleFilterPosterior | LiuWestPosterior) -> Self:
-        return cls(run.filtered_particles, run.filtered_log_weights, run.ancestors, run.ess)
 
 
 @summarized
@@ -89,7 +78,9 @@ def ancestral_smoother(
 ) -> ParticleSmootherPosterior:
     """The ancestry of each last particle. It suits recent times, and needs no density."""
     require_run(posterior, with_history=True)
-    return _ancestry(_History.of(posterior))
+    return _ancestry(
+        posterior.filtered_particles, posterior.filtered_log_weights, posterior.ancestors
+    )
 
 
 def backward_smoother(
@@ -121,7 +112,7 @@ def backward_smoother(
     def run(inputs: Array) -> tuple[ParticleSmootherPosterior, Array]:
         shapes = Shapes(count, None, row_spec(inputs))
         density = shapes.density("log_transition_fn", log_transition_fn, state, state)
-        given = keys.as_key(key), density, _History.of(posterior), inputs
+        given = keys.as_key(key), density, posterior._replace(summaries=None), inputs
         require_room(size, f"Drawing {count:,} paths of {length:,} steps", "Ask for fewer.", given)
         return _backward(*given, count=count, steps=steps)
 
@@ -144,29 +135,30 @@ def trace_back(ancestors: Array) -> Array:
 
 
 @jax.jit
-def _ancestry(history: _History) -> ParticleSmootherPosterior:
-    paths = jax.vmap(take)(history.particles, trace_back(history.ancestors))
-    return ParticleSmootherPosterior(paths, history.log_weights[-1])
+def _ancestry(particles: PyTree, log_weights: Array, ancestors: Array) -> ParticleSmootherPosterior:
+    paths = jax.vmap(take)(particles, trace_back(ancestors))
+    return ParticleSmootherPosterior(paths, log_weights[-1])
 
 
 @compiled("count", "steps")
 def _backward(
     key: Array,
     density: Callback,
-    history: _History,
+    run: ParticleFilterPosterior,
     inputs: Array,
     *,
     count: int,
     steps: int,
 ) -> tuple[ParticleSmootherPosterior, Array]:
     """The paths, and for each time whether they all reached it."""
-    (length, num_particles), dtype = history.ancestors.shape, history.log_weights.dtype
+    particles, all_log_weights = run.filtered_particles, run.filtered_log_weights
+    (length, num_particles), dtype = run.ancestors.shape, all_log_weights.dtype
     words = jax.random.bits(key, (length, steps + 1, 2), jnp.uint32)
 
     def retreat(is_even: bool, time: Array, later: Array, states: PyTree) -> Array:
         """The index of each path's previous state."""
-        cloud, log_weights = row_of((history.particles, history.log_weights), time - 1)
-        parents, noise, input_t = row_of((history.ancestors, words, inputs), time)
+        cloud, log_weights = row_of((particles, all_log_weights), time - 1)
+        parents, noise, input_t = row_of((run.ancestors, words, inputs), time)
         # A uniform pick from a resampled cloud is a draw by weight, and needs no search. Nearly
         # even weights are not worth even that, and go into the test instead.
         pool = None if is_even else _by_weight(noise[0], log_weights, num_particles)
@@ -183,15 +175,15 @@ def _backward(
         return _metropolis(score, propose, take(parents, later), noise[1:])
 
     def visit(indices: Array, time: Array) -> tuple[Array, tuple[PyTree, Array]]:
-        states = take(row_of(history.particles, time), indices, mode="fill")
-        is_even = row_of(history.ess, time - 1) > _EVEN_SHARE * num_particles
+        states = take(row_of(particles, time), indices, mode="fill")
+        is_even = row_of(run.ess, time - 1) > _EVEN_SHARE * num_particles
         branches = lambda *_: indices, partial(retreat, False), partial(retreat, True)
         branch = jnp.where(time > 0, 1 + is_even.astype(jnp.int32), 0)
         return lax.switch(branch, branches, time, indices, states), (states, indices.min() >= 0)
 
-    last = _by_weight(words[0, 0], history.log_weights[-1], count)
+    last = _by_weight(words[0, 0], all_log_weights[-1], count)
     # A filter that failed under jit has NaN weights, and must not yield plausible paths.
-    last = jnp.where(jnp.isnan(history.log_weights[-1, 0]), -1, last)
+    last = jnp.where(jnp.isnan(all_log_weights[-1, 0]), -1, last)
     paths, is_valid = lax.scan(visit, last, jnp.arange(length, dtype=jnp.int32), reverse=True)[1]
     return ParticleSmootherPosterior(paths, jnp.full(count, -math.log(count), dtype)), is_valid
 

@@ -5,6 +5,7 @@ Each function takes the arguments of its filter, without `emissions` and `inputs
 arrays.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,12 +16,9 @@ import numpy as np
 from sequince.errors import ArgumentError
 from smcx import keys
 from smcx.data import Array, with_series
-from smcx.particle import custom, loop, plans
-from smcx.particle.feynman_kac import Criterion
+from smcx.particle import custom, filters, loop, plans
 from smcx.particle.filters import LiuWestPosterior
 from smcx.particle.loop import Carry, ParticleFilterPosterior, Plan, SummaryFn
-from smcx.particle.plans import LogDensity, Sampler
-from smcx.resampling import ResamplingFn, systematic
 from smcx.staging import row_spec
 from smcx.streaming import Stream
 
@@ -28,66 +26,42 @@ _LEAST_CAPACITY = 2
 """With room for only one row, XLA would lift work out of the loop, and round it differently."""
 
 
-def bootstrap_stream(
-    key: jax.Array,
-    initial_sampler: Sampler,
-    transition_sampler: Sampler,
-    log_observation_fn: LogDensity,
-    num_particles: int,
-    **options: Any,
-) -> Stream:
-    """`bootstrap_filter`, waiting for its emissions and inputs."""
-    callbacks = initial_sampler, transition_sampler, log_observation_fn
-    return _built_in(plans.bootstrap, key, callbacks, num_particles, **options)
+def _streamed(filter_fn: Callable[..., Any], model: Callable[..., Any]) -> Callable[..., Stream]:
+    """The stream function of a built-in filter. The model takes the filter's names for things."""
+    whole, name = inspect.signature(filter_fn), f"{model.__name__}_stream"
+    kept = [each for each in whole.parameters.values() if each.name not in ("emissions", "inputs")]
+    signature = inspect.Signature(kept, return_annotation=Stream)
+
+    def make(*args: Any, **options: Any) -> Stream:
+        if unknown := options.keys() - signature.parameters.keys():
+            raise ArgumentError(
+                f"{name} has no option {', '.join(unknown)}. It takes those of its filter, except "
+                "that emissions and inputs go to update or extend."
+            )
+        (bound := signature.bind(*args, **options)).apply_defaults()
+        given = bound.arguments
+        callbacks = tuple(given[each] for each in plans.argument_names(model))
+        resampling = given["resampling_fn"], given["resampling_threshold"]
+        plan = plans.built_in(model, callbacks, given["num_particles"], *resampling)
+        feeder = _Feeder(given["key"], plan, given["store_history"], given["summary_fn"])
+
+        def advance(*chunk: Any) -> tuple[Carry, Any]:
+            carry, result = feeder.advance(*chunk)
+            return carry, LiuWestPosterior.of(result) if model is plans.liu_west else result
+
+        foresee = _foresee if model is plans.guided else None
+        return Stream(f"{model.__name__} filter", feeder.start, advance, foresee)
+
+    make.__name__ = make.__qualname__ = name
+    make.__doc__ = f"`{filter_fn.__name__}`, waiting for its emissions and inputs."
+    make.__dict__["__signature__"] = signature
+    return make
 
 
-def auxiliary_stream(
-    key: jax.Array,
-    initial_sampler: Sampler,
-    transition_sampler: Sampler,
-    log_observation_fn: LogDensity,
-    log_auxiliary_fn: LogDensity,
-    num_particles: int,
-    **options: Any,
-) -> Stream:
-    """`auxiliary_filter`, waiting for its emissions and inputs."""
-    callbacks = initial_sampler, transition_sampler, log_observation_fn, log_auxiliary_fn
-    return _built_in(plans.auxiliary, key, callbacks, num_particles, **options)
-
-
-def guided_stream(
-    key: jax.Array,
-    initial_sampler: Sampler,
-    proposal_sampler: Sampler,
-    log_proposal_fn: LogDensity,
-    log_transition_fn: LogDensity,
-    log_observation_fn: LogDensity,
-    num_particles: int,
-    **options: Any,
-) -> Stream:
-    """`guided_filter`, waiting for its emissions and inputs."""
-    densities = log_proposal_fn, log_transition_fn, log_observation_fn
-    callbacks = initial_sampler, proposal_sampler, *densities
-    return _built_in(plans.guided, key, callbacks, num_particles, **options)
-
-
-def liu_west_stream(
-    key: jax.Array,
-    initial_sampler: Sampler | None,
-    transition_sampler: Sampler,
-    log_observation_fn: LogDensity,
-    log_auxiliary_fn: LogDensity,
-    param_initial_sampler: Sampler,
-    num_particles: int,
-    *,
-    shrinkage: float = 0.95,
-    param_initial_state_sampler: Sampler | None = None,
-    **options: Any,
-) -> Stream:
-    """`liu_west_filter`, waiting for its emissions and inputs."""
-    model = initial_sampler, transition_sampler, log_observation_fn, log_auxiliary_fn
-    callbacks = *model, param_initial_sampler, shrinkage, param_initial_state_sampler
-    return _built_in(plans.liu_west, key, callbacks, num_particles, **options)
+bootstrap_stream = _streamed(filters.bootstrap_filter, plans.bootstrap)
+auxiliary_stream = _streamed(filters.auxiliary_filter, plans.auxiliary)
+guided_stream = _streamed(filters.guided_filter, plans.guided)
+liu_west_stream = _streamed(filters.liu_west_filter, plans.liu_west)
 
 
 def particle_stream(
@@ -101,34 +75,6 @@ def particle_stream(
     """`run_particle_filter`, waiting for its emissions and inputs."""
     feeder = _Feeder(key, custom.plan(initialize, step), store_history, summary_fn)
     return Stream("custom particle filter", feeder.start, feeder.advance)
-
-
-def _built_in(
-    model: Callable[..., Any],
-    key: jax.Array,
-    callbacks: tuple[Any, ...],
-    num_particles: int,
-    *,
-    store_history: bool = True,
-    summary_fn: SummaryFn | None = None,
-    resampling_fn: ResamplingFn | str = systematic,
-    resampling_threshold: float | Criterion = 0.5,
-    **unknown: Any,
-) -> Stream:
-    if unknown:
-        raise ArgumentError(
-            f"{model.__name__}_stream has no option {', '.join(unknown)}. It takes those of its "
-            "filter, except that emissions and inputs go to update or extend."
-        )
-    plan = plans.built_in(model, callbacks, num_particles, resampling_fn, resampling_threshold)
-    feeder = _Feeder(key, plan, store_history, summary_fn)
-
-    def advance(*chunk: Any) -> tuple[Carry, Any]:
-        carry, result = feeder.advance(*chunk)
-        return carry, LiuWestPosterior.of(result) if model is plans.liu_west else result
-
-    foresee = _foresee if model is plans.guided else None
-    return Stream(f"{model.__name__} filter", feeder.start, advance, foresee)
 
 
 def _foresee(carry: Carry, emission: Array) -> Carry:

@@ -86,11 +86,13 @@ class RandomWalk(SweepingMutation):
     def move(
         self, chains: Chains, space: Space, reference: Reference, key: Key
     ) -> tuple[Chains, dict[str, Any], Key]:
-        factor = self._factor(space, reference)
+        factor, draw = self._factor(space, reference), random.proposal_noise
+        if backend.library(factor) == "jax":
+            from sequince.xla.rewriting import proposal_noise as draw
 
         def sweep(chains: Chains, nothing: None, key: Key) -> tuple[Chains, None, Key]:
             # XLA vectorises the draws only if their last axis is long.
-            noise, key = random.proposal_noise(key, chains.position.shape[::-1], factor)
+            noise, key = draw(key, chains.position.shape[::-1], factor)
             steps = noise.T @ factor.T
             chains, _, key = space.metropolis(chains, chains.position + steps, 0.0, key)
             return chains, None, key

@@ -40,6 +40,8 @@ class PerChainMutation(SweepingMutation):
     ) -> tuple[Chains, dict[str, Any], Key]:
         import jax
 
+        from sequince.xla.rewriting import call_rewritten
+
         like = chains.position
         kernel, size = self.kernel(space, like), like.shape[0]
 
@@ -49,7 +51,7 @@ class PerChainMutation(SweepingMutation):
 
         def sweep(chains: Chains, states: Any, key: Key) -> tuple[Chains, Any, Key]:
             used, key = random.split_quick(key)
-            moved = jax.vmap(kernel.step)(jax.random.split(used, size), states)
+            moved = call_rewritten(jax.vmap(kernel.step), jax.random.split(used, size), states)
             calls = backend.integer(jax.numpy.sum(moved.num_calls), like)
             rate = backend.asarray(moved.acceptance_rate.mean(), like)
             chains = chains._replace(position=moved.position).counted(calls, 1, rate)

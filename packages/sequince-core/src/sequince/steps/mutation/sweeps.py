@@ -70,7 +70,8 @@ class SweepingMutation(Mutation):
         if backend.is_traced(like):
             from sequince.xla.rewriting import call_rewritten
 
-            sweep = partial(call_rewritten, sweep)
+            # The draws stay, so that a key gives the same run under both drivers.
+            sweep = partial(call_rewritten, sweep, draws=False)
 
         def sweep_until(stop: Array, start: tuple[Chains, Any, Key]) -> tuple[Chains, Any, Key]:
             return backend.while_loop(

@@ -1,0 +1,181 @@
+"""The core's tempering pipeline for staged callbacks.
+
+The core's eager driver runs on NumPy arrays, and calls a compiled iteration. On JAX arrays, each of
+the driver's own small operations would be compiled, which takes longer than most runs.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sequince import ParticleState, SequentialMonteCarlo, SMCResult, StepContext, backend, random
+from sequince.errors import ArgumentError, ConfigurationError
+from sequince.records import register_with_jax
+from sequince.steps import Group, StepResult
+from sequince.steps.mutation import Space
+from sequince.steps.mutation.per_chain import ChainKernel, PerChainMutation, Transition
+from sequince.targets import power
+from sequince.tempering import make_standard_bayesian_smc
+from sequince.xla.normals import kept_apart
+from smcx import keys
+from smcx.data import Array
+from smcx.resampling import Scheme
+from smcx.staging import (
+    Callback,
+    PyTree,
+    compiled,
+    stage,
+)
+
+
+class Densities(NamedTuple):
+    log_prior: Callback
+    log_likelihood: Callback
+
+    def tempered(self, temperature: Array, position: Array) -> Array:
+        prior, likelihood = (density(position).astype(position.dtype) for density in self)
+        return jnp.where(prior == -jnp.inf, prior, prior + power(likelihood, temperature))
+
+
+def entry(tree: PyTree, name: str) -> Any:
+    """A key or attribute of a caller's state or info, or None."""
+    return tree.get(name) if isinstance(tree, Mapping) else getattr(tree, name, None)
+
+
+@dataclass(frozen=True, eq=False)
+class _CallbackMutation(PerChainMutation):
+    init: Callback = field(compare=False)
+    step: Callback = field(compare=False)
+
+    def kernel(self, space: Space, like: Array) -> ChainKernel:
+        temperature = space.context.metadata["temperature"]
+
+        def step(key: Array, state: PyTree) -> Transition:
+            state, rate = self.step(jax.random.key_data(key), state, temperature)
+            return Transition(state, entry(state, "position"), rate)
+
+        return ChainKernel(lambda position: self.init(position, temperature), step)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Recipe:
+    """A pipeline as a PyTree, so that equal runs share one compiled iteration."""
+
+    count: int = field(metadata={"static": True})
+    densities: Densities
+    resample: Scheme | Callback
+    callbacks: tuple[Callback, Callback] | None
+    mutation: Any = field(metadata={"static": True})
+    num_steps: int | None = field(metadata={"static": True})
+    target_ess: float = field(metadata={"static": True})
+
+    def build(self) -> tuple[SequentialMonteCarlo, Any, dict[str, Any]]:
+        mutation = self.mutation if self.callbacks is None else _CallbackMutation(*self.callbacks)
+        settings = {} if self.num_steps is None else {"num_steps": self.num_steps}
+        if settings and callable(mutation):
+            if not hasattr(mutation, "num_steps"):
+                raise ArgumentError("num_mcmc_steps cannot apply: mutation has no num_steps.")
+            mutation, settings = dataclasses.replace(mutation, **settings), {}
+        return make_standard_bayesian_smc(
+            *(partial(self._evaluate, density) for density in self.densities),
+            target_ess_ratio=self.target_ess,
+            resampling=self.resample.name if isinstance(self.resample, Scheme) else self._resample,
+            mutation=mutation,
+            mutation_kwargs=settings,
+        )
+
+    def _evaluate(self, density: Callback, particles: Array) -> Array:
+        if backend.is_traced(particles):
+            return _over_cloud(density, particles)
+        # NumPy's batches vary in size. Most are half the cloud or less, and all share one shape.
+        (size, ndim), half = particles.shape, (self.count + 1) // 2
+        blocks = np.resize(particles, (-(-size // half), half, ndim))
+        return np.concatenate([_over_cloud(density, block) for block in blocks])[:size]
+
+    def _resample(self, key: Any, weights: Array, count: int) -> tuple[Array, Any]:
+        words, key = _draw_words(key, weights)
+        # The core's mutations fit one half of the cloud to the other, and need kin together.
+        return backend.namespace(weights).sort(_call(self.resample, words, weights)), key
+
+
+@compiled()
+def _over_cloud(density: Callback, particles: Array) -> Array:
+    return kept_apart(jax.vmap(density), particles)
+
+
+@compiled()
+def _call(callback: Scheme | Callback, *arguments: PyTree) -> PyTree:
+    return callback(*arguments)
+
+
+def _draw_words(key: Any, like: Array) -> tuple[Array, Any]:
+    draws, key = random.uniform(key, (2,), like)
+    return (draws * 2**24).astype(np.uint32), key
+
+
+def _aimed_at(target: Any, state: ParticleState, context: StepContext, *rest: Any) -> Any:
+    """The same run with another target. JAX compares targets by identity, so none may cross jit."""
+    return state.replace(cache_owner=target), context.replace(target=target), *rest
+
+
+def _stage_iteration(recipe: Recipe, *run: Any) -> Callback:
+    smc, target, _ = recipe.build()
+
+    def iterate(state: ParticleState, context: StepContext, words: Array) -> Any:
+        run = _aimed_at(target, state, context, keys.wrap(words))
+        state, context, _, outputs = Group(smc.config.steps)(*run)
+        return _aimed_at(None, state, context, outputs)
+
+    # The core broadcasts as the array API does. The callbacks were traced under the caller's rule.
+    with jax.numpy_rank_promotion("allow"):
+        return stage("mutation", iterate, *run)
+
+
+@compiled()
+def _iterate(recipe: Recipe, *run: Any) -> Any:
+    return _stage_iteration(recipe, *run)(*run)
+
+
+def _iteration_of(recipe: Recipe) -> Callable[..., Any]:
+    if isinstance(recipe.mutation, str):
+        return partial(_iterate, recipe)
+    staged: list[Callback] = []
+
+    def iterate(*run: Any) -> Any:
+        # A step object can hold any code and data, so each run traces it afresh like a callback.
+        staged[:] = staged or [_stage_iteration(recipe, *run)]
+        return _call(staged[0], *run)
+
+    return iterate
+
+
+@dataclass(frozen=True, eq=False)
+class _Compiled(Group):
+    """Keeps the hooks of `steps`, and hands the work to their compiled form."""
+
+    iterate: Callable[..., Any]
+
+    def __call__(self, state: ParticleState, context: StepContext, key: Any) -> StepResult:
+        words, key = _draw_words(key, state.particles)
+        run = _aimed_at(None, state, context.replace(functional=True), words)
+        state, context, outputs = _aimed_at(context.target, *jax.device_get(self.iterate(*run)))
+        return state, context, key, outputs
+
+
+def run_recipe(recipe: Recipe, particles: Array, words: Array) -> SMCResult:
+    register_with_jax()
+    smc, _, metadata = recipe.build()
+    state, steps = ParticleState(particles), smc.config.steps
+    # Steps that need the host refuse, and run as they are.
+    with contextlib.suppress(ConfigurationError):
+        Group(steps).validate_functional_configuration(smc.config, state)
+        smc = SequentialMonteCarlo([_Compiled(steps, _iteration_of(recipe))])
+    return smc.run(state, rng=int(words.view(np.uint64)[0]), metadata=metadata)
