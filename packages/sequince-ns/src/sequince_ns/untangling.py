@@ -8,11 +8,11 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
 
 from sequince.backend import Array
 from sequince.covariance import cholesky, weighted_moments
 from sequince.transforms import Bijection, Transform, compose
+from sequince_ns.tails import even_tails, unskew
 
 _MOST_REMEDIES = 3
 _WORTHWHILE = 0.15
@@ -20,13 +20,6 @@ _WORTHWHILE = 0.15
 _LEAST_EFFECT = 0.05
 _FUNNEL_REACH = 4.0
 """A funnel stops widening or narrowing this many standard deviations from its middle."""
-_LEVELS = (np.arange(64) + 0.5) / 64
-_KNEES, _WIDTHS = np.reshape(
-    np.meshgrid(np.sinh(np.linspace(-2.1, 2.1, 13)), 4 * 0.6 ** np.arange(9)), (2, -1)
-)
-"""The shapes of tails that are tried, in the spread of a column's middle half."""
-_NEARLY_NORMAL = 0.02
-_NEARLY_NORMAL_RADII = 1.6
 
 
 @dataclass(frozen=True)
@@ -38,7 +31,7 @@ class Untangle(Transform):
         for _ in range(_MOST_REMEDIES):
             standardise = _standardise(particles, weights)
             scaled, _ = standardise.forward(particles)
-            found = [remedy(scaled, weights) for remedy in (_unbend, _unfunnel, _even_tails)]
+            found = [remedy(scaled, weights) for remedy in (_unbend, _unfunnel, unskew, even_tails)]
             candidates = [compose([standardise, each]) for each in found if each is not None]
             misfits = [misfit(each, particles, weights) for each in candidates]
             if (
@@ -188,55 +181,3 @@ def _growth_rates(drivers: Array, residuals: Array, weights: Array) -> Array:
     rates = (drivers.T * weights) @ sizes
     errors = np.sqrt((drivers.T * weights) ** 2 @ sizes**2)
     return np.where(np.abs(rates) > np.maximum(3.5 * errors, _LEAST_EFFECT), rates, 0)
-
-
-def _even_tails(scaled: Array, weights: Array) -> Bijection | None:
-    """asinh((x - knee)/width), for each skewed or long-tailed column that this makes normal."""
-    squares = scaled * scaled
-    skews, kurtoses = weights @ (squares * scaled), weights @ (squares * squares) - 3
-    least = max(0.2, 8 * math.sqrt(weights @ weights))
-    columns = np.flatnonzero((np.abs(skews) > least) | (kurtoses > 2 * least))
-    if not len(columns):
-        return None
-    marks = np.quantile(scaled[:, columns], _LEVELS, axis=0, weights=weights, method="inverted_cdf")
-    lower, middle, upper = np.quantile(marks, [0.25, 0.5, 0.75], axis=0)
-    unit = (upper - lower) / 1.35 + 1e-12
-    knees, widths = middle + np.outer(_KNEES, unit), np.outer(_WIDTHS, unit)
-    left = _abnormality(np.arcsinh((marks - knees[:, None]) / widths[:, None]))
-    # A column that stays far from normal holds several modes, which this would only distort.
-    (helped,) = np.nonzero(left.min(axis=0) < np.minimum(_abnormality(marks) / 2, _NEARLY_NORMAL))
-    if not len(helped):
-        return None
-    best = left.argmin(axis=0)[helped], helped
-    columns, knee, width = columns[helped], knees[best], widths[best]
-
-    def log_volume(even: Array) -> Array:
-        return np.log(width * np.cosh(even)).sum(axis=1)
-
-    def forward(x: Array) -> tuple[Array, Array]:
-        even = x.copy()
-        even[:, columns] = np.arcsinh((x[:, columns] - knee) / width)
-        return even, log_volume(even[:, columns])
-
-    def inverse(even: Array) -> tuple[Array, Array]:
-        x, near = even.copy(), np.clip(even[:, columns], -50, 50)
-        x[:, columns] = knee + width * np.sinh(near)
-        return x, np.where((near == even[:, columns]).all(axis=1), log_volume(near), -math.inf)
-
-    # Tails that come from one shared scale are an ellipsoid's, which this would cut short.
-    if _radial_kurtosis(forward(scaled)[0], weights) > _NEARLY_NORMAL_RADII:
-        return None
-    return Bijection(forward, inverse)
-
-
-def _radial_kurtosis(points: Array, weights: Array) -> float:
-    """The variance of the squared Mahalanobis distance, over a normal distribution's."""
-    mean, covariance = weighted_moments(points, weights)
-    squares = (np.linalg.solve(cholesky(covariance), (points - mean).T) ** 2).sum(axis=0)
-    return float(weights @ (squares - len(mean)) ** 2 / (2 * len(mean)))
-
-
-def _abnormality(marks: Array) -> Array:
-    """One less the squared correlation of (..., level, column) quantiles with a normal's."""
-    scores, centred = special.ndtri(_LEVELS), marks - marks.mean(axis=-2, keepdims=True)
-    return 1 - (scores @ centred) ** 2 / (scores @ scores * (centred**2).sum(axis=-2) + 1e-300)
