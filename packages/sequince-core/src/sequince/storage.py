@@ -61,8 +61,8 @@ def read_tree(path: PathLike, kind: str) -> Any:
     import h5py
 
     try:
-        # Reading the bytes first means that HDF5 takes no lock that could stop a writer.
-        with h5py.File(io.BytesIO(Path(path).expanduser().read_bytes()), "r") as file:
+        # Files are replaced and never changed, so a lock could only get in a writer's way.
+        with h5py.File(Path(path).expanduser(), "r", locking=False) as file:
             _check_header(path, dict(file.attrs), kind)
             arrays = {name: dataset[()] for name, dataset in file.items()}
             text = arrays.pop("tree").tobytes()
