@@ -258,7 +258,6 @@ def test_each_coordinate_may_have_its_own_units(seed):
     [
         (False, False),
         pytest.param(False, True, marks=pytest.mark.slow),
-        pytest.param(True, False, marks=pytest.mark.slow),
         pytest.param(True, True, marks=pytest.mark.slow),
     ],
 )

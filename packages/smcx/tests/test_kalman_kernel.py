@@ -7,6 +7,7 @@ JAX must pass before `smcx.gaussian.kernel` admits it.
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import smcx
-from smcx.gaussian import kernel
+from smcx.gaussian import dispatch, kernel
 
 from .kalman_models import random_model
 
@@ -50,7 +51,10 @@ def check(seed):
     print(seed, size, count, length, dtype.__name__, diffuse, field, call, flush=True)
     with jax.enable_x64(True):
         found = calls[call]()
-        expected = jax.jit(lambda y: jax.jvp(run, (y,), (0 * y,))[0])(series)
+        jax.clear_caches()
+        with mock.patch.object(dispatch, "can_fuse", return_value=False):
+            expected = jax.jit(run)(series)
+        jax.clear_caches()
     # What the data do not determine is arbitrary, and in float32 can be far from sharp.
     if not diffuse or (dtype == np.float64 and length == 70 and size < 17):
         assert_allclose(

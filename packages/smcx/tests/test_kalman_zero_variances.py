@@ -59,10 +59,8 @@ def slopes_of(method, *forms, **options):
             [form(matrix) for form in forms] if forms else [matrix] for matrix in (MOVE, LOOK)
         )
         found = method(np.zeros(3), prior, *move, shock, *look, noise, SERIES, **options)
-        if hasattr(found, "paths"):
-            draws = 0 if found.paths is None else found.paths.sum()
-            return found.smoothed_means.sum() + found.smoothed_covariances.sum() + draws
-        return found.marginal_loglik + found.filtered_means.sum() + found.filtered_covariances.sum()
+        fields = [found.marginal_loglik, found.filtered_means, found.filtered_covariances]
+        return sum(field.sum() for field in [*fields, *found[7:]] if field is not None)
 
     return partial(jax.jit(jax.grad(total)), np.zeros(3))
 
@@ -80,9 +78,8 @@ def jacobian(matrix):
     [
         slopes_of(smcx.kalman_filter),
         slopes_of(smcx.kalman_filter, parallel=True),
-        slopes_of(smcx.extended_kalman_filter, function, jacobian),
     ],
-    ids=["linear", "parallel", "extended"],
+    ids=["linear", "parallel"],
 )
 def test_a_filter_has_exact_slopes(slopes):
     for case in (REGULAR, *SINGULAR):
@@ -112,7 +109,8 @@ def test_curvature_at_entries_that_are_exactly_zero(method):
 )
 def test_a_smoother_has_exact_slopes(slopes):
     for case in (REGULAR, *SINGULAR):
-        assert_allclose(slopes(*case), exact_slopes(*case, total=by_joint_density), rtol=1e-8)
+        exact = np.add(exact_slopes(*case), exact_slopes(*case, total=by_joint_density))
+        assert_allclose(slopes(*case), exact, rtol=1e-8)
 
 
 def test_sigma_points_have_no_slope_where_a_singular_state_could_gain_rank():

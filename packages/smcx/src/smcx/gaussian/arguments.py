@@ -90,7 +90,9 @@ def namespace(*arrays: Array) -> Any:
 
 def as_mask(diffuse: ArrayLike, size: int) -> Array:
     """Which states are diffuse, or None if none is known to be."""
-    mask = as_array("diffuse", False if diffuse is None else diffuse)
+    if diffuse is None or diffuse is False:
+        return None
+    mask = as_array("diffuse", diffuse)
     # Whole numbers are refused because [0, 1] could as well be a list of indices.
     if mask.dtype != bool or mask.shape not in ((), (size,)):
         raise ArgumentError(

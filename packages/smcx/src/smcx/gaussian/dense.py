@@ -29,6 +29,8 @@ class Moments(NamedTuple):
     emission: Array
     terms: Array
     """The summed squares of the terms that made each of the emission's variances."""
+    magnitudes: Array
+    """Those of the state's `Spread`."""
 
 
 def pays(size: int, count: int) -> bool:
@@ -51,16 +53,12 @@ def decompose(covariance: Array, terms: Array) -> tuple[Factor, Array]:
 
         def regress(index: Array, held: tuple[Array, Array]) -> tuple[Array, Array]:
             loadings, variances = held
-            column = lax.dynamic_index_in_dim(
-                loadings, index, 1, False, allow_negative_indices=False
-            )
-            own = row(bordered, index) - product(column * variances, loadings)
+            own = row(bordered, index) - product(row(loadings, index, 1) * variances, loadings)
             slopes = jnp.where(jnp.arange(size + 1) >= index, own / row(own, index), 0)
             return with_row(loadings, index, slopes), with_row(variances, index, row(own, index))
 
-        loadings, variances = lax.fori_loop(
-            0, size, regress, (jnp.zeros_like(bordered), jnp.zeros_like(terms))
-        )
+        blank = jnp.zeros_like(bordered), jnp.zeros_like(terms)
+        loadings, variances = lax.fori_loop(0, size, regress, blank)
     growths = jnp.maximum(loadings[:, size] ** 2 * variances, terms / variances)
     return Factor(loadings[:, :size], variances), jnp.where(variances > 0, growths, jnp.inf)
 
@@ -73,42 +71,34 @@ def is_sound(factor: Factor, growths: Array, magnitudes: Array) -> Array:
 
 def try_first(
     moments: Moments,
-    magnitudes: Array,
     spreads: Callable[[], tuple[Spread, Spread]],
     observed: Array,
     wanted: frozenset[str],
 ) -> Update:
     """`condition` on the `spreads()` of the state and the emission, which have these `moments`."""
-    count, dtype = len(observed), moments.cross.dtype
-    cross = jnp.where(observed[:, None], moments.cross, 0)
-    emission = jnp.where(
-        observed[:, None] & observed[None], moments.emission, np.eye(count, dtype=dtype)
-    )
-    terms = jnp.append(jnp.where(observed, moments.terms, 1), diagonal(moments.state))
-    joint, growths = decompose(jnp.block([[emission, cross], [cross.T, moments.state]]), terms)
+    count, (state, cross, emission, terms, magnitudes) = len(observed), moments
+    cross, identity = jnp.where(observed[:, None], cross, 0), np.eye(count, dtype=state.dtype)
+    emission = jnp.where(observed[:, None] & observed[None], emission, identity)
+    terms = jnp.append(jnp.where(observed, terms, 1), diagonal(state))
+    joint, growths = decompose(jnp.block([[emission, cross], [cross.T, state]]), terms)
     filtered = Factor(joint.loadings[count:, count:], joint.variances[count:])
 
     def finish() -> Update:
-        whitening, link = substitute(joint.loadings[:count, :count]).T, None
-        explained = Factor(joint.loadings[:count, count:], joint.variances[:count])
-        if needs_link(wanted):
-            link = _link(joint, *spreads(), observed)
-        return Update.of(
-            wanted,
-            filtered,
-            (symmetric(moments.state), symmetric(moments.state) - explained.covariance()),
-            magnitudes,
+        whitening = substitute(joint.loadings[:count, :count]).T
+        explained = Factor(
+            joint.loadings[:count, count:], jnp.where(observed, joint.variances[:count], 0)
+        )
+        covariances = symmetric(state), symmetric(state) - explained.covariance()
+        innovations = (
             jnp.hstack([whitening, product(whitening, explained.loadings)]),
-            jnp.where(observed, explained.variances, 0),
-            observed,
-            link,
-        )._replace(growths=growths[count:])
+            explained.variances,
+        )
+        link = _link(joint, *spreads(), observed) if needs_link(wanted) else None
+        update = Update.of(filtered, covariances, magnitudes, innovations, observed, link, wanted)
+        return update._replace(growths=growths[count:])
 
-    return lax.cond(
-        is_sound(filtered, growths, magnitudes),
-        finish,
-        lambda: condition(*spreads(), observed, wanted),
-    )
+    is_kept = is_sound(filtered, growths, magnitudes)
+    return lax.cond(is_kept, finish, lambda: condition(*spreads(), observed, wanted))
 
 
 def _link(joint: Factor, state: Spread, emission: Spread, observed: Array) -> Link:
@@ -116,8 +106,7 @@ def _link(joint: Factor, state: Spread, emission: Spread, observed: Array) -> Li
     variables, weights = emission.joined(state, observed), emission.factor.variances
     inverse, count, size = substitute(joint.loadings), len(observed), len(state.magnitudes)
     slopes = product(inverse, variables[:size].T * weights[None, :size]) / joint.variances[:, None]
-    rest = np.eye(len(weights), size, dtype=weights.dtype) - product(
-        variables, product(inverse.T, slopes)
-    )
+    explained = product(variables, product(inverse.T, slopes))
+    rest = Factor(np.eye(len(weights), size, dtype=weights.dtype) - explained, weights)
     gain = product(inverse[:count, :count].T, slopes[:count])
-    return Link(gain, slopes[count:], Factor(rest, weights).covariance())
+    return Link(gain, slopes[count:], rest.covariance())

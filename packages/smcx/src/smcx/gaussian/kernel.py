@@ -54,8 +54,8 @@ def diagonal(matrix: Array) -> Array:
     return lax.slice(matrix.ravel(), [0], [matrix.size], [matrix.shape[1] + 1])
 
 
-def row(array: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+def row(array: Array, index: Array, axis: int = 0) -> Array:
+    return lax.dynamic_index_in_dim(array, index, axis, False, allow_negative_indices=False)
 
 
 def with_row(array: Array, index: Array, value: Array) -> Array:

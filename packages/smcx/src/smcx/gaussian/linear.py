@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from sequince.errors import ArgumentError
 from smcx.data import Array, ArrayLike
-from smcx.gaussian import dispatch, recursion, tasks
+from smcx.gaussian import dispatch, tasks
 from smcx.gaussian.arguments import Fields, Terms
 from smcx.gaussian.posterior import (
     GaussianFilterPosterior,
@@ -137,29 +137,15 @@ def _run(given: dict[str, Any], terms: Terms, task: tasks.Task) -> Fields:
 
 @partial(jax.jit, static_argnames="parallel")
 def _solve(terms: Terms, task: tasks.Task, *, parallel: bool) -> Fields:
-    carry, model = recursion.begin(terms, task.carry, task.directions)
-    if task.is_forecast:
-        carry = carry._replace(is_first=jnp.asarray(False))
-    wanted = task.wanted - {"observation_means", "observation_covariances"}
+    carry, model = task.begin(terms)
     if parallel:
-        fields = dispatch.solve_in_parallel(carry, model, wanted)
+        fields = dispatch.solve_in_parallel(carry, model, task.wanted)
     else:
-        fields = dispatch.solve(carry, model, task.count, wanted)
+        fields = dispatch.solve(carry, model, task.count, task.wanted)
     # A bad model has a mean of NaN, which reaches no increment whose emission is missing.
     is_bad = jnp.isnan(carry.mean[0])
     fields["log_evidence_increments"] = jnp.where(
         is_bad, jnp.nan, fields["log_evidence_increments"]
     )
-
-    def emission(row: recursion.Now, mean: Array, covariance: Array) -> Fields:
-        now = model.fixed | row
-        return {
-            "observation_means": recursion.expected(now, "observation", mean),
-            "observation_covariances": recursion.emission_covariance(now, covariance),
-        }
-
-    if task.is_forecast:
-        moments = fields["predicted_means"], fields["predicted_covariances"]
-        fields |= jax.vmap(emission)(model.varying, *moments)
     fields = task.finish(fields)
     return guarded(fields, terms, is_drawn=True) if task.num_paths else fields

@@ -14,13 +14,13 @@ from jax import lax
 
 from sequince.arguments import require_between
 from smcx.data import Array
-from smcx.gaussian import arguments, derivatives, recursion, smoothing, unscented
+from smcx.gaussian import arguments, derivatives, recursion, smoothing
 from smcx.gaussian.arguments import Fields, Model, Terms
 from smcx.gaussian.kernel import loop, product
 from smcx.gaussian.recursion import Carry, Now
 from smcx.gaussian.rules import with_derivatives
 from smcx.gaussian.tasks import Task
-from smcx.gaussian.unscented import SigmaPoints, Step
+from smcx.gaussian.unscented import Step, Unscented
 from smcx.gaussian.update import correct
 from smcx.gaussian.zero_variances import guarded
 from smcx.staging import Callback, compiled, row_spec, spec, stage
@@ -28,21 +28,18 @@ from smcx.staging import Callback, compiled, row_spec, spec, stage
 
 def solve(given: dict[str, Any], terms: Terms, task: Task) -> Fields:
     """Run the filter whose callbacks and settings are among the `given` arguments."""
-
-    def linearization(stage: str) -> _Tangent | SigmaPoints:
-        function = _stage(f"{stage}_mean_fn", given, terms)
-        if "alpha" not in given:
-            return _Tangent(function, _stage(f"{stage}_jacobian_fn", given, terms))
-        size, dtype = len(terms["initial_mean"]), terms["emissions"].dtype
-        alpha, beta = _setting("alpha", given, 0), _setting("beta", given, -math.inf)
-        reach = alpha * (size + _setting("kappa", given, -size)) ** 0.5
-        return SigmaPoints(function, jnp.asarray(reach, dtype), jnp.asarray(beta - alpha**2, dtype))
-
     subtract, row = given["residual_fn"], row_spec(terms["emissions"])
+    names = [name for name in given if name.endswith(("mean_fn", "jacobian_fn"))]
+    functions = {name: _stage(name, given, terms) for name in names}
     if subtract is not None:
         subtract = stage("residual_fn", subtract, row, row, check=_shaped(row.shape, row.dtype))
-    functions = _Functions(linearization("transition"), linearization("observation"), subtract)
-    return _solve(terms, task, functions)
+    if "alpha" not in given:
+        return _solve(terms, task, _Extended(**functions, residual_fn=subtract))
+    size, dtype = len(terms["initial_mean"]), row.dtype
+    alpha, beta = _setting("alpha", given, 0), _setting("beta", given, -math.inf)
+    reach = jnp.asarray(alpha * (size + _setting("kappa", given, -size)) ** 0.5, dtype)
+    weight = jnp.asarray(beta - alpha**2, dtype)
+    return _solve(terms, task, Unscented(reach, weight, **functions, residual_fn=subtract))
 
 
 def _setting(name: str, given: dict[str, Any], low: float) -> Any:
@@ -66,42 +63,50 @@ def _shaped(shape: tuple[int, ...], dtype: Any) -> Callable[[str, Any], Array]:
     return check
 
 
-class _Tangent(NamedTuple):
-    function: Callback
-    jacobian: Callback
-
-    def at(self, mean: Array, input_t: Array) -> tuple[Array, Array]:
-        return self.function(mean, input_t), self.jacobian(mean, input_t)
-
-
-class _Functions(NamedTuple):
-    transition: Any
-    observation: Any
+class _Extended(NamedTuple):
+    transition_mean_fn: Callback
+    transition_jacobian_fn: Callback
+    observation_mean_fn: Callback
+    observation_jacobian_fn: Callback
     residual_fn: Callback | None
+
+    def step(self, carry: Carry, now: Now, wanted: frozenset[str], shortcuts: bool) -> Step:
+        first, given = carry.is_first, (carry.mean, now.get("inputs"))
+        # The callbacks need not be valid at a time that no transition leads into.
+        predicted, move = lax.cond(
+            first,
+            lambda: (carry.mean, jnp.eye(len(carry.mean), dtype=carry.mean.dtype)),
+            lambda: (self.transition_mean_fn(*given), self.transition_jacobian_fn(*given)),
+        )
+        given = predicted, now.get("inputs")
+        expected, look = self.observation_mean_fn(*given), self.observation_jacobian_fn(*given)
+        now, spread = now | {"transition_matrix": move, "observation_matrix": look}, None
+        update = recursion.update_at(carry.factor, now, first, wanted, shortcuts)
+        if "observation_covariances" in wanted:
+            spread = recursion.emission_covariance(now, update.predicted_covariance)
+        size = jnp.abs(expected) + product(jnp.abs(look), jnp.abs(predicted))
+        return update, predicted, expected, spread, size
 
 
 @compiled()
-def _solve(terms: Terms, task: Task, functions: _Functions) -> Fields:
-    carry, model = recursion.begin(terms, task.carry, None)
-    carry = carry._replace(is_first=carry.is_first & (not task.is_forecast))
-    is_unscented, wanted = isinstance(functions.transition, SigmaPoints), task.wanted
+def _solve(terms: Terms, task: Task, method: _Extended | Unscented) -> Fields:
     values = partial(_recur, count=task.count, shortcuts=True)
     # Sigma points and drawn paths move with the factors themselves.
-    needs_roots = is_unscented or task.num_paths > 0
+    needs_roots = isinstance(method, Unscented) or task.num_paths > 0
 
-    def differentiable(functions: _Functions, carry: Carry, model: Model) -> Fields:
+    def differentiable(method: _Extended | Unscented, carry: Carry, model: Model) -> Fields:
         if needs_roots:
-            return _recur(functions, carry, model, wanted)
-        loops = partial(values, lax.stop_gradient(functions)), partial(_recur, functions)
-        return derivatives.in_two_passes(*loops, carry, model, wanted)
+            return _recur(method, carry, model, task.wanted)
+        loops = partial(values, lax.stop_gradient(method)), partial(_recur, method)
+        return derivatives.in_two_passes(*loops, carry, model, task.wanted)
 
-    run = with_derivatives(partial(values, wanted=wanted), differentiable)
-    fields = task.finish(run(functions, carry, model))
+    run = with_derivatives(partial(values, wanted=task.wanted), differentiable)
+    fields = task.finish(run(method, *task.begin(terms)))
     return guarded(fields, terms, is_drawn=task.num_paths > 0) if needs_roots else fields
 
 
 def _recur(
-    functions: _Functions,
+    method: _Extended | Unscented,
     carry: Carry,
     model: Model,
     wanted: frozenset[str],
@@ -109,17 +114,13 @@ def _recur(
     shortcuts: bool = False,
 ) -> Fields:
     """As `recursion.recur`."""
-    advance = unscented.step if isinstance(functions.transition, SigmaPoints) else _extended
+    subtract = method.residual_fn or jnp.subtract
 
     def step(carry: Carry, row: Now) -> tuple[Carry, Any]:
         now, observed = model.fixed | row, row["observed"]
-        update, predicted, expected, spread, size = advance(
-            *functions, carry, now, wanted, shortcuts
-        )
+        update, predicted, expected, spread, size = method.step(carry, now, wanted, shortcuts)
         emission = jnp.where(observed, now["emissions"], expected)
-        residual = jnp.where(
-            observed, (functions.residual_fn or jnp.subtract)(emission, expected), 0
-        )
+        residual = jnp.where(observed, subtract(emission, expected), 0)
         fields = correct(update, predicted, residual, lambda: size)
         fields |= {"observation_means": expected, "observation_covariances": spread}
         fields["update"], mean = update.for_derivatives(), fields["filtered_means"]
@@ -135,31 +136,3 @@ def _recur(
     carry, (fields, trails) = loop(step, carry, model.varying, count)
     fields |= {"carry": carry, "trails": trails} | (smoothing.smooth(trails) if trails else {})
     return {name: fields[name] for name in wanted}
-
-
-def _extended(
-    transition: _Tangent,
-    observation: _Tangent,
-    _: Callback | None,
-    carry: Carry,
-    now: Now,
-    wanted: frozenset[str],
-    shortcuts: bool,
-) -> Step:
-    mean, input_t = carry.mean, now.get("inputs")
-    # The callback need not be valid at a time that no transition leads into.
-    predicted, move = lax.cond(
-        carry.is_first,
-        lambda: (mean, jnp.eye(len(mean), dtype=mean.dtype)),
-        lambda: transition.at(mean, input_t),
-    )
-    expected, look = observation.at(predicted, input_t)
-    now = now | {"transition_matrix": move, "observation_matrix": look}
-    update = recursion.update_at(
-        carry.factor, now, carry.is_first, wanted=wanted, shortcuts=shortcuts
-    )
-    spread = None
-    if "observation_covariances" in wanted:
-        spread = recursion.emission_covariance(now, update.predicted_covariance)
-    size = jnp.abs(expected) + product(jnp.abs(look), jnp.abs(predicted))
-    return update, predicted, expected, spread, size

@@ -60,7 +60,7 @@ def transition_at(now: Now, is_first: Array) -> Array:
 
 @partial(jax.jit, static_argnames=("wanted", "shortcuts"))
 def update_at(
-    previous: Any, now: Now, is_first: Array, *, wanted: frozenset[str], shortcuts: bool = False
+    previous: Any, now: Now, is_first: Array, wanted: frozenset[str], shortcuts: bool = False
 ) -> Update:
     """The step's update. If `now` holds its value, this adds its derivatives."""
     move, look = transition_at(now, is_first), now["observation_matrix"]
@@ -82,9 +82,9 @@ def update_at(
     state = product(previous.weighted(moved.factor.loadings.T), moved.factor.loadings) + shocks
     cross = product(look, state)
     terms = product(look**2, diagonal(state)) + diagonal(errors)
-    moments = dense.Moments(state, cross, product(cross, look.T) + errors, terms)
     magnitudes = moved.magnitudes + jnp.sqrt(diagonal(shocks))
-    return dense.try_first(moments, magnitudes, spreads, now["observed"], wanted)
+    moments = dense.Moments(state, cross, product(cross, look.T) + errors, terms, magnitudes)
+    return dense.try_first(moments, spreads, now["observed"], wanted)
 
 
 def expected(now: Now, stage: str, state: Array) -> Array:
@@ -133,9 +133,7 @@ def recur(
             carry, update, is_same = _reusing(carry, cache[0], cache[1], now, wanted)
             cache = update, jnp.asarray(True)
         else:
-            update = update_at(
-                carry.factor, now, carry.is_first, wanted=wanted, shortcuts=shortcuts
-            )
+            update = update_at(carry.factor, now, carry.is_first, wanted, shortcuts)
             carry, is_same = carry._replace(factor=update.filtered), None
         fields, residual = fields_at(update, carry.mean, now, carry.is_first)
         mean, regression = fields["filtered_means"], carry.regression
@@ -150,6 +148,11 @@ def recur(
         carry = carry._replace(is_first=jnp.asarray(False), mean=mean, regression=regression)
         if reuse and regression is not None and not link:
             carry = _merging(carry, regression, update, now)
+        fields["observation_means"] = expected(now, "observation", fields["predicted_means"])
+        if "observation_covariances" in wanted:
+            fields["observation_covariances"] = emission_covariance(
+                now, fields["predicted_covariances"]
+            )
         fields["update"] = update.for_derivatives()
         fields = {name: field for name, field in fields.items() if name in wanted}
         return (carry, cache), (fields, trail, is_same if link else None)

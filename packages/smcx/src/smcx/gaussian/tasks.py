@@ -48,6 +48,11 @@ class Task:
     def is_forecast(self) -> bool:
         return "observation_means" in self.wanted
 
+    def begin(self, terms: Terms) -> tuple[recursion.Carry, arguments.Model]:
+        carry, model = recursion.begin(terms, self.carry, self.directions)
+        # A forecast's prior is the state a step before its first time.
+        return carry._replace(is_first=carry.is_first & (not self.is_forecast)), model
+
     def finish(self, fields: Fields) -> Fields:
         """Add the fields that follow from the loop's."""
         trails = fields.pop("trails", None)

@@ -1,8 +1,7 @@
 """A step of the unscented filter, whose sigma points make each function linear in the sources."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,95 +21,80 @@ Step: TypeAlias = tuple[Update, Array, Array, Array, Array]
 """The update, the predicted mean, and the emission's mean, covariance and size of terms."""
 
 
-class SigmaPoints(NamedTuple):
-    function: Callback
+class Unscented(NamedTuple):
     reach: Array
     central_weight: Array
+    transition_mean_fn: Callback
+    observation_mean_fn: Callback
+    residual_fn: Callback | None
 
-    def push(
-        self,
-        mean: Array,
-        state: Factor,
-        input_t: Array,
-        subtract: Callable[..., Array],
-        is_skipped: Array = False,
-    ) -> tuple[Array, Factor, Array]:
-        """The mean and factor of function(state), and the size of the mean's terms.
+    def step(self, carry: Carry, now: Now, wanted: frozenset[str], shortcuts: bool) -> Step:
+        """Without `shortcuts`, it has derivatives."""
+        observed, size, link = now["observed"], len(carry.mean), needs_link(wanted)
+        is_dense = shortcuts and dense.pays(size, len(observed))
+        predicted, state = self._predict(carry, now, _noise(now, "transition", shortcuts))
+        # The points lie along the lower Cholesky factor, so the state takes that factor's sources.
+        align = partial(triangularize, state.factor.with_sources(link * size), state.errors())
+        covariance = state.factor.covariance()
+        if is_dense and not link:
+            factor, growths = dense.decompose(covariance, diagonal(covariance))
+            is_sound = dense.is_sound(factor, growths, state.magnitudes)
+            aligned = lax.cond(is_sound, lambda: factor, lambda: align()[0])
+        else:
+            aligned, slopes, rest = align()
 
-        If it `is_skipped` it is not called, and stands for the identity.
-        """
-        loadings, variances, _ = state
-        is_random = variances[:, None] != 0
-        lengths = jnp.where(
-            is_random, self.reach * jnp.sqrt(jnp.where(is_random, variances[:, None], 1)), 0
+        values = self._at_points(self.observation_mean_fn, predicted, aligned, now)
+        expected, seen = self._moments(values, aligned, self.residual_fn or jnp.subtract)
+        state = state._replace(factor=aligned)
+        emission = Spread.of(seen).plus(_noise(now, "observation", shortcuts))
+        spread = emission.factor.covariance()
+        if is_dense:
+            cross = product(aligned.weighted(seen.loadings[:size].T), aligned.loadings)
+            moments = dense.Moments(
+                covariance, cross, spread, emission.magnitudes**2, state.magnitudes
+            )
+            update = dense.try_first(moments, lambda: (state, emission), observed, wanted)
+        else:
+            update = condition(state, emission, observed, wanted)
+        if update.link is not None:
+            gain, inner, noise = update.link
+            noise = congruent(noise, slopes) + rest.covariance()
+            update = update._replace(
+                link=Link(product(gain, slopes), product(inner, slopes), noise)
+            )
+        return update, predicted, expected, spread, lax.stop_gradient(jnp.abs(values).max(axis=0))
+
+    def _predict(self, carry: Carry, now: Now, shocks: Factor) -> tuple[Array, Spread]:
+        """The callback need not be valid at the first time, which no transition leads into."""
+        mean, size, first = carry.mean, len(carry.mean), carry.is_first
+        move = partial(self._at_points, self.transition_mean_fn, mean, carry.factor, now)
+        values = lax.cond(first, lambda: jnp.tile(mean, (2 * size + 1, 1)), move)
+        mean, moved = self._moments(values, carry.factor, jnp.subtract)
+        kept = jnp.pad(carry.factor.loadings, ((0, size + 1), (0, 0)))
+        moved = moved._replace(loadings=jnp.where(first, kept, moved.loadings))
+        shocks = Factor(shocks.loadings, *jax.tree.map(partial(jnp.where, first, 0), shocks[1:]))
+        return mean, Spread.of(moved).plus(shocks)
+
+    def _lengths(self, state: Factor) -> Array:
+        is_random = state.variances != 0
+        return jnp.where(
+            is_random, self.reach * jnp.sqrt(jnp.where(is_random, state.variances, 1)), 0
         )
-        offsets = lengths * loadings
+
+    def _at_points(self, function: Callback, mean: Array, state: Factor, now: Now) -> Array:
+        offsets = self._lengths(state)[:, None] * state.loadings
         points = mean[None] + jnp.concatenate([jnp.zeros_like(offsets[:1]), offsets, -offsets])
-        evaluate = partial(jax.vmap(self.function, (0, None)), points, input_t)
-        values = (
-            evaluate()
-            if is_skipped is False
-            else lax.cond(is_skipped, lambda: jnp.broadcast_to(mean, points.shape), evaluate)
-        )
+        return jax.vmap(function, (0, None))(points, now.get("inputs"))
+
+    def _moments(self, values: Array, state: Factor, subtract: Any) -> tuple[Array, Factor]:
+        """The mean and factor of a function that has these `values` at the points."""
         # Measuring from the central point spares a small alpha its huge weights of both signs.
         ahead, behind = jnp.split(jax.vmap(subtract, (0, None))(values[1:], values[0]), 2)
-        bends = (ahead + behind) / (2 * self.reach)
+        bends, lengths = (ahead + behind) / (2 * self.reach), self._lengths(state)[:, None]
         shift = bends.sum(axis=0) / self.reach
-        weights = jnp.append(jnp.ones_like(variances), self.central_weight)
-        slopes = divide(ahead - behind, 2 * lengths, is_random)
-        slopes = slopes if is_skipped is False else jnp.where(is_skipped, loadings, slopes)
-        factor = Factor(slopes, variances).plus(Factor(jnp.vstack([bends, shift[None]]), weights))
-        return values[0] + shift, factor, lax.stop_gradient(jnp.abs(values).max(axis=0))
-
-
-def step(
-    transition: SigmaPoints,
-    observation: SigmaPoints,
-    residual_fn: Callback | None,
-    carry: Carry,
-    now: Now,
-    wanted: frozenset[str],
-    shortcuts: bool,
-) -> Step:
-    """Without `shortcuts`, it has derivatives."""
-    input_t, observed, size = now.get("inputs"), now["observed"], len(carry.mean)
-    shocks, errors = _noise(now, "transition", shortcuts), _noise(now, "observation", shortcuts)
-    shocks = Factor(
-        shocks.loadings, *jax.tree.map(partial(jnp.where, carry.is_first, 0), shocks[1:])
-    )
-    predicted, moved, _ = transition.push(
-        carry.mean, carry.factor, input_t, jnp.subtract, carry.is_first
-    )
-    state = Spread.of(moved).plus(shocks)
-    is_dense, covariance = shortcuts and dense.pays(size, len(observed)), state.factor.covariance()
-
-    # The points lie along the lower Cholesky factor, so the state takes that factor's sources.
-    link = needs_link(wanted)
-    align = partial(triangularize, state.factor.with_sources(size if link else 0), state.errors())
-    if is_dense and not link:
-        factor, growths = dense.decompose(covariance, diagonal(covariance))
-        aligned = lax.cond(
-            dense.is_sound(factor, growths, state.magnitudes), lambda: factor, lambda: align()[0]
-        )
-    else:
-        aligned, slopes, rest = align()
-
-    expected, seen, terms = observation.push(
-        predicted, aligned, input_t, residual_fn or jnp.subtract
-    )
-    spreads = state._replace(factor=aligned), Spread.of(seen).plus(errors)
-    spread = spreads[1].factor.covariance()
-    if is_dense:
-        cross = product(aligned.weighted(seen.loadings[:size].T), aligned.loadings)
-        moments = dense.Moments(covariance, cross, spread, spreads[1].magnitudes ** 2)
-        update = dense.try_first(moments, state.magnitudes, lambda: spreads, observed, wanted)
-    else:
-        update = condition(*spreads, observed, wanted)
-    if update.link is not None:
-        gain, inner, noise = update.link
-        noise = congruent(noise, slopes) + rest.covariance()
-        update = update._replace(link=Link(product(gain, slopes), product(inner, slopes), noise))
-    return update, predicted, expected, spread, terms
+        slopes = Factor(divide(ahead - behind, 2 * lengths, lengths != 0), state.variances)
+        weights = jnp.append(jnp.ones_like(state.variances), self.central_weight)
+        return values[0] + shift, slopes.plus(Factor(jnp.vstack([bends, shift[None]]), weights))
 
 
 def _noise(now: Now, stage: str, is_value_only: bool) -> Factor:

@@ -22,6 +22,7 @@ from smcx.gaussian.kernel import product
 from smcx.gaussian.rules import divide
 
 SMOOTHED = frozenset({"smoothed_means", "smoothed_covariances"})
+_PREDICTED = frozenset({"predicted_covariances", "observation_covariances"})
 
 
 class Spread(NamedTuple):
@@ -84,35 +85,33 @@ class Update(NamedTuple):
     link: Link | None
     unloading: Array
     """The inverse of the filtered loadings, for derivatives."""
-
     growths: Array
     """How many times each filtered variance magnifies rounding error."""
 
     @classmethod
     def of(
         cls,
-        wanted: frozenset[str],
         filtered: Factor,
         covariances: tuple[Array, Array],
         magnitudes: Array,
-        gain: Array,
-        variances: Array,
+        innovations: tuple[Array, Array],
         observed: Array,
         link: Link | None,
+        wanted: frozenset[str],
     ) -> "Update":
-        """From the innovations' `variances`. The parts that no `wanted` field needs are None."""
-        is_random = variances != 0
-        variances = jnp.where(is_random, variances, 1)
+        """`innovations` are the gain and their variances. Parts that are not `wanted` are None."""
+        gain, is_random = innovations[0], innovations[1] != 0
+        variances = jnp.where(is_random, innovations[1], 1)
+        logs = jnp.where(is_random, jnp.log(variances) + math.log(2 * math.pi), 0)
         return cls(
             filtered=filtered,
-            predicted_covariance=covariances[0] if "predicted_covariances" in wanted else None,
+            predicted_covariance=covariances[0] if wanted & _PREDICTED else None,
             filtered_covariance=covariances[1] if "filtered_covariances" in wanted else None,
             magnitudes=magnitudes,
             gain=gain,
             inverse_deviations=divide(jnp.ones_like(variances), jnp.sqrt(variances), is_random),
             is_certain=observed & ~is_random,
-            log_scale=-0.5
-            * jnp.where(is_random, jnp.log(variances) + math.log(2 * math.pi), 0).sum(),
+            log_scale=-0.5 * logs.sum(),
             link=link,
             unloading=substitute(filtered.loadings).T if "update" in wanted else None,
             growths=jnp.ones_like(magnitudes),
@@ -131,20 +130,19 @@ def condition(state: Spread, emission: Spread, observed: Array, wanted: frozense
     count, size, link = len(observed), len(state.magnitudes), needs_link(wanted)
     joint = emission.factor._replace(loadings=emission.joined(state, observed))
     # Noise of full rank leaves nothing certain, however small it is beside the prior.
-    is_singular = emission.is_noise_singular
-    joint = joint.with_sources(size if link else 0)
-    errors = jnp.where(is_singular, emission.errors(), 0)
-    innovations, conditioned, effects = eliminate(joint, errors, observed, effects=True)
-    filtered, slopes, rest = triangularize(conditioned, jnp.where(is_singular, state.errors(), 0))
-    return Update.of(
-        wanted,
-        filtered,
+    errors = [jnp.where(emission.is_noise_singular, part.errors(), 0) for part in (emission, state)]
+    seen, left, effects = eliminate(
+        joint.with_sources(link * size), errors[0], observed, effects=True
+    )
+    filtered, slopes, rest = triangularize(left, errors[1])
+    gain = jnp.hstack([effects[:, :count], -effects[:, count : count + size]])
+    backward = Link(-effects[:, count + size :], slopes, rest.covariance()) if link else None
+    covariances, innovations = (
         (state.factor.covariance(), filtered.covariance()),
-        state.magnitudes,
-        jnp.hstack([effects[:, :count], -effects[:, count : count + size]]),
-        innovations.variances,
-        observed,
-        Link(-effects[:, count + size :], slopes, rest.covariance()) if link else None,
+        (gain, seen.variances),
+    )
+    return Update.of(
+        filtered, covariances, state.magnitudes, innovations, observed, backward, wanted
     )
 
 
