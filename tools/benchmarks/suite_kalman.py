@@ -8,42 +8,38 @@ from harness import print_table, verdict
 from suite_smcx import PEERS, ask, ratios
 
 
-def kalman_cases(pairs: list[tuple[str, int]]) -> list[Any]:
+def kalman_cases(pairs: list[tuple[str, int]], tasks: Any = ("filter", "smoother")) -> list[Any]:
     return [
         {
             "size": size,
-            "length": 100 if variant == "vmap" else 1000,
+            "length": 100 if variant == "vmap" else 300 if size > 32 else 1000,
             "variant": variant,
-            "smooth": smooth,
+            "task": task,
         }
-        for (variant, size), smooth in product(pairs, (False, True))
+        for (variant, size), task in product(pairs, tasks)
     ]
+
+
+def require_agreement(found: Any, cases: list[Any]) -> None:
+    for library, answers in found.items():
+        for case, ours, theirs in zip(cases, found["smcx"], answers, strict=True):
+            if not math.isclose(theirs["loglik"], ours["loglik"], rel_tol=1e-4):
+                raise RuntimeError(f"{library} disagrees on the likelihood of {case}.")
 
 
 def kalman_table(title: str, cases: list[Any], peers: list[str]) -> None:
     found = ask("kalman", ["smcx", "statsmodels"], cases) | ask("kalman", peers, cases, PEERS)
     rivals = [library for library in found if library not in ("smcx", "statsmodels")]
+    require_agreement(found, cases)
     rows = []
     for index, case in enumerate(cases):
         ours = found["smcx"][index]
-        for library in ("statsmodels", *rivals):
-            if not math.isclose(found[library][index]["loglik"], ours["loglik"], rel_tol=1e-4):
-                raise RuntimeError(f"{library} disagrees on the likelihood of {case}.")
         fastest = min(rivals, key=lambda library: found[library][index]["warm"])
         against: list[Any] = [ratios(found, library)[index] for library in (fastest, "statsmodels")]
         if case["variant"] in ("fixed", "seasonal"):
             against = list(map(verdict, against, (2, 2 if case["size"] <= 4 else 1)))
-        task = "smoother" if case["smooth"] else "filter"
-        rows.append(
-            [
-                case["variant"],
-                case["size"],
-                task,
-                1e6 * ours["warm"] / case["length"],
-                fastest,
-                *against,
-            ]
-        )
+        step = 1e6 * ours["warm"] / case["length"]
+        rows.append([case["variant"], case["size"], case["task"], step, fastest, *against])
     header = [
         "model",
         "d",
@@ -63,9 +59,31 @@ def kalman_filters(quick: bool) -> None:
     if not quick:
         others = [*product(("varying", "float32"), (4, 32)), ("vmap", 1), ("vmap", 4)]
         kalman_table("Kalman, warm, other settings", kalman_cases(others), ["dynamax"])
+        large = kalman_cases([("fixed", 100), ("varying", 100), ("seasonal", 53)])
+        kalman_table("Kalman, warm, many states", large, ["dynamax"])
         # dynamax gives NaN for a series with gaps.
-        gaps = kalman_cases([("gaps", 4), ("gaps", 32)])
+        gaps = kalman_cases([("gaps", 4), ("gaps", 32), ("sensors", 4)])
         kalman_table("Kalman, warm, a tenth of the entries missing", gaps, ["cuthbert"])
+
+
+def other_tasks() -> None:
+    cases = kalman_cases(
+        [("fixed", 2), ("fixed", 8), ("seasonal", 13), ("fixed", 32)], ["gradient"]
+    )
+    cases += kalman_cases([("fixed", 4), ("fixed", 20)], ["extended", "unscented"])
+    found = ask("kalman", ["smcx"], cases) | ask("kalman", ["dynamax"], cases, PEERS)
+    require_agreement(found, cases)
+    rows = [
+        [
+            *(case[name] for name in ("task", "variant", "size")),
+            1e6 * ours["warm"] / case["length"],
+            peer["warm"] / ours["warm"],
+            *(answer["memory"] / 1e6 for answer in (ours, peer)),
+        ]
+        for case, ours, peer in zip(cases, found["smcx"], found["dynamax"], strict=True)
+    ]
+    header = ["task", "model", "d", "µs per step", "times dynamax", "MB", "dynamax, MB"]
+    print_table("Gradients and nonlinear filters, warm", header, rows)
 
 
 def plain_calls() -> None:
@@ -108,5 +126,7 @@ def fits(quick: bool) -> None:
 
 def main(quick: bool) -> None:
     kalman_filters(quick)
+    if not quick:
+        other_tasks()
     plain_calls()
     fits(quick)

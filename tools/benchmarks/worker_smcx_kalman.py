@@ -1,8 +1,10 @@
 """Kalman filters and smoothers, returning means, covariances and the likelihood."""
 
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 from worker_smcx_timing import best_time, serve
@@ -12,7 +14,7 @@ BATCH = 1000
 
 def make_model(size: int, length: int, variant: str) -> list[Any]:
     """m0, P0, F, Q, H, R and y. The state is stable and dense, unless it is "seasonal"."""
-    rng, count = np.random.default_rng(size), max(size // 2, 1)
+    rng, count = np.random.default_rng(size), 100 if variant == "sensors" else max(size // 2, 1)
     transition = rng.normal(size=(size, size))
     transition *= 0.95 / np.abs(np.linalg.eigvals(transition)).max()
     shocks, errors = rng.normal(size=(size, size)), rng.normal(size=(count, count))
@@ -24,7 +26,7 @@ def make_model(size: int, length: int, variant: str) -> list[Any]:
         noise = np.diag([0.1, 1e-4, 1e-3] + [1e-9] * (size - 3))
         design, error, count = np.eye(1, size) + np.eye(1, size, 2), np.eye(1), 1
     emissions = rng.normal(size=(*[BATCH] * (variant == "vmap"), length, count))
-    if variant == "gaps":
+    if variant in ("gaps", "sensors"):
         emissions[rng.random(emissions.shape) < 0.1] = np.nan
     if variant == "varying":
         design = design + 0.1 * rng.normal(size=(length, count, size))
@@ -72,7 +74,7 @@ def by_dynamax(smooth: bool, *model: Any) -> Any:
 
     mean, prior, transition, *others, emissions = model
     if transition.ndim == 3:
-        transition = jax.numpy.concatenate([transition, transition[:1]])
+        transition = jnp.concatenate([transition, transition[:1]])
     params = inference.make_lgssm_params(mean, prior, transition, *others)
     if smooth:
         result = inference.lgssm_smoother(params, emissions)
@@ -83,7 +85,6 @@ def by_dynamax(smooth: bool, *model: Any) -> Any:
 
 def by_cuthbert(smooth: bool, *model: Any) -> Any:
     import cuthbert
-    import jax.numpy as jnp
     from cuthbert.gaussian import kalman
 
     mean, prior, transition, noise, design, error, emissions = model
@@ -104,24 +105,54 @@ def by_cuthbert(smooth: bool, *model: Any) -> Any:
     return filtered.log_normalizing_constant[-1], states.mean, states.chol_cov
 
 
-def measure(library: str, size: int, length: int, variant: str, smooth: bool) -> Any:
-    jax.config.update("jax_enable_x64", variant != "float32")
-    model = make_model(size, length, variant)
-    if library == "statsmodels":
-        run = with_statsmodels(model, smooth)
+def nonlinear(library: str, task: str, *model: Any) -> Any:
+    """The extended or unscented filter, on the model with a bend in each stage."""
+    mean, prior, transition, noise, design, error, emissions = model
+
+    def move(state):
+        return transition @ state + 0.1 * jnp.sin(state)
+
+    def look(state):
+        return design @ state + 0.1 * jnp.tanh(design @ state)
+
+    if library == "smcx":
+        import smcx
+
+        moves, looks = ([f, jax.jacfwd(f)] if task == "extended" else [f] for f in (move, look))
+        method = getattr(smcx, f"{task}_kalman_filter")
+        result = method(mean, prior, *moves, noise, *looks, error, emissions)
     else:
+        from dynamax import nonlinear_gaussian_ssm as peer
 
-        def single(*model):
-            return globals()[f"by_{library}"](smooth, *model)
+        options = [peer.UKFHyperParams(1.0, 2.0, 0.0)] if task == "unscented" else []
+        params = peer.ParamsNLGSSM(mean, prior, move, noise, look, error)
+        result = getattr(peer, f"{task}_kalman_filter")(params, emissions, *options)
+    return result.marginal_loglik, result.filtered_means, result.filtered_covariances
 
-        call = jax.vmap(single, (None,) * 6 + (0,)) if variant == "vmap" else single
-        call, arrays = call if variant == "plain" else jax.jit(call), jax.device_put(model)
+
+def measure(library: str, size: int, length: int, variant: str, task: str) -> Any:
+    jax.config.update("jax_enable_x64", variant != "float32")
+    model, memory = make_model(size, length, variant), None
+    if library == "statsmodels":
+        run = with_statsmodels(model, task == "smoother")
+    else:
+        call = linear = partial(globals()[f"by_{library}"], task == "smoother")
+        if task == "gradient":
+            call = jax.value_and_grad(lambda *model: linear(*model)[0], (2, 3, 4, 5))
+        elif task in ("extended", "unscented"):
+            call = partial(nonlinear, library, task)
+        call = jax.vmap(call, (None,) * 6 + (0,)) if variant == "vmap" else call
+        arrays = jax.device_put(model)
+        if variant != "plain":
+            call = jax.jit(call).lower(*arrays).compile()
+            sizes = call.memory_analysis()
+            memory = sizes.temp_size_in_bytes + sizes.output_size_in_bytes
 
         def run():
             return jax.block_until_ready(call(*arrays))[0]
 
     first, warm, loglik = best_time(run, 0.05)
-    return {"first": first, "warm": warm, "loglik": float(np.ravel(loglik)[0])}
+    return {"first": first, "warm": warm, "loglik": float(np.ravel(loglik)[0]), "memory": memory}
 
 
 if __name__ == "__main__":
