@@ -43,6 +43,13 @@ def test_the_shells_are_unbiased_by_draws_and_by_chains(monkeypatch, with_chains
     assert all(result.mixed for result in results)
 
 
+def test_a_level_at_which_no_draw_is_kept_falls_back_on_chains(monkeypatch, assert_near):
+    monkeypatch.setattr(replenishing, "_thinned_draws", lambda *_: (np.empty((0, 3)), np.empty(0)))
+    result = sample(one_peak, CUBE, seed=0, vectorized=True, num_particles=200)
+    assert result.smc_result.history("num_sweeps")
+    assert_near(result, 0, 0.011)
+
+
 def test_draws_that_slight_the_outskirts_are_caught(monkeypatch, tmp_path, assert_near):
     draws = replenishing._thinned_draws
 

@@ -59,7 +59,7 @@ def _convert(returned: Any, like: Array) -> Array:
 
 def check_log_values(values: Array, points: Array, name: str) -> None:
     """Refuse NaN and +inf, showing the first such point. Traced values are checked later."""
-    if backend.is_traced(values) or backend.largest(values) < math.inf:
+    if backend.is_traced(values) or 0 in values.shape or backend.largest(values) < math.inf:
         return
     on_host = backend.to_numpy(values)
     row = int(np.argmin(on_host < math.inf))
