@@ -152,12 +152,20 @@ WITH_PANDAS = [
     lambda x: ((x[0] * HEIGHT) @ FRAME * HEIGHT).sum() + np.sum(FRAME @ (x * HEIGHT[:3])),
     lambda x: np.where(HEIGHT > 1, FRAME @ x, 0) @ HEIGHT.to_numpy() + WEIGHT.mean() * x[0],
     lambda x: np.sum(WEIGHT.dropna() * x[0] - WEIGHT[WEIGHT.notna()].iloc[:2]),
+    lambda x: np.sum(np.clip(WEIGHT + x[0], 15, 40)) + np.sum(np.clip(x[1], HEIGHT, WEIGHT)),
+    lambda x: np.sum(np.diff(x[0] * HEIGHT) ** 2) + np.diff(x[1] * WEIGHT)[2],
 ]
 
 
 @pytest.mark.parametrize("function", WITH_PANDAS)
 def test_pandas_data_is_matched_by_label_and_its_gaps_are_skipped(function):
     assert interpreted(function, POINTS[5]) == pytest.approx(function(POINTS[5]), rel=1e-13)
+
+
+@pytest.mark.parametrize("bound", [WEIGHT, np.array([0, np.nan, 1, 2])])
+def test_clipping_a_series_to_an_array_is_refused(bound):
+    with pytest.raises(TranslationError, match="clipped to numbers"):
+        as_kernel(lambda x: np.sum(np.clip(x[0] * HEIGHT, bound, None)), 3)
 
 
 def test_an_array_that_is_used_twice_is_computed_once():

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sequince_gpu.densities.operations import FUNCTIONS, subscript
-from sequince_gpu.densities.program import Lazy, Program, labels_of
+from sequince_gpu.densities.program import Lazy, Program, is_array, labels_of
 
 _IN_PLACE_OF_NAN = {np.sum: 0, np.mean: 0, np.prod: 1, np.max: -math.inf, np.min: math.inf}
 
@@ -25,6 +25,9 @@ def apply(program: Program, function: Any, *arguments: Any, **keywords: Any) -> 
         raise TypeError("a data frame can only be multiplied with @; convert it with np.asarray")
     if not is_elementwise:
         return _reduce(program, function, *arguments, **keywords)
+    if function is np.clip and labels_of(arguments[0]) and any(map(is_array, arguments[1:])):
+        # pandas has rules of its own for the gaps and missing labels of such bounds.
+        raise TypeError("a series can only be clipped to numbers; use np.minimum and np.maximum")
     index = reduce(lambda a, b: a if a.equals(b) else a.union(b), (axes[0] for axes in labels))
     aligned = (_reindexed(program, argument, index) for argument in arguments)
     return _labelled(FUNCTIONS[function](program, *aligned, **keywords), (index,))

@@ -277,6 +277,7 @@ def _enumerate(program: Program, values: Any, start: int = 0) -> Lazy:
 
 
 def _difference(program: Program, values: Any) -> Any:
+    values = _as_array(program, values)
     later = subscript(program, values, np.s_[..., 1:])
     return subtract(program, later, subscript(program, values, np.s_[..., :-1]))
 
