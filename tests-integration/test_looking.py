@@ -95,6 +95,16 @@ def test_arviz_summarises_the_posterior(sampler):
         assert abs(known["log_evidence"] - exact) < 4 * known["log_evidence_error"]
 
 
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_every_result_has_a_table_and_plain_draws(sampler):
+    draws = solved(sampler).draws(4000)
+    assert draws.shape == (4000, 2)
+    assert_posterior(draws.mean(axis=0), draws.std(axis=0))
+    rows = [line.rsplit(maxsplit=5) for line in solved(sampler).table().splitlines()[1:]]
+    assert tuple(row[0] for row in rows) == NAMES
+    assert_posterior(*np.array([row[1:3] for row in rows], float).T)
+
+
 def test_arviz_gets_each_walker_as_a_chain_and_burn_in_as_warm_up():
     result = solved("ensemble")
     data = result.to_arviz(names=["a", "b"])

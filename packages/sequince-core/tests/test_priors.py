@@ -36,6 +36,7 @@ def test_scipys_derived_distributions_are_priors_too():
     assert derived.from_normal(NORMAL[:, :3]) == pytest.approx(classic.from_normal(NORMAL[:, :3]))
     assert derived.is_continuous
     assert not Prior([st.Binomial(n=5, p=0.3)]).is_continuous
+    assert Prior([st.make_distribution(st.dgamma)(a=0.5) * 1e-4]).is_continuous
 
 
 class Gapped(st.rv_continuous):
@@ -121,3 +122,10 @@ def test_quantiles_never_round_to_an_end(distribution):
     lower, upper = distribution.support()
     points = Prior([distribution]).from_normal(np.array([[-40.0], [-9], [9], [40]]))
     assert ((lower < points) & (points < upper)).all()
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e20, 1e40])
+def test_tabulated_quantiles_hold_in_any_units(scale):
+    distribution, z = st.exponnorm(1.5, scale=scale), np.linspace(-5, 5, 42)[:, None]
+    found = distribution.cdf(Prior([distribution]).from_normal(z))
+    np.testing.assert_allclose(found, st.norm.cdf(z), rtol=0, atol=1e-9)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from sequince.backend import Array
 from sequince.errors import ArgumentError
 from sequince.extras import import_extra
 from sequince.samples import Sampled, Samples, samples_of
@@ -92,11 +93,19 @@ def _refuse_reserved(samples: Samples, reserved: tuple[str, ...], library: str) 
 
 
 class Exportable(ABC):
-    """A result with the exports as methods."""
+    """A result with a table, plain draws and the exports as methods."""
 
     @abstractmethod
     def as_samples(self) -> Samples:
         """The posterior samples, with their names and weights."""
+
+    def table(self) -> str:
+        """The mean, standard deviation and quantiles of each parameter, as text."""
+        return self.as_samples().table()
+
+    def draws(self, size: int | None = None, *, seed: Any = 0) -> Array:
+        """Equally weighted samples in random order, shape (size, d); by default, 1 / Σw²."""
+        return self.as_samples().resampled(size, seed).values
 
     to_arviz = to_arviz
     to_anesthetic = to_anesthetic

@@ -4,6 +4,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,7 @@ class _Uniform(_LocationScale):
 class _SciPy(Marginal):
     """Any SciPy distribution. Each tail is worked from its own end, where the digits are."""
 
+    @np.errstate(divide="ignore")
     def __init__(self, distribution: Any) -> None:
         import scipy.stats
 
@@ -85,7 +87,8 @@ class _SciPy(Marginal):
             methods = ["logpmf" if self.is_discrete else "logpdf", "cdf", "sf", "ppf", "isf"]
         else:
             # Asking a truncated distribution for its pmf sends SciPy into endless recursion.
-            at_median, beside = distribution.pdf(distribution.median() + np.array([0, 0.5]))
+            median = distribution.median()
+            at_median, beside = distribution.pdf([median, np.nextafter(median, math.inf)])
             self.is_discrete = bool(at_median == math.inf and beside == 0)
             methods = ["logpmf" if self.is_discrete else "logpdf", "cdf", "ccdf", "icdf", "iccdf"]
         self._log_density, self._below, self._above, self._from_below, self._from_above = (
@@ -126,6 +129,18 @@ def _searches_for_quantiles(distribution: Any) -> bool:
     return getattr(family, "_ppf", None) is scipy.stats.rv_continuous._ppf
 
 
+@dataclass(frozen=True)
+class _InUnits:
+    distribution: Any
+    unit: float
+
+    def cdf(self, x: float) -> float:
+        return self.distribution.cdf(x * self.unit)
+
+    def pdf(self, x: float) -> float:
+        return self.distribution.pdf(x * self.unit) * self.unit
+
+
 class _QuantileTable:
     """Interpolated quantiles between the far tails, each right to 1e-10 in probability."""
 
@@ -134,12 +149,15 @@ class _QuantileTable:
 
         ends = distribution.ppf(_UNTABULATED_TAIL), distribution.isf(_UNTABULATED_TAIL)
         self._span = distribution.cdf(ends)
+        # SciPy's table silently stops at 1e20.
+        self._unit = max(map(abs, ends))
+        scaled, domain = _InUnits(distribution, self._unit), np.divide(ends, self._unit)
         # Where the cdf's own rounding exceeds the resolution, the table matches it and SciPy warns.
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            self._inverse = NumericalInverseHermite(distribution, domain=ends, u_resolution=1e-10)
+            self._inverse = NumericalInverseHermite(scaled, domain=domain, u_resolution=1e-10)
 
     def __call__(self, probabilities: Array) -> Array:
-        return self._inverse.ppf(np.interp(probabilities, self._span, [0, 1]))
+        return self._unit * self._inverse.ppf(np.interp(probabilities, self._span, [0, 1]))
 
 
 def group_marginals(labelled: Sequence[tuple[Any, Any]]) -> list[tuple[list[int], Marginal]]:

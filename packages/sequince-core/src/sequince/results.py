@@ -113,10 +113,6 @@ class SMCResult(Exportable):
             },
         )
 
-    def table(self) -> str:
-        """The mean, standard deviation and quantiles of each parameter, as text."""
-        return self.as_samples().table()
-
     def run_curves(self) -> Curves:
         """Each iteration's temperature, least ESS, acceptance rate and so on, where it has them."""
 

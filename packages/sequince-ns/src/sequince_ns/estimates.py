@@ -73,14 +73,6 @@ class Estimate(export.Exportable):
             posterior.weights @ (posterior.log_likelihoods.astype(float) - self.log_evidence)
         )
 
-    def draws(self, size: int | None = None, *, seed: Any = 0) -> Array:
-        """Equally weighted samples in random order; by default, the effective sample size."""
-        return self.as_samples().resampled(size, seed).values
-
-    def table(self) -> str:
-        """The mean, standard deviation and quantiles of each parameter, as text."""
-        return self.as_samples().table()
-
     def as_samples(self) -> Samples:
         samples, weights, log_likelihoods, blobs = self.posterior
         return Samples(

@@ -54,6 +54,7 @@ def regress(points: Array, values: Array) -> Callable[[Array], Array]:
     operator = linalg.LinearOperator(
         (size, ndim * ndim),
         matvec=lambda form: residuals(quadratic(form, whitened)),
+        # The solver passes only residuals here, so they need no projection.
         rmatvec=lambda targets: (whitened * targets) @ whitened.T,
         dtype=float,
     )

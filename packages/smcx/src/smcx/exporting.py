@@ -33,7 +33,3 @@ class WeightedParameters(Exportable):
             "log_evidence_error": float(self.marginal_loglik_variance) ** 0.5,
         }
         return Samples(*columns(self.particles, 1), np.exp(self.log_weights), figures=figures)
-
-    def table(self) -> str:
-        """The mean, standard deviation and quantiles of each parameter, as text."""
-        return self.as_samples().table()
