@@ -314,21 +314,27 @@ def test_float32_gradients_in_tiny_units():
 
 
 @pytest.mark.slow
-def test_float32_gradients_of_a_smoother_with_a_vague_prior(x64):
+@pytest.mark.parametrize(
+    ("method", "dtype", "variance"),
+    [(smcx.kalman_filter, np.float64, 1e16), (smcx.kalman_smoother, np.float32, 1e6)],
+)
+def test_gradients_with_a_vague_prior(x64, method, dtype, variance):
     series = 5 + 0.1 * np.arange(50) + np.random.default_rng(0).normal(0, 0.1, 50)
 
-    def first_state(params):
+    def objective(params):
         damping, *shocks, noise = params
-        prior = np.zeros(4, params.dtype), np.diag([1e6] * 4).astype(params.dtype)
+        prior = np.zeros(4, params.dtype), np.diag([variance] * 4).astype(params.dtype)
         move = [[1, 1, 0, 0], [0, damping, 0, 0], [0, 0, -1, -1], [0, 0, 1, 0]]
         model = move, jnp.diag(jnp.array(2 * shocks)), [1, 0, 1, 0], noise
-        found = smcx.kalman_smoother(*prior, *model, series.astype(params.dtype))
+        found = method(*prior, *model, series.astype(params.dtype))
+        if method is smcx.kalman_filter:
+            return found.marginal_loglik
         return found.smoothed_means[0].sum() + found.smoothed_covariances[0].sum()
 
     params = np.array([0.99, 1e-4, 1e-6, 0.01])
     steps = 1e-5 * np.diag(params)
-    exact = [(first_state(params + s) - first_state(params - s)) / (2 * s.sum()) for s in steps]
-    assert_allclose(jax.jit(jax.grad(first_state))(np.float32(params)), exact, rtol=1e-4)
+    exact = [(objective(params + s) - objective(params - s)) / (2 * s.sum()) for s in steps]
+    assert_allclose(jax.jit(jax.grad(objective))(dtype(params)), exact, rtol=1e-4)
 
 
 def test_vmap_over_series_with_equal_and_unequal_gaps(x64):

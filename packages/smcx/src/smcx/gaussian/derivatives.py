@@ -28,8 +28,6 @@ Loop: TypeAlias = Callable[[Any, Model, frozenset[str]], Fields]
 Parts: TypeAlias = Sequence[Array]
 """Variables' loadings on the previous sources, on the shocks and on the emission's errors."""
 
-_VAGUE = 30
-
 
 class Correlated(NamedTuple):
     """A factor whose sources have a dense covariance."""
@@ -66,21 +64,33 @@ def in_two_passes(
     values: Loop, scan: Loop, carry: Any, model: Model, wanted: frozenset[str]
 ) -> Fields:
     """The `wanted` fields, from a `scan` that calls `retrace` on each row's "update"."""
-    # A filter in float64 has the digits to spare for a vague prior, and need not look for one.
-    smooths = needs_link(wanted) or carry.mean.dtype == jnp.float32
     # Without its regression a filter cannot merge that into its updates.
     start = carry if needs_link(wanted) else carry._replace(regression=None)
-    known = values(
-        *lax.stop_gradient((start, model)), (SMOOTHED if smooths else frozenset()) | {"update"}
-    )
-    rows = model.varying | {"update": known["update"]}
-    if smooths:
-        left = jnp.abs(jnp.diagonal(known["smoothed_covariances"], 0, 1, 2))
-        rows["vagueness"] = known["update"].filtered.variances / jnp.where(left > 0, left, jnp.inf)
+    known = values(*lax.stop_gradient((start, model)), wanted & SMOOTHED | {"update"})
+    rows = model.varying | {"update": known["update"], "vagueness": _vagueness(known)}
     prior = pinned(carry.factor.covariance(), model.fixed["initial_covariance"])
     carry = carry._replace(factor=Correlated(jnp.eye(len(prior), dtype=prior.dtype), prior))
     fields = scan(carry, model._replace(varying=rows), wanted)
     return fields | {name: pinned(known[name], fields[name]) for name in wanted & SMOOTHED}
+
+
+def _vagueness(known: Fields) -> tuple[Array, Array]:
+    """How many times later emissions divide each source's variance, or zero if that is few.
+
+    Also whether each step begins or ends with such a vague source, as the first one may.
+    """
+    variances = known["update"].filtered.variances
+    eps, largest = float(jnp.finfo(variances.dtype).eps), variances.max(axis=0, keepdims=True)
+    if "smoothed_covariances" in known:
+        left = jnp.diagonal(known["smoothed_covariances"], 0, 1, 2)
+        ratios = divide(variances, left, left > 0)
+    else:
+        # A filter goes by its own later variances. One that has decayed is too small to divide by.
+        left = lax.cummin(variances, reverse=True) + eps**3 * largest
+        ratios = divide(variances, left, variances > eps**0.5 * largest)
+    is_vague = ratios > eps**-0.25
+    ends = is_vague.any(axis=1)
+    return jnp.where(is_vague, ratios, 0), ends | jnp.append(True, ends[:-1])
 
 
 # Working a step out again is faster than storing its parts.
@@ -90,13 +100,10 @@ def retrace(
     previous: Correlated,
     move: tuple[Array, Array],
     look: tuple[Array, Array],
-    vagueness: Array,
+    vagueness: tuple[Array, Array],
     link: bool,
 ) -> Update:
-    """`known` with its derivatives. `move` and `look` each hold a matrix and a covariance.
-
-    `vagueness`, if given, is how many times later emissions divide each filtered variance.
-    """
+    """`known` with its derivatives. `move` and `look` each hold a matrix and a covariance."""
     (transition, shocks), (design, errors), (loadings, variances, _) = move, look, known.filtered
     count, is_random = len(design), known.inverse_deviations != 0
     whitening, gain = jnp.split(known.gain, [count], axis=1)
@@ -110,18 +117,12 @@ def retrace(
     between = partial(_between, (previous.covariance, shocks, errors))
 
     adjustment = _inverse_root(symmetric(between(seen, seen)))
-    whitening = product(whitening, adjustment)
+    whitening, seen = product(whitening, adjustment), [product(of, adjustment) for of in seen]
     # These are zero but for rounding, and keeping that cancels its effect on the derivatives.
-    slopes = product(adjustment.T, between(seen, new))
+    slopes = between(seen, new)
     gain = pinned(gain, product(whitening, product(slopes, loadings)))
-    if vagueness is None:
-        covariance = between(new, new) - product(slopes.T, slopes)
-    else:
-        seen = [product(of, adjustment) for of in seen]
-        new, loadings = _separated(
-            between, seen, _less(new, seen, slopes), known.filtered, vagueness
-        )
-        covariance = between(new, new)
+    new, loadings = _separated(between, seen, _less(new, seen, slopes), known.filtered, *vagueness)
+    covariance = between(new, new)
     filtered, backward = Correlated(loadings, pinned(jnp.diag(variances), covariance)), None
     if link:
         effects, *others = map(jnp.hstack, zip(seen, new, strict=True))
@@ -149,13 +150,18 @@ def _less(first: Parts, second: Parts, slopes: Array) -> Parts:
 
 
 def _separated(
-    between: Callable[..., Array], seen: Parts, new: Parts, factor: Factor, vagueness: Array
+    between: Callable[..., Array],
+    seen: Parts,
+    new: Parts,
+    factor: Factor,
+    vagueness: Array,
+    is_needed: Array,
 ) -> tuple[Parts, Array]:
     """Sources that move with the model to stay clear of vaguer ones, and their loadings.
 
     A vague variance would multiply the rounding of whatever its source left in the others.
     """
-    is_pair = vagueness[:, None] > jnp.maximum(vagueness[None], _VAGUE)
+    is_pair = vagueness[:, None] > vagueness[None]
 
     def regress(held: tuple[Parts, Array], _: None) -> tuple[tuple[Parts, Array], None]:
         new = _less(held[0], seen, between(seen, held[0]))
@@ -165,8 +171,8 @@ def _separated(
         return ([product(of, unmixing) for of in new], product(mixing, held[1])), None
 
     # The second time removes the rounding of the first.
-    twice = partial(lax.scan, regress, length=2)
-    return lax.cond(is_pair.any(), twice, lambda same: (same, None), (new, factor.loadings))[0]
+    twice = jax.checkpoint(partial(lax.scan, regress, length=2), prevent_cse=False)
+    return lax.cond(is_needed, twice, lambda same: (same, None), (new, factor.loadings))[0]
 
 
 def _inverse_root_derivative(inverse: Array, change: Array) -> Array:

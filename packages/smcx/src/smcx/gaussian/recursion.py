@@ -67,7 +67,7 @@ def update_at(
     shocks = jnp.where(is_first, 0, now["transition_covariance"])
     errors = now["observation_covariance"]
     if "update" in now:
-        given = (move, shocks), (look, errors), now.get("vagueness"), needs_link(wanted)
+        given = (move, shocks), (look, errors), now["vagueness"], needs_link(wanted)
         return derivatives.retrace(now["update"], previous, *given)
     loadings, variances, _ = now["transition_noise"]
     noise = Factor(loadings, jnp.where(is_first, 0, variances))
