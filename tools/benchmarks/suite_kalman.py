@@ -36,7 +36,7 @@ def kalman_table(title: str, cases: list[Any], peers: list[str]) -> None:
         ours = found["smcx"][index]
         fastest = min(rivals, key=lambda library: found[library][index]["warm"])
         against: list[Any] = [ratios(found, library)[index] for library in (fastest, "statsmodels")]
-        if case["variant"] in ("fixed", "seasonal"):
+        if case["variant"] in ("fixed", "seasonal") and case["size"] <= 32:
             against = list(map(verdict, against, (2, 2 if case["size"] <= 4 else 1)))
         step = 1e6 * ours["warm"] / case["length"]
         rows.append([case["variant"], case["size"], case["task"], step, fastest, *against])
