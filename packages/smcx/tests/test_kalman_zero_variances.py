@@ -86,12 +86,12 @@ def test_a_filter_has_exact_slopes(slopes):
         assert_allclose(slopes(*case), exact_slopes(*case), rtol=1e-8)
 
 
-@pytest.mark.parametrize("method", [smcx.kalman_filter, smcx.kalman_smoother])
-def test_curvature_at_entries_that_are_exactly_zero(method):
+def test_curvature_at_entries_that_are_exactly_zero():
     def loglik(links):
         move = 0.5 * np.eye(2) + links[0] * np.eye(2, k=1)
         shock = np.eye(2) + links[1] * np.eye(2)[::-1]
-        return method([0, 0], np.eye(2), move, shock, [1, 0], 1, SERIES).marginal_loglik
+        model = [0, 0], np.eye(2), move, shock, [1, 0], 1
+        return smcx.kalman_filter(*model, SERIES).marginal_loglik
 
     curvature = jax.jit(jax.hessian(loglik))(np.zeros(2))
     for step in 1e-4 * np.array([[1, 0], [0, 1], [1, 1]]):

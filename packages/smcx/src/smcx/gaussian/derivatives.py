@@ -9,7 +9,7 @@ The smoother follows the score and information of later emissions back through t
 (the Bryson-Frazier form), because its own regression on them does divide by their variances.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -25,7 +25,7 @@ from smcx.gaussian.rules import divide, known_value, pinned
 from smcx.gaussian.update import SMOOTHED, Link, Update, needs_link
 
 Loop: TypeAlias = Callable[[Any, Model, frozenset[str]], Fields]
-Parts: TypeAlias = Sequence[Array]
+Parts: TypeAlias = list[Array]
 """Variables' loadings on the previous sources, on the shocks and on the emission's errors."""
 
 
@@ -114,7 +114,7 @@ def retrace(
     # The standardised innovations and the new sources, as functions of each kind of noise.
     functions = product(moved, of_shocks), of_shocks, of_errors
     seen, new = [of[:, :count] for of in functions], [of[:, count:] for of in functions]
-    between = partial(_between, (previous.covariance, shocks, errors))
+    between = partial(_between, [previous.covariance, shocks, errors])
 
     adjustment = _inverse_root(symmetric(between(seen, seen)))
     whitening, seen = product(whitening, adjustment), [product(of, adjustment) for of in seen]
