@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import cache
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -48,9 +49,14 @@ def choose(name: str, value: Any, options: Mapping[str, T]) -> T:
 
 def require_memory(num_bytes: float, request: str, remedy: str) -> None:
     """Refuse a request that cannot fit, before the operating system kills the process for it."""
-    installed = psutil.virtual_memory().total
+    installed = _installed_memory()
     if num_bytes > installed:
         raise MemoryLimitError(
             f"{request} needs about {num_bytes / 2**30:,.1f} GiB of memory, and this machine has "
             f"{installed / 2**30:,.1f} GiB. {remedy}"
         )
+
+
+@cache
+def _installed_memory() -> int:
+    return psutil.virtual_memory().total
