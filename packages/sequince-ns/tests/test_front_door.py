@@ -96,9 +96,23 @@ def test_a_posterior_beyond_the_priors_last_quantile_is_refused(prior, datum):
         sample(lambda x: -10 * (x[:, 0] - datum) ** 2, prior, **options)
 
 
-def test_a_likelihood_of_the_wrong_sign_is_refused_and_does_not_run_for_ever():
-    with pytest.raises(ArgumentError, match=r"still rises at mass = -?8\d.*Check the sign"):
+def test_a_likelihood_of_the_wrong_sign_is_refused_and_does_not_run_for_ever(monkeypatch):
+    monkeypatch.setattr("sequince_ns.coordinates._FURTHEST", 10.0)
+    with pytest.raises(ArgumentError, match=r"still rises at mass = -?2\d.*Check the sign"):
         sample(lambda x: x[0] ** 2, {"mass": st.norm(0, 2)}, seed=0, num_particles=16)
+
+
+def test_a_run_that_outgrows_the_memory_stops_with_its_size_and_can_resume(monkeypatch, tmp_path):
+    def run():
+        options = {"seed": 0, "vectorized": True, "num_particles": 100, "checkpoint": tmp_path}
+        return sample(lambda x: -0.5 * (x**2).sum(axis=1) / 1e-18, [st.norm()] * 4, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("sequince.arguments._installed_memory", lambda: 300_000)
+        with pytest.raises(MemoryLimitError, match=r"levels in 4 dimensions needs about"):
+            run()
+    result = run()
+    assert abs(result.log_evidence - 4 * np.log(1e-9)) < 4 * result.log_evidence_error
 
 
 @pytest.mark.parametrize("likelihood", [lambda p: -p["a"], lambda a, b: -a])

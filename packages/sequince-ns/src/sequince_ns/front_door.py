@@ -11,10 +11,12 @@ from sequince import random
 from sequince.arguments import require_between, require_count, require_memory
 from sequince.backend import Array
 from sequince.batched import BatchedLogDensity
+from sequince.context import StepContext
 from sequince.errors import ReliabilityWarning
 from sequince.pools import BatchEvaluator, Pool
 from sequince.priors import Prior, log_standard_normal
 from sequince.results import SMCResult
+from sequince.state import ParticleState
 from sequince.steps.mutation import AdaptiveMutation
 from sequince.storage import PathLike
 from sequince_ns.blobs import CollectBlobs, WithBlobs
@@ -143,9 +145,7 @@ class _Job:
         steps, start = exploration(
             target, size, self.prior.ndim, self.coordinates, self.upper_bound, thorough=thorough
         )
-        explored = self.stages.run(
-            name, steps, start, lambda state, *_: require_within_reach(self.prior, state.particles)
-        )
+        explored = self.stages.run(name, steps, start, self._check_level)
         require_within_precision(self.prior, *Shells(explored).posterior()[:2])
         return explored
 
@@ -184,6 +184,15 @@ class _Job:
         for doubt in result.warnings:
             warnings.warn(doubt, ReliabilityWarning, stacklevel=3)
         return result
+
+    def _check_level(self, state: ParticleState, context: StepContext, run: SMCResult) -> None:
+        require_within_reach(self.prior, state.particles)
+        # The depth is not known beforehand. Each level keeps half, and scouting makes two copies.
+        require_memory(
+            3 * run.num_iterations * state.particles.nbytes / 2,
+            f"A run of {run.num_iterations} levels in {state.ndim} dimensions",
+            "Use fewer particles, or a narrower prior.",
+        )
 
     def _scout(self, name: str, explored: SMCResult, shells: Shells) -> list[Mode]:
         allowance = int(_SCOUTING_SHARE * explored.num_likelihood_calls)
