@@ -68,3 +68,14 @@ def test_sigma_points_are_exact_for_a_linear_model(task):
         )
         expected = smcx.kalman_smoother(**model)._asdict()
         assert_agree(result, {name: expected[name] for name in result._fields if name != "paths"})
+
+
+def test_float32_rounding_does_not_build_up_in_states_that_hardly_change():
+    # Constants, seen so faintly that a step changes their variance by less than dense rounding.
+    prior, length = np.kron(np.eye(2), [[1, 0.98], [0.98, 1]]), 20_000
+    look, errors = np.kron(np.eye(2), [[1, -1]]), 2e4 * np.eye(COUNT)
+    model = np.zeros(SIZE), prior, np.eye(SIZE), 0 * prior, look, errors, np.zeros((length, COUNT))
+    found = smcx.kalman_filter(*map(np.float32, model)).filtered_covariances[-1]
+    variance = 1 / (1 / (look @ prior @ look.T)[0, 0] + length / errors[0, 0])
+    # One rounding at each step, where the dense update was off by the whole change of 4%.
+    assert_allclose(np.diag(look @ found @ look.T), variance, rtol=2 * length * 2.0**-23)

@@ -82,7 +82,9 @@ def jacobian(matrix):
     ids=["linear", "parallel"],
 )
 def test_a_filter_has_exact_slopes(slopes):
-    for case in (REGULAR, *SINGULAR):
+    # Without shocks, a prior of low rank leaves variances that are rounding alone.
+    roots = np.random.default_rng(0).normal(size=(10, 3, 2))
+    for case in (REGULAR, *SINGULAR, *((root @ root.T, NONE, 1.0) for root in roots)):
         assert_allclose(slopes(*case), exact_slopes(*case), rtol=1e-8)
 
 

@@ -19,6 +19,9 @@ from smcx.gaussian.factors import Factor, symmetric
 from smcx.gaussian.kernel import can_call_lapack, diagonal, product, row, with_row
 from smcx.gaussian.update import Link, Spread, Update, condition, needs_link
 
+_MOST_DRIFT = 3e-3
+"""The share of a variance to which rounding may add up."""
+
 
 class Moments(NamedTuple):
     """Covariances before an update."""
@@ -31,6 +34,8 @@ class Moments(NamedTuple):
     """The summed squares of the terms that made each of the emission's variances."""
     magnitudes: Array
     """Those of the state's `Spread`."""
+    shocks: Array
+    """The part of each of the state's variances that this step added."""
 
 
 def pays(size: int, count: int) -> bool:
@@ -69,6 +74,16 @@ def is_sound(factor: Factor, growths: Array, magnitudes: Array) -> Array:
     return is_accurate.all() & jnp.all(factor.variances > Spread(factor, magnitudes).errors() ** 2)
 
 
+def is_forgotten(growths: Array, renewed: Array, variances: Array) -> Array:
+    """Whether the rounding of many such steps stays small, if each replaces `renewed` variance.
+
+    A state that hardly changes keeps every step's error, for which float64 has digits to spare.
+    """
+    if growths.dtype != jnp.float32:
+        return True
+    return jnp.finfo(growths.dtype).eps * growths.max() <= _MOST_DRIFT * (renewed / variances).min()
+
+
 def try_first(
     moments: Moments,
     spreads: Callable[[], tuple[Spread, Spread]],
@@ -76,18 +91,17 @@ def try_first(
     wanted: frozenset[str],
 ) -> Update:
     """`condition` on the `spreads()` of the state and the emission, which have these `moments`."""
-    count, (state, cross, emission, terms, magnitudes) = len(observed), moments
+    count, (state, cross, emission, terms, magnitudes, shocks) = len(observed), moments
     cross, identity = jnp.where(observed[:, None], cross, 0), np.eye(count, dtype=state.dtype)
     emission = jnp.where(observed[:, None] & observed[None], emission, identity)
     terms = jnp.append(jnp.where(observed, terms, 1), diagonal(state))
     joint, growths = decompose(jnp.block([[emission, cross], [cross.T, state]]), terms)
     filtered = Factor(joint.loadings[count:, count:], joint.variances[count:])
+    variances = jnp.where(observed, joint.variances[:count], 0)
+    explained = Factor(joint.loadings[:count, count:], variances)
 
     def finish() -> Update:
         whitening = substitute(joint.loadings[:count, :count]).T
-        explained = Factor(
-            joint.loadings[:count, count:], jnp.where(observed, joint.variances[:count], 0)
-        )
         covariances = symmetric(state), symmetric(state) - explained.covariance()
         innovations = (
             jnp.hstack([whitening, product(whitening, explained.loadings)]),
@@ -98,6 +112,7 @@ def try_first(
         return update._replace(growths=growths[count:])
 
     is_kept = is_sound(filtered, growths, magnitudes)
+    is_kept &= is_forgotten(growths[count:], shocks + explained.deviations() ** 2, diagonal(state))
     return lax.cond(is_kept, finish, lambda: condition(*spreads(), observed, wanted))
 
 

@@ -21,7 +21,7 @@ from smcx.data import Array
 from smcx.gaussian.arguments import Fields, Model
 from smcx.gaussian.factors import Factor, congruent, symmetric
 from smcx.gaussian.kernel import diagonal, product
-from smcx.gaussian.rules import divide, known_value, pinned
+from smcx.gaussian.rules import anywhere, divide, known_value, pinned
 from smcx.gaussian.update import SMOOTHED, Link, Update, needs_link
 
 Loop: TypeAlias = Callable[[Any, Model, frozenset[str]], Fields]
@@ -85,9 +85,11 @@ def _vagueness(known: Fields) -> tuple[Array, Array]:
         left = jnp.diagonal(known["smoothed_covariances"], 0, 1, 2)
         ratios = divide(variances, left, left > 0)
     else:
-        # A filter goes by its own later variances. One that has decayed is too small to divide by.
+        # A filter goes by its own later variances. One that has decayed is too small to divide by,
+        # and so is one that is a sliver of its state's, as rounding leaves in a singular model.
         left = lax.cummin(variances, reverse=True) + eps**3 * largest
-        ratios = divide(variances, left, variances > eps**0.5 * largest)
+        whole = jnp.maximum(largest, known["update"].magnitudes ** 2)
+        ratios = divide(variances, left, variances > eps**0.5 * whole)
     is_vague = ratios > eps**-0.25
     ends = is_vague.any(axis=1)
     return jnp.where(is_vague, ratios, 0), ends | jnp.append(True, ends[:-1])
@@ -172,7 +174,8 @@ def _separated(
 
     # The second time removes the rounding of the first.
     twice = jax.checkpoint(partial(lax.scan, regress, length=2), prevent_cse=False)
-    return lax.cond(is_needed, twice, lambda same: (same, None), (new, factor.loadings))[0]
+    start = new, factor.loadings
+    return lax.cond(anywhere(is_needed), twice, lambda same: (same, None), start)[0]
 
 
 def _inverse_root_derivative(inverse: Array, change: Array) -> Array:

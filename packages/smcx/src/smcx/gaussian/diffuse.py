@@ -21,7 +21,7 @@ from smcx.gaussian.arguments import Fields, Terms
 from smcx.gaussian.elimination import eliminate, substitute, triangularize
 from smcx.gaussian.factors import Factor, resolution
 from smcx.gaussian.kernel import product
-from smcx.gaussian.rules import divide, zeroed
+from smcx.gaussian.rules import anywhere, divide, zeroed
 from smcx.gaussian.update import Spread, Update
 
 # Every weight starts at the first value, too small to matter: from zero, the rotations would have
@@ -154,9 +154,9 @@ def advance(
     after, (squares, standardized) = lax.scan(_absorb, known._replace(effects=filtered), rows)
 
     was, now = known.is_determined(), after.is_determined()
-    after = after._replace(
-        log_volume=lax.cond(jnp.any(was != now), _log_volume, lambda same: same.log_volume, after)
-    )
+    is_new = jnp.any(was != now)
+    volume = lax.cond(anywhere(is_new), _log_volume, lambda same: same.log_volume, after)
+    after = after._replace(log_volume=jnp.where(is_new, volume, after.log_volume))
     growth = jnp.log(jnp.where(now, after.weights, 1) / jnp.where(was, known.weights, 1)).sum()
     growth += after.log_volume - known.log_volume
     increment = update.log_scale - 0.5 * (squares.sum() + growth)
@@ -261,4 +261,4 @@ def average(
         links = product(signs.T, signs)
         return jnp.where(links != 0, jnp.copysign(jnp.inf, links), covariance)
 
-    return mean, lax.cond(is_determined.all(), lambda: covariance, with_infinities)
+    return mean, lax.cond(anywhere(~is_determined.all()), with_infinities, lambda: covariance)

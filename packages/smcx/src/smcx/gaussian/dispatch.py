@@ -19,7 +19,7 @@ from smcx.gaussian import derivatives, time_parallel
 from smcx.gaussian.arguments import Fields, Model
 from smcx.gaussian.kernel import IS_TESTED_JAX, as_one_kernel, can_fuse
 from smcx.gaussian.recursion import MATRICES, Carry, recur
-from smcx.gaussian.rules import with_derivatives
+from smcx.gaussian.rules import anywhere, with_derivatives
 
 _recur = jax.jit(recur, static_argnames=("wanted", "shortcuts"))
 
@@ -43,7 +43,8 @@ def solve_in_parallel(carry: Carry, model: Model, wanted: frozenset[str]) -> Fie
         shocks = shocks[1:] if shocks.ndim == 2 else shocks
         is_regular = shocks.all() & terms["observation_noise"].variances.all()
         is_regular &= carry.factor.variances.all()
-        return lax.cond(is_regular, by_scans, partial(_differentiable, wanted=wanted), carry, model)
+        in_sequence = partial(_differentiable, wanted=wanted)
+        return lax.cond(anywhere(~is_regular), in_sequence, by_scans, carry, model)
 
     return with_derivatives(by_scans, differentiable)(carry, model)
 

@@ -83,7 +83,8 @@ def update_at(
     cross = product(look, state)
     terms = product(look**2, diagonal(state)) + diagonal(errors)
     magnitudes = moved.magnitudes + jnp.sqrt(diagonal(shocks))
-    moments = dense.Moments(state, cross, product(cross, look.T) + errors, terms, magnitudes)
+    emission = product(cross, look.T) + errors
+    moments = dense.Moments(state, cross, emission, terms, magnitudes, diagonal(shocks))
     return dense.try_first(moments, spreads, now["observed"], wanted)
 
 

@@ -15,7 +15,7 @@ from smcx.data import Array
 
 def with_derivatives(values: Callable[..., Any], differentiable: Callable[..., Any]) -> Any:
     """A function that is `values`, unless it is differentiated. The two must agree."""
-    function = jax.custom_jvp(values)
+    function = jax.custom_jvp(lambda *given: _batch_first(values(*given), given))
     function.defjvp(partial(_derivative, differentiable), symbolic_zeros=True)
     return function
 
@@ -33,7 +33,46 @@ def _derivative(function: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
         merged = [changed.get(index, leaf) for index, leaf in enumerate(leaves)]
         return function(*jax.tree.unflatten(structure, merged))
 
-    return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
+    results, changes = jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
+    return _batch_first(results, leaves), changes
+
+
+def _batch_first(results: Any, arguments: Any) -> Any:
+    """`results`, each with a leading batch axis under a `vmap` of any of the `arguments`.
+
+    JAX assumes, and does not check, that a function and its rule put a batch on the same axes.
+    """
+    return jax.tree.map(lambda leaf: _first.bind(leaf, *jax.tree.leaves(arguments)), results)
+
+
+def _to_front(arrays: Any, axes: Any) -> tuple[Array, int]:
+    size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
+    leaf, axis = arrays[0], axes[0]
+    moved = lax.broadcast(leaf, (size,)) if axis is None else jnp.moveaxis(leaf, axis, 0)
+    return _first.bind(moved, *arrays[1:]), 0
+
+
+_first = Primitive("batch_first")
+_first.def_impl(lambda first, *_: first)
+_first.def_abstract_eval(lambda first, *_: first)
+mlir.register_lowering(_first, lambda _, first, *others: [first])
+batching.primitive_batchers[_first] = _to_front
+ad.primitive_jvps[_first] = lambda primals, tangents: (_first.bind(*primals), tangents[0])
+
+
+def anywhere(flag: Array) -> Array:
+    """`flag`, or under `vmap`, whether it holds for any of the batch.
+
+    Reverse mode fails on a rule whose `lax.cond` has a predicate for each member of a batch.
+    """
+    return _any.bind(flag)
+
+
+_any = Primitive("any_of_batch")
+_any.def_impl(lambda flag: flag)
+_any.def_abstract_eval(lambda flag: flag)
+mlir.register_lowering(_any, lambda _, flag: [flag])
+batching.primitive_batchers[_any] = lambda flags, axes: (_any.bind(flags[0].any(axes[0])), None)
 
 
 def known_value(name: str, value: Callable[[Array], Array], rule: Any) -> Callable[[Array], Array]:

@@ -20,6 +20,7 @@ from smcx.gaussian.elimination import triangularize
 from smcx.gaussian.factors import Factor, congruent, root, symmetric
 from smcx.gaussian.kernel import product
 from smcx.gaussian.recursion import Carry, Now
+from smcx.gaussian.rules import anywhere
 from smcx.gaussian.update import Spread, Update, condition
 
 _BLOCK = 16
@@ -36,9 +37,9 @@ def solve(carry: Carry, model: Model, wanted: frozenset[str]) -> Fields:
         return update.filtered, update
 
     updates = lax.cond(
-        is_exact.all(),
-        lambda scanned: scanned,
+        anywhere(~is_exact.all()),
         lambda _: lax.scan(in_sequence, carry.factor, (rows, is_first))[1],
+        lambda scanned: scanned,
         updates,
     )
 

@@ -35,10 +35,11 @@ class Unscented(NamedTuple):
         predicted, state = self._predict(carry, now, _noise(now, "transition", shortcuts))
         # The points lie along the lower Cholesky factor, so the state takes that factor's sources.
         align = partial(triangularize, state.factor.with_sources(link * size), state.errors())
-        covariance = state.factor.covariance()
+        covariance, shocks = state.factor.covariance(), diagonal(now["transition_covariance"])
         if is_dense and not link:
             factor, growths = dense.decompose(covariance, diagonal(covariance))
             is_sound = dense.is_sound(factor, growths, state.magnitudes)
+            is_sound &= dense.is_forgotten(growths, shocks, diagonal(covariance))
             aligned = lax.cond(is_sound, lambda: factor, lambda: align()[0])
         else:
             aligned, slopes, rest = align()
@@ -51,7 +52,7 @@ class Unscented(NamedTuple):
         if is_dense:
             cross = product(aligned.weighted(seen.loadings[:size].T), aligned.loadings)
             moments = dense.Moments(
-                covariance, cross, spread, emission.magnitudes**2, state.magnitudes
+                covariance, cross, spread, emission.magnitudes**2, state.magnitudes, shocks
             )
             update = dense.try_first(moments, lambda: (state, emission), observed, wanted)
         else:
