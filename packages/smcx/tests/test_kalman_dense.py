@@ -79,3 +79,29 @@ def test_float32_rounding_does_not_build_up_in_states_that_hardly_change():
     variance = 1 / (1 / (look @ prior @ look.T)[0, 0] + length / errors[0, 0])
     # One rounding at each step, where the dense update was off by the whole change of 4%.
     assert_allclose(np.diag(look @ found @ look.T), variance, rtol=2 * length * 2.0**-23)
+
+
+@pytest.mark.slow
+def test_gradients_beside_precise_sensors_hold_in_any_units():
+    move = np.array([[-3, 9, -19, 30], [-17, -34, -102, -63], [89, 51, 39, -2], [36, 26, 40, -104]])
+    look = np.array([[0.33, 0, 0.75, 0], [0.34, -0.017, 0.77, 0.002], [0, 0, -0.25, 0]])
+    move, errors = move / 100, np.array([1e-16, 1e-11, 1e-14])
+
+    def log_likelihood(scale, series, units):
+        noise, scaled = jax.numpy.diag(units**2), scale * move * units[:, None] / units[None]
+        model = np.zeros(SIZE), noise, scaled, noise, look / units[None], np.diag(errors)
+        return smcx.kalman_filter(*model, series).marginal_loglik
+
+    with jax.enable_x64(True):
+        both = jax.jit(jax.value_and_grad(log_likelihood))
+        for rng in map(np.random.default_rng, range(200)):
+            states = rng.normal(size=(16, SIZE))
+            for time in range(1, len(states)):
+                states[time] += move @ states[time - 1]
+            series = states @ look.T + errors**0.5 * rng.normal(size=(16, 3))
+            series[rng.random(series.shape) < 0.3] = np.nan
+            units = 10 ** rng.uniform(-8, 8, SIZE)
+            values = [float(both(1 + 1e-3 * k, series, units)[0]) for k in (-2, -1, 1, 2)]
+            expected = np.dot(values, [1, -8, 8, -1]) / 12e-3
+            slope = float(both(1.0, series, units)[1])
+            assert slope == pytest.approx(expected, rel=1e-6, abs=1e-6)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.linalg import solve_triangular
 
 from smcx.data import Array
 from smcx.gaussian.arguments import Fields, Model
@@ -169,7 +170,10 @@ def _separated(
         new = _less(held[0], seen, between(seen, held[0]))
         mixing = divide(between(new, new), factor.variances[:, None], is_pair)
         mixing += jnp.eye(len(mixing), dtype=mixing.dtype)
-        unmixing = jnp.linalg.inv(mixing)
+        # From vaguest to least vague it is triangular. Pivoting would depend on the units.
+        ordering = jnp.eye(len(vagueness), dtype=vagueness.dtype)[jnp.argsort(-vagueness)]
+        ordered = product(product(ordering, mixing), ordering.T)
+        unmixing = product(ordering.T, solve_triangular(ordered, ordering, unit_diagonal=True))
         return ([product(of, unmixing) for of in new], product(mixing, held[1])), None
 
     # The second time removes the rounding of the first.
