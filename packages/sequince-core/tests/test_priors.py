@@ -31,7 +31,8 @@ def test_scipys_newer_distributions_match_the_classic_ones():
 
 
 def test_scipys_derived_distributions_are_priors_too():
-    derived = Prior([st.truncate(st.Normal(), 0, 2), st.exp(st.Normal()), 2 * st.Logistic() + 1])
+    logistic = st.make_distribution(st.logistic)()
+    derived = Prior([st.truncate(st.Normal(), 0, 2), st.exp(st.Normal()), 2 * logistic + 1])
     classic = Prior([st.truncnorm(0, 2), st.lognorm(1), st.logistic(1, 2)])
     assert derived.from_normal(NORMAL[:, :3]) == pytest.approx(classic.from_normal(NORMAL[:, :3]))
     assert derived.is_continuous
