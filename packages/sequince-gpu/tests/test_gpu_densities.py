@@ -162,6 +162,14 @@ def test_pandas_data_is_matched_by_label_and_its_gaps_are_skipped(function):
     assert interpreted(function, POINTS[5]) == pytest.approx(function(POINTS[5]), rel=1e-13)
 
 
+@pytest.mark.parametrize(
+    "function", [lambda x: np.max(x[0] * HEIGHT), lambda x: np.min(x[0] * HEIGHT)]
+)
+def test_the_extremes_of_a_series_of_gaps_are_nan(function):
+    for point in ([np.nan], [2.0]):
+        np.testing.assert_equal(interpreted(function, point), function(point))
+
+
 @pytest.mark.parametrize("bound", [WEIGHT, np.array([0, np.nan, 1, 2])])
 def test_clipping_a_series_to_an_array_is_refused(bound):
     with pytest.raises(TranslationError, match="clipped to numbers"):

@@ -147,3 +147,11 @@ def test_mutation_states_may_be_dictionaries():
     )
     variances = np.asarray(smcx.weighted_variance(result))
     assert variances == pytest.approx([1 / 9] * 2, rel=4 * (2 / 4000) ** 0.5)
+
+
+def test_half_precision_is_refused_by_name():
+    def halves(key, count):
+        return jr.normal(key, (count, 2), jnp.float16)
+
+    with pytest.raises(ArgumentError, match=r"initial_sampler must return float32 or float64"):
+        smcx.temper(jr.key(0), halves, *gaussian(2)[1:], 100)

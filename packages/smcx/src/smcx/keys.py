@@ -110,6 +110,8 @@ def stage_vectors(name: str, sampler: Callable[..., Any], count: int) -> Callbac
                 f"{name} must return floats of shape ({count}, d); got {describe(cloud)}. "
                 "jax.flatten_util.ravel_pytree turns a PyTree into a vector."
             )
+        if cloud.dtype.itemsize < 4:
+            raise ArgumentError(f"{name} must return float32 or float64; got {describe(cloud)}.")
         return cloud.reshape(count, -1)
 
     return stage_sampler(name, sampler, bound=(0, count), check=check)

@@ -39,6 +39,8 @@ def _reduce(program: Program, function: Any, series: Any, axis: int | None = Non
     result = FUNCTIONS[function](program, filled, axis)
     if function is np.mean:
         return FUNCTIONS[np.divide](program, result, FUNCTIONS[np.mean](program, present))
+    if function in (np.max, np.min):
+        return FUNCTIONS[np.where](program, FUNCTIONS[np.any](program, present), result, math.nan)
     return result
 
 
