@@ -9,7 +9,7 @@ import pytest
 import scipy.stats
 
 import sequince
-from sequince import backend
+from sequince.arrays import backend
 
 NDIM = 2
 EXACT = NDIM * scipy.stats.norm.logpdf(1, scale=math.hypot(1, 0.3))

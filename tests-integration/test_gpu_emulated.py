@@ -13,7 +13,8 @@ from density_examples import gaussian
 
 import ensemble
 from ensemble.kernels.sweep import choose_moves
-from sequince import ParticleState, backend, make_standard_bayesian_smc
+from sequince import ParticleState, make_standard_bayesian_smc
+from sequince.arrays import backend
 from sequince.kernels import helpers_of, launch
 from sequince_gpu import batched, cuda, fused
 

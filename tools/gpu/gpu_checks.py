@@ -14,9 +14,11 @@ from scipy import stats
 
 import ensemble
 import sequince
-from sequince import backend, random, resamplers, steps, weights
+from sequince import random, steps, weights
+from sequince.arrays import backend
 from sequince.kernels import launch
 from sequince.kernels.random import below, fill_words, gamma, normal_pair, permute, uniform
+from sequince.statistics import resamplers
 from sequince.testing import KnownTarget, assert_invariant
 from sequince_gpu import batched, fused, to_cuda
 

@@ -12,7 +12,9 @@ from harness import verdict
 
 import ensemble
 import sequince
-from sequince import backend, random, resamplers, weights
+from sequince import random, weights
+from sequince.arrays import backend
+from sequince.statistics import resamplers
 from sequince_gpu import batched, fused
 
 _NDIM = 10

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from sequince import ParticleState, backend
+from sequince import ParticleState
+from sequince.arrays import backend
 
 
 @pytest.fixture

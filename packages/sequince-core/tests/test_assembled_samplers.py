@@ -19,11 +19,11 @@ from sequince import (
     SequentialMonteCarlo,
     SequentialPosterior,
     TemperedPosterior,
-    backend,
     random,
 )
+from sequince.arrays import backend
 from sequince.jax import compile_functional_iteration
-from sequince.priors import log_standard_normal
+from sequince.model.priors import log_standard_normal
 from sequince.steps import (
     AdaptGaussianProposal,
     AdaptiveMutation,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sequince import ArgumentError, DensityError, ParticleState, make_standard_bayesian_smc
-from sequince.batched import BatchedLogDensity
+from sequince.model.batched import BatchedLogDensity
 
 
 def normal(x):

@@ -12,11 +12,11 @@ from sequince import (
     CheckpointError,
     CheckpointWriter,
     SMCResult,
-    backend,
     make_standard_bayesian_smc,
     read_checkpoint,
-    storage,
 )
+from sequince.arrays import backend
+from sequince.storage import files as storage
 
 leaves = (
     st.none()

@@ -1,14 +1,8 @@
 import numpy as np
 import pytest
 
-from sequince import (
-    ArgumentError,
-    ParticleState,
-    SequentialMonteCarlo,
-    StepContext,
-    backend,
-    random,
-)
+from sequince import ArgumentError, ParticleState, SequentialMonteCarlo, StepContext, random
+from sequince.arrays import backend
 from sequince.steps import Every, Group, Repeat, StopIf, When, apply_functional_if, record
 
 

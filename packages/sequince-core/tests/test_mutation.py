@@ -11,10 +11,10 @@ from sequince import (
     Posterior,
     ReliabilityWarning,
     SequentialMonteCarlo,
-    backend,
     make_standard_bayesian_smc,
     random,
 )
+from sequince.arrays import backend
 from sequince.steps import (
     AdaptGaussianProposal,
     AdaptiveMutation,

@@ -5,8 +5,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from sequince import ArgumentError, BatchEvaluator, DensityError, pools
-from sequince.pools import PoolFunction
+from sequince import ArgumentError, BatchEvaluator, DensityError
+from sequince.model import pools
+from sequince.model.pools import PoolFunction
 
 POINTS = np.random.default_rng(0).normal(size=(41, 3))
 

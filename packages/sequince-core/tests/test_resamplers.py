@@ -4,8 +4,9 @@ import scipy.stats
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sequince import backend, random
-from sequince.resamplers import RESAMPLERS
+from sequince import random
+from sequince.arrays import backend
+from sequince.statistics.resamplers import RESAMPLERS
 
 each_scheme = pytest.mark.parametrize("scheme", RESAMPLERS)
 

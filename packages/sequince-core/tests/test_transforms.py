@@ -9,10 +9,10 @@ from sequince import (
     ComposedTransform,
     PeriodicTransform,
     Prior,
-    backend,
 )
-from sequince.priors import PriorTransform
-from sequince.transforms import InverseTransform
+from sequince.arrays import backend
+from sequince.model.priors import PriorTransform
+from sequince.model.transforms import InverseTransform
 
 BOUNDED = BoundedTransform([0, -1, -np.inf, -np.inf], [1, np.inf, 2, np.inf])
 TRANSFORMS = {

@@ -7,9 +7,11 @@ import emulated_device
 import numpy as np
 import pytest
 
-from sequince import ArgumentError, MemoryLimitError, ParticleState, backend, resamplers, weights
+from sequince import ArgumentError, MemoryLimitError, ParticleState, weights
+from sequince.arrays import backend
 from sequince.kernels import backend_for, launch
 from sequince.random import _create_source
+from sequince.statistics import resamplers
 from sequince_gpu import NoDeviceError, TranslationError, cuda, fused, runtime, to_cuda
 
 nvrtc = pytest.mark.nvrtc
@@ -49,7 +51,7 @@ def test_a_missing_driver_or_device_is_named(monkeypatch):
 
 
 def test_only_measured_kernels_are_switched_on():
-    from sequince.fused import _replacements
+    from sequince.arrays.fused import _replacements
 
     assert _replacements() is fused.SWITCHED_ON
     assert tuple(fused.SWITCHED_ON) == fused.MEASURED_FASTER
@@ -61,7 +63,7 @@ def test_the_core_offers_each_primitive_and_falls_back_when_it_is_declined(monke
         decline = lambda *_, name=name: offered.append(name) or NotImplemented  # noqa: E731
         monkeypatch.setitem(fused.SWITCHED_ON, name, decline)
     state, rng = ParticleState([1.0, 2.0]), np.random.default_rng(0)
-    monkeypatch.setattr("sequince.fused.sys", SimpleNamespace(modules={"cupy"}))
+    monkeypatch.setattr("sequince.arrays.fused.sys", SimpleNamespace(modules={"cupy"}))
     assert weights.ess(weights.log_normalize(np.zeros(2))[0]) == 2
     for scheme in resamplers.systematic, resamplers.stratified:
         assert scheme(rng, np.array([0.0, 1.0]), 2)[0].tolist() == [1, 1]

@@ -3,7 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from sequince import ParticleState, backend, make_nested_sampling_smc
+from sequince import ParticleState, make_nested_sampling_smc
+from sequince.arrays import backend
 
 
 class BoxedNormal:

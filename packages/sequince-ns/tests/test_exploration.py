@@ -7,8 +7,8 @@ import pytest
 import scipy.stats as st
 
 from sequince import Prior, read_checkpoint
-from sequince.priors import log_standard_normal
-from sequince.targets import Posterior
+from sequince.model.priors import log_standard_normal
+from sequince.smc.targets import Posterior
 from sequince_ns import exploration, replenishing, sample
 from sequince_ns.coordinates import proposal_coordinates
 from sequince_ns.ground import Ground

@@ -6,7 +6,8 @@ import scipy.stats as st
 
 import sequince
 import sequince_ns
-from sequince import ArgumentError, ParticleState, ResultError, SMCResult, backend
+from sequince import ArgumentError, ParticleState, ResultError, SMCResult
+from sequince.arrays import backend
 from sequince.steps import constraints
 from sequince_ns import ThresholdError
 

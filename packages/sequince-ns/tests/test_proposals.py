@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import scipy.stats as st
 
-from sequince.priors import log_standard_normal
-from sequince.transforms import IdentityTransform
+from sequince.model.priors import log_standard_normal
+from sequince.model.transforms import IdentityTransform
 from sequince_ns.clustering import fit_proposal
 from sequince_ns.coordinates import Straighten
 from sequince_ns.screening import Screen, fit_screen

@@ -7,8 +7,8 @@ import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 
 import smcx
-from sequince.xla import normals
-from sequince.xla.rewriting import call_rewritten
+from sequince.arrays.xla import normals
+from sequince.arrays.xla.rewriting import call_rewritten
 from smcx.staging import stage
 
 

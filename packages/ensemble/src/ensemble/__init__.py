@@ -28,7 +28,7 @@ from ensemble.sampler import (
     synchronize,
 )
 from ensemble.state import EnsembleState
-from sequince.batched import BatchedLogDensity
+from sequince.model.batched import BatchedLogDensity
 
 __all__ = [
     "BatchedLogDensity",

@@ -1,6 +1,6 @@
 """Saving an ensemble so that it resumes to the same bits, and the chain that grows beside it.
 
-A checkpoint is a `sequince.storage.CheckpointFolder` of kind "ensemble". Its head is what
+A checkpoint is a `sequince.storage.files.CheckpointFolder` of kind "ensemble". Its head is what
 `export_state` returns, with an entry "run" that is None unless `run` wrote it, and then "warm_up"
 too. Each segment holds the fields of `History` for some consecutive recorded sweeps.
 """
@@ -18,10 +18,10 @@ from ensemble.results import NamedChain
 from ensemble.sampler import as_chain, build_state, seek
 from ensemble.state import EnsembleState, require_state
 from ensemble.workspace import History
-from sequince.arguments import require_memory
-from sequince.backend import to_numpy
+from sequince.arrays.arguments import require_memory
+from sequince.arrays.backend import to_numpy
 from sequince.errors import CheckpointError
-from sequince.storage import CheckpointFolder, PathLike
+from sequince.storage.files import CheckpointFolder, PathLike
 
 KIND = "ensemble"
 _SAVED_ARRAYS = (

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from sequince import backend
-from sequince.arguments import require_callable
-from sequince.backend import Array
-from sequince.batched import BatchedLogDensity, Vectorized, one_value_each
-from sequince.blobs import split_blob
-from sequince.densities import as_real_array
+from sequince.arrays import backend
+from sequince.arrays.arguments import require_callable
+from sequince.arrays.backend import Array
 from sequince.errors import DensityError
 from sequince.kernels import read_only
-from sequince.pools import one_number_each
+from sequince.model.batched import BatchedLogDensity, Vectorized, one_value_each
+from sequince.model.blobs import split_blob
+from sequince.model.densities import as_real_array
+from sequince.model.pools import one_number_each
 
 WROTE_TO_ARGUMENT = (
     "The log density wrote to its argument, which would make its value belong to another point. "

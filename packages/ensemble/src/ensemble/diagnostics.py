@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from ensemble.positions import on_host
-from sequince.autocorrelation import summed_autocovariance
-from sequince.backend import Array
+from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError
+from sequince.statistics.autocorrelation import summed_autocovariance
 
 TIMES_NEEDED = 50
 """A chain shorter than this many autocorrelation times tends to underestimate τ."""

@@ -9,10 +9,10 @@ import numpy as np
 
 from ensemble.densities import Density, Evaluated, store
 from ensemble.threads import CalibratedThreads
-from sequince.arguments import require_count
-from sequince.backend import Array
+from sequince.arrays.arguments import require_count
+from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError
-from sequince.pools import Pool, PoolFunction, require_pool, split_batch
+from sequince.model.pools import Pool, PoolFunction, require_pool, split_batch
 
 
 class Evaluator:

@@ -21,15 +21,15 @@ from ensemble.sampler import as_chain, current_state, initialize
 from ensemble.state import EnsembleState
 from ensemble.warm_up import WarmUp, switch_moves
 from ensemble.workspace import History, allocate_history
-from sequince.arguments import require_count
-from sequince.backend import to_numpy
-from sequince.batched import BatchedLogDensity
+from sequince.arrays.arguments import require_count
+from sequince.arrays.backend import to_numpy
 from sequince.errors import ArgumentError, CheckpointError, ReliabilityWarning
 from sequince.kernels import is_on_host
-from sequince.pools import Pool
+from sequince.model.batched import BatchedLogDensity
+from sequince.model.pools import Pool
 from sequince.progress import progress_bar
-from sequince.samples import as_names
-from sequince.storage import CheckpointFolder, PathLike
+from sequince.statistics.samples import as_names
+from sequince.storage.files import CheckpointFolder, PathLike
 
 _SECONDS_PER_BLOCK = 0.05
 

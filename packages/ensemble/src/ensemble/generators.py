@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from sequince.arguments import require_count
-from sequince.backend import Array
+from sequince.arrays.arguments import require_count
+from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError
 from sequince.kernels import launch
 from sequince.kernels.random import PHILOX, THREEFRY, fill_words

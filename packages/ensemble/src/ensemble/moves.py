@@ -10,10 +10,10 @@ import numpy as np
 
 from ensemble.drivers.alone import propose_alone
 from ensemble.kernels import sweep
-from sequince.arguments import choose, require_between, require_count
-from sequince.backend import Array
+from sequince.arrays.arguments import choose, require_between, require_count
+from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError
-from sequince.state import as_float_array
+from sequince.smc.state import as_float_array
 
 
 class Move(ABC):
@@ -49,7 +49,7 @@ class CustomMove(Move):
 
     @abstractmethod
     def propose(self, rng: np.random.Generator, walkers: Array, others: Array) -> tuple[Any, Any]:
-        """See `sequince.moves.EnsembleMove`."""
+        """See `sequince.proposals.moves.EnsembleMove`."""
 
     def settings(self, ndim: int) -> tuple[float, ...]:
         return ()

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from ensemble.generators import NUM_PARTS
-from sequince import backend
-from sequince.backend import Array
+from sequince.arrays import backend
+from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError
 from sequince.kernels import backend_for, is_on_host
-from sequince.state import as_float_array, as_particles
+from sequince.smc.state import as_float_array, as_particles
 
 
 def on_host(values: Any, name: str) -> Array:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from ensemble.diagnostics import Diagnostics, diagnose
 from ensemble.sampler import Chain
 from ensemble.state import EnsembleState
-from sequince.arguments import choose, require_count
-from sequince.backend import Array
+from sequince.arrays.arguments import choose, require_count
+from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError
-from sequince.samples import Samples
+from sequince.statistics.samples import Samples
 
 
 @dataclass(frozen=True, eq=False, repr=False)

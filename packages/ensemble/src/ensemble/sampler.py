@@ -19,14 +19,14 @@ from ensemble.positions import (
 )
 from ensemble.state import EnsembleState, require_state
 from ensemble.workspace import History, allocate_history
-from sequince.arguments import require_count
-from sequince.backend import Array, to_numpy
+from sequince.arrays.arguments import require_count
+from sequince.arrays.backend import Array, to_numpy
 from sequince.errors import ArgumentError
 from sequince.export import Exportable
 from sequince.kernels import backend_for, is_on_host
 from sequince.kernels.random import COUNTER
 from sequince.plots import Curves
-from sequince.samples import Samples
+from sequince.statistics.samples import Samples
 
 
 class CurrentState(NamedTuple):

@@ -14,8 +14,8 @@ from ensemble.generators import CounterGenerator
 from ensemble.kernels.sweep import FAULT, FITTED, MOVE, SWEEP
 from ensemble.moves import MoveMixture
 from ensemble.workspace import History, Workspace, allocate_history, allocate_workspace
-from sequince import backend
-from sequince.backend import Array, to_numpy
+from sequince.arrays import backend
+from sequince.arrays.backend import Array, to_numpy
 from sequince.errors import ArgumentError, DensityError
 from sequince.kernels import Backend, read_only
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from ensemble.moves import DEMove
 from ensemble.state import EnsembleState
-from sequince.backend import Array, to_numpy
+from sequince.arrays.backend import Array, to_numpy
 
 _SHORTEST_INTERVAL = 25
 _LEAST_DISTANCE = 2.0

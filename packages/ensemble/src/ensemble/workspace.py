@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ensemble.kernels.sweep import MOVE, NUM_STATUS
-from sequince.arguments import require_memory
-from sequince.backend import Array
+from sequince.arrays.arguments import require_memory
+from sequince.arrays.backend import Array
 from sequince.kernels import Backend
 
 

@@ -3,10 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from sequince import plots
-from sequince.batched import BatchedLogDensity
-from sequince.checkpoints import CheckpointWriter, read_checkpoint
-from sequince.config import SMCConfig
-from sequince.context import StepContext
+from sequince.arrays.extras import member_export
 from sequince.errors import (
     ArgumentError,
     CheckpointError,
@@ -20,23 +17,26 @@ from sequince.errors import (
     SequinceError,
     SequinceWarning,
 )
-from sequince.extras import member_export
-from sequince.moves import EnsembleMove
-from sequince.pools import BatchEvaluator
-from sequince.priors import Prior
-from sequince.results import SMCResult
-from sequince.runner import SequentialMonteCarlo
-from sequince.samples import Samples
-from sequince.state import ParticleState
-from sequince.targets import Posterior, SequentialPosterior, Target, TemperedPosterior
-from sequince.tempering import make_standard_bayesian_smc
-from sequince.transforms import (
+from sequince.model.batched import BatchedLogDensity
+from sequince.model.pools import BatchEvaluator
+from sequince.model.priors import Prior
+from sequince.model.transforms import (
     AffineTransform,
     BoundedTransform,
     ComposedTransform,
     PeriodicTransform,
 )
-from sequince.vectorizing import vectorize_jax
+from sequince.model.vectorizing import vectorize_jax
+from sequince.proposals.moves import EnsembleMove
+from sequince.smc.checkpoints import CheckpointWriter, read_checkpoint
+from sequince.smc.config import SMCConfig
+from sequince.smc.context import StepContext
+from sequince.smc.results import SMCResult
+from sequince.smc.runner import SequentialMonteCarlo
+from sequince.smc.state import ParticleState
+from sequince.smc.targets import Posterior, SequentialPosterior, Target, TemperedPosterior
+from sequince.smc.tempering import make_standard_bayesian_smc
+from sequince.statistics.samples import Samples
 
 if TYPE_CHECKING:
     from sequince_ns import FixedThresholdSchedule as FixedThresholdSchedule

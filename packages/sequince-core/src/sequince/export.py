@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from sequince.backend import Array
+from sequince.arrays.backend import Array
+from sequince.arrays.extras import import_extra
 from sequince.errors import ArgumentError
-from sequince.extras import import_extra
-from sequince.samples import Sampled, Samples, samples_of
+from sequince.statistics.samples import Sampled, Samples, samples_of
 
 # ArviZ would read a statistic named "log_likelihood" as that of each observation.
 _ARVIZ_STATISTICS = {"log_likelihood": "total_log_likelihood"}

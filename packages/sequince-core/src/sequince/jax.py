@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sequince import random
+from sequince.arrays.extras import import_extra
 from sequince.errors import ArgumentError
-from sequince.extras import import_extra
-from sequince.observations import as_observation
-from sequince.runner import Iteration, SequentialMonteCarlo
-from sequince.state import ParticleState
+from sequince.smc.observations import as_observation
+from sequince.smc.runner import Iteration, SequentialMonteCarlo
+from sequince.smc.state import ParticleState
 
 
 def compile_functional_iteration(

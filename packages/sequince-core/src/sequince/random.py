@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from orng.functional import create_functional_backend
 
-from sequince import backend
-from sequince.arguments import require_count
-from sequince.backend import Array, Key
+from sequince.arrays import backend
+from sequince.arrays.arguments import require_count
+from sequince.arrays.backend import Array, Key
 from sequince.errors import ArgumentError
 
 _FEWEST_FOR_BOX_MULLER = 1500

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from sequince import backend
-from sequince.backend import Array
+from sequince.arrays import backend
+from sequince.arrays.backend import Array
 
 _CRITICAL_SCORE = 4.5
 """With 30 replicates and five statistics, a correct kernel exceeds this once in 2,000 tests."""

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sequince import backend
-from sequince.backend import Array
-from sequince.fused import fusable
+from sequince.arrays import backend
+from sequince.arrays.backend import Array
+from sequince.arrays.fused import fusable
 
 _LOG_ESS_TOLERANCE = 1e-4
 _MAX_SEARCH_STEPS = 60

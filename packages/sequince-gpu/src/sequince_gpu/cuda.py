@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from sequince import backend
-from sequince.backend import Array
+from sequince.arrays import backend
+from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError, MemoryLimitError
 from sequince.kernels import Kernel, is_on_host
 from sequince_gpu import runtime

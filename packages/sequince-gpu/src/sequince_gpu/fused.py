@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from sequince import random
-from sequince.backend import Array, Key
+from sequince.arrays.backend import Array, Key
 from sequince_gpu import runtime
 from sequince_gpu.cuda import compiled
 from sequince_gpu.translation import Source

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from sequince.backend import Array
+from sequince.arrays.backend import Array
 from sequince.errors import MissingDependencyError
 from sequince.kernels import backend_for, is_on_host
 from sequince_gpu.errors import NoDeviceError

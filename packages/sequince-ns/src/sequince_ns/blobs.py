@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from sequince.backend import Array, Key
-from sequince.context import StepContext
-from sequince.pools import BatchEvaluator
-from sequince.priors import Prior
-from sequince.state import ParticleState
+from sequince.arrays.backend import Array, Key
+from sequince.model.pools import BatchEvaluator
+from sequince.model.priors import Prior
+from sequince.smc.context import StepContext
+from sequince.smc.state import ParticleState
 from sequince.steps.base import StepResult, record
 from sequince_ns.stages import PosteriorStep
 

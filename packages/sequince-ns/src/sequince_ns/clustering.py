@@ -1,6 +1,6 @@
 """Fitting a proposal to weighted particles, with as many components as they call for.
 
-Inside the fit, points are columns, shape (d, n), as in `sequince.mixture`.
+Inside the fit, points are columns, shape (d, n), as in `sequince.proposals.mixture`.
 """
 
 import math
@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from sequince import mixture as mixtures
-from sequince.backend import Array
-from sequince.mixture import Components, Mixture
-from sequince.transforms import Transform
+from sequince.arrays.backend import Array
+from sequince.model.transforms import Transform
+from sequince.proposals import mixture as mixtures
+from sequince.proposals.mixture import Components, Mixture
 from sequince_ns.importance_proposal import ImportanceProposal, log_density
 
 Clusters: TypeAlias = dict[str, Any]

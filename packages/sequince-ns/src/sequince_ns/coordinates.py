@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from sequince.backend import Array
+from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError
-from sequince.priors import Prior
-from sequince.transforms import (
+from sequince.model.priors import Prior
+from sequince.model.transforms import (
     LOG_ROOT_TWO_PI,
     Bijection,
     BoundedTransform,

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sequince import export
-from sequince.backend import Array
+from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError, ReliabilityWarning, ResultError
 from sequince.plots import Curves
-from sequince.samples import Samples
+from sequince.statistics.samples import Samples
 from sequince.weights import logsumexp, normalize
 from sequince_ns.shells import NestedSamplingLevel
 

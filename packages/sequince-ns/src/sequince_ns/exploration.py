@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sequince.backend import Array
-from sequince.context import StepContext
-from sequince.priors import log_standard_normal
-from sequince.state import ParticleState, Points
+from sequince.arrays.backend import Array
+from sequince.model.priors import log_standard_normal
+from sequince.smc.context import StepContext
+from sequince.smc.state import ParticleState, Points
+from sequince.smc.targets import Target
 from sequince.steps.base import Step
 from sequince.steps.mutation import AdaptiveMutation
 from sequince.steps.resampling import Resample
-from sequince.targets import Target
 from sequince_ns.coordinates import Coordinates
 from sequince_ns.replenishing import SPARSE, Replenish
 from sequince_ns.schedules import QuantileThresholdSchedule

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sequince import random
-from sequince.arguments import require_between, require_count, require_memory
-from sequince.backend import Array
-from sequince.batched import BatchedLogDensity
-from sequince.context import StepContext
+from sequince.arrays.arguments import require_between, require_count, require_memory
+from sequince.arrays.backend import Array
 from sequince.errors import ReliabilityWarning
-from sequince.pools import BatchEvaluator, Pool
-from sequince.priors import Prior, log_standard_normal
-from sequince.results import SMCResult
-from sequince.state import ParticleState
+from sequince.model.batched import BatchedLogDensity
+from sequince.model.pools import BatchEvaluator, Pool
+from sequince.model.priors import Prior, log_standard_normal
+from sequince.smc.context import StepContext
+from sequince.smc.results import SMCResult
+from sequince.smc.state import ParticleState
 from sequince.steps.mutation import AdaptiveMutation
-from sequince.storage import PathLike
+from sequince.storage.files import PathLike
 from sequince_ns.blobs import CollectBlobs, WithBlobs
 from sequince_ns.coordinates import (
     Coordinates,

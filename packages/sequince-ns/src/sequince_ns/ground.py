@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial import distance
 
-from sequince.backend import Array
-from sequince.context import StepContext
-from sequince.covariance import cholesky, weighted_moments
-from sequince.priors import log_standard_normal
-from sequince.state import Points
-from sequince.targets import Target
-from sequince.transforms import Bijection
+from sequince.arrays.backend import Array
+from sequince.model.priors import log_standard_normal
+from sequince.model.transforms import Bijection
+from sequince.proposals.covariance import cholesky, weighted_moments
+from sequince.smc.context import StepContext
+from sequince.smc.state import Points
+from sequince.smc.targets import Target
 from sequince_ns.regression import in_units, regress
 
 _LAYER = 500

@@ -1,6 +1,6 @@
 """A fitted mixture with a wide fringe, which bounds the importance weights of its draws.
 
-Inside the mixture, points are columns, shape (d, n), as in `sequince.mixture`.
+Inside the mixture, points are columns, shape (d, n), as in `sequince.proposals.mixture`.
 """
 
 import math
@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from sequince import mixture as mixtures
-from sequince.backend import Array
-from sequince.mixture import Mixture
-from sequince.priors import log_standard_normal
-from sequince.transforms import Bijection
+from sequince.arrays.backend import Array
+from sequince.model.priors import log_standard_normal
+from sequince.model.transforms import Bijection
+from sequince.proposals import mixture as mixtures
+from sequince.proposals.mixture import Mixture
 from sequince_ns.screening import Screen
 
 _RADIAL_FRINGE = 0.08

@@ -3,17 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from sequince.checkpoints import CheckpointWriter
-from sequince.config import Callback
-from sequince.densities import LogDensity
-from sequince.moves import EnsembleMove
-from sequince.resamplers import Resampler
-from sequince.runner import SequentialMonteCarlo
+from sequince.model.densities import LogDensity
+from sequince.model.transforms import Transform
+from sequince.proposals.moves import EnsembleMove
+from sequince.smc.checkpoints import CheckpointWriter
+from sequince.smc.config import Callback
+from sequince.smc.runner import SequentialMonteCarlo
+from sequince.statistics.resamplers import Resampler
 from sequince.steps.base import Step
 from sequince.steps.log import logging_steps
 from sequince.steps.mutation import make_mutation
 from sequince.steps.resampling import Resample
-from sequince.transforms import Transform
 from sequince_ns.schedules import ThresholdSchedule, as_schedule
 from sequince_ns.steps import LikelihoodConstrainedPrior, ShellSelection, SurvivorWeighting
 

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from sequince import resamplers, weights
-from sequince.backend import Array, Key
-from sequince.priors import log_standard_normal
-from sequince.results import SMCResult
-from sequince.state import ParticleState, Points
-from sequince.targets import Target
+from sequince import weights
+from sequince.arrays.backend import Array, Key
+from sequince.model.priors import log_standard_normal
+from sequince.smc.results import SMCResult
+from sequince.smc.state import ParticleState, Points
+from sequince.smc.targets import Target
+from sequince.statistics import resamplers
 from sequince_ns.scouting import Mode
 from sequince_ns.shells import Shells
 

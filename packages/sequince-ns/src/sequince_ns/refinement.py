@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from sequince.backend import Array, Key
-from sequince.context import StepContext
-from sequince.priors import log_standard_normal
-from sequince.state import ParticleState, Points
+from sequince.arrays.backend import Array, Key
+from sequince.model.priors import log_standard_normal
+from sequince.model.transforms import Transform
+from sequince.smc.context import StepContext
+from sequince.smc.state import ParticleState, Points
 from sequince.steps.base import StepResult, record
-from sequince.transforms import Transform
 from sequince_ns.blobs import WithBlobs
 from sequince_ns.clustering import Clusters, fit_proposal
 from sequince_ns.importance_proposal import ImportanceProposal

@@ -3,7 +3,7 @@
 The quadratic's d²/2 terms are nearly orthogonal once the points are whitened. A few iterations then
 fit them in n d² operations each, where a direct solution would take n d⁴.
 
-Points are columns here, shape (d, n), as in `sequince.mixture`.
+Points are columns here, shape (d, n), as in `sequince.proposals.mixture`.
 """
 
 from collections.abc import Callable
@@ -11,8 +11,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy.sparse import linalg
 
-from sequince.backend import Array
-from sequince.covariance import cholesky, weighted_moments
+from sequince.arrays.backend import Array
+from sequince.proposals.covariance import cholesky, weighted_moments
 
 _KNOTS = np.array([-1.2, -0.4, 0.4, 1.2])
 """In standard deviations."""

@@ -12,17 +12,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sequince import mixture as mixtures
-from sequince import resamplers, weights
-from sequince.backend import Array, Key
-from sequince.context import StepContext
-from sequince.state import ParticleState, Points
+from sequince import weights
+from sequince.arrays.backend import Array, Key
+from sequince.model.transforms import Transform
+from sequince.proposals import mixture as mixtures
+from sequince.smc.context import StepContext
+from sequince.smc.state import ParticleState, Points
+from sequince.smc.targets import current_target
+from sequince.statistics import resamplers
 from sequince.steps.base import HostStep, StepResult, normalize_weights, record
 from sequince.steps.mutation import Mutation
 from sequince.steps.mutation.base import REMAINING_IMPORTANCE
 from sequince.steps.resampling import Resample
-from sequince.targets import current_target
-from sequince.transforms import Transform
 from sequince_ns.clustering import fit_proposal
 from sequince_ns.importance_proposal import ImportanceProposal
 from sequince_ns.screening import fit_screen

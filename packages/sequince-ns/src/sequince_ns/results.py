@@ -7,12 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from sequince import backend, weights
-from sequince.backend import Array
+from sequince import weights
+from sequince.arrays import backend
+from sequince.arrays.backend import Array
 from sequince.errors import ResultError
-from sequince.priors import Prior
-from sequince.results import SMCResult
-from sequince.storage import PathLike, read_tree, write_tree
+from sequince.model.priors import Prior
+from sequince.smc.results import SMCResult
+from sequince.storage.files import PathLike, read_tree, write_tree
 from sequince_ns.estimates import LARGEST_GAP, Estimate, WeightedSamples
 from sequince_ns.rounds import Rounds
 from sequince_ns.schedules import METADATA_KEY

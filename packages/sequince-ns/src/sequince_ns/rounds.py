@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from sequince import weights
-from sequince.backend import Array
-from sequince.context import StepContext
+from sequince.arrays.backend import Array
+from sequince.smc.context import StepContext
 
 _WORST_TAIL_INDEX = 0.7
 _NEGLIGIBLE_SHARE = 0.003

@@ -7,12 +7,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from sequince import backend, weights
-from sequince.arguments import require_between
-from sequince.backend import Array
-from sequince.context import StepContext
+from sequince import weights
+from sequince.arrays import backend
+from sequince.arrays.arguments import require_between
+from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError
-from sequince.state import ParticleState, as_float_array
+from sequince.smc.context import StepContext
+from sequince.smc.state import ParticleState, as_float_array
 
 METADATA_KEY = "nested_sampling"
 

@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from sequince import weights
-from sequince.backend import Array, Key
-from sequince.context import StepContext
-from sequince.covariance import cholesky
-from sequince.priors import log_standard_normal
-from sequince.state import ParticleState
+from sequince.arrays.backend import Array, Key
+from sequince.model.priors import log_standard_normal
+from sequince.model.transforms import Transform
+from sequince.proposals.covariance import cholesky
+from sequince.smc.context import StepContext
+from sequince.smc.state import ParticleState
 from sequince.steps.base import StepResult
-from sequince.transforms import Transform
 from sequince_ns.ground import Ground
 from sequince_ns.shells import Shells
 from sequince_ns.stages import PosteriorStep

@@ -5,7 +5,7 @@ draws fall outside the constraint. The likelihood's values say far more about wh
 A draw that is predicted to be worse than every survivor is kept only by chance, and its weight is
 divided by that chance, so a wrong prediction costs variance and not bias.
 
-Points are columns here, shape (d, n), as in `sequince.mixture`.
+Points are columns here, shape (d, n), as in `sequince.proposals.mixture`.
 """
 
 import math
@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sequince.backend import Array
-from sequince.transforms import Bijection
+from sequince.arrays.backend import Array
+from sequince.model.transforms import Bijection
 from sequince_ns.regression import in_units, regress
 
 _FEWEST_PARAMETERS = 5

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from sequince import backend, weights
-from sequince.backend import Array
+from sequince import weights
+from sequince.arrays import backend
+from sequince.arrays.backend import Array
 from sequince.errors import ResultError
-from sequince.results import SMCResult
+from sequince.smc.results import SMCResult
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from sequince.checkpoints import CheckpointWriter, read_checkpoint
-from sequince.config import Callback
-from sequince.context import StepContext
 from sequince.errors import CheckpointError
-from sequince.results import SMCResult
-from sequince.runner import SequentialMonteCarlo
-from sequince.state import ParticleState
+from sequince.smc.checkpoints import CheckpointWriter, read_checkpoint
+from sequince.smc.config import Callback
+from sequince.smc.context import StepContext
+from sequince.smc.results import SMCResult
+from sequince.smc.runner import SequentialMonteCarlo
+from sequince.smc.state import ParticleState
+from sequince.smc.targets import Posterior
 from sequince.steps.base import HostStep, Step, UseTarget
-from sequince.storage import PathLike
-from sequince.targets import Posterior
+from sequince.storage.files import PathLike
 
 IN_NORMAL_COORDINATES = "in_normal_coordinates"
 """A metadata entry that marks the front door's runs."""

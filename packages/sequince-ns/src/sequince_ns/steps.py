@@ -13,18 +13,20 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from sequince import backend, genealogy, weights
-from sequince.arguments import require_between, require_callable
-from sequince.backend import Array, Key
-from sequince.config import SMCConfig
-from sequince.context import StepContext
+from sequince import weights
+from sequince.arrays import backend
+from sequince.arrays.arguments import require_between, require_callable
+from sequince.arrays.backend import Array, Key
 from sequince.errors import ArgumentError, ConfigurationError, SequinceError
-from sequince.results import SMCResult
-from sequince.state import ParticleState, Points
+from sequince.smc.config import SMCConfig
+from sequince.smc.context import StepContext
+from sequince.smc.results import SMCResult
+from sequince.smc.state import ParticleState, Points
+from sequince.smc.targets import Target
+from sequince.statistics import genealogy
 from sequince.steps.base import SMCStep, StepResult, UseTarget, normalize_weights, record
 from sequince.steps.mutation.base import REMAINING_IMPORTANCE
 from sequince.steps.resampling import Resample
-from sequince.targets import Target
 from sequince_ns.schedules import (
     METADATA_KEY,
     FixedThresholdSchedule,

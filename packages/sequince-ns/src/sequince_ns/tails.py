@@ -5,9 +5,9 @@ import math
 import numpy as np
 from scipy import special
 
-from sequince.backend import Array
-from sequince.covariance import cholesky, weighted_moments
-from sequince.transforms import Bijection
+from sequince.arrays.backend import Array
+from sequince.model.transforms import Bijection
+from sequince.proposals.covariance import cholesky, weighted_moments
 
 _LEVELS = (np.arange(64) + 0.5) / 64
 _KNEES, _WIDTHS = np.reshape(

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sequince.backend import Array
-from sequince.covariance import cholesky, weighted_moments
-from sequince.transforms import Bijection, Transform, compose
+from sequince.arrays.backend import Array
+from sequince.model.transforms import Bijection, Transform, compose
+from sequince.proposals.covariance import cholesky, weighted_moments
 from sequince_ns.tails import even_tails, unskew
 
 _MOST_REMEDIES = 3

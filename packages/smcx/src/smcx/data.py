@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sequince.errors import ArgumentError, DensityError
-from sequince.state import as_float_array
+from sequince.smc.state import as_float_array
 
 Array: TypeAlias = Any
 """A JAX or NumPy array."""

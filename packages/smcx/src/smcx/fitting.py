@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sequince.arguments import require_callable, require_memory
+from sequince.arrays.arguments import require_callable, require_memory
 from sequince.errors import ArgumentError, ConfigurationError, ReliabilityWarning
 from smcx.data import Array, as_array
 from smcx.display import brief, summarized

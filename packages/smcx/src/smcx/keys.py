@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from sequince import random
-from sequince.arguments import require_callable
+from sequince.arrays.arguments import require_callable
 from sequince.errors import ArgumentError
 from smcx.returns import as_arrays, cloud_of
 from smcx.staging import Callback, PyTree, describe, stage

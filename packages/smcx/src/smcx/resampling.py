@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sequince import resamplers, weights
-from sequince.arguments import choose, require_count, require_memory
+from sequince import weights
+from sequince.arrays.arguments import choose, require_count, require_memory
 from sequince.errors import ArgumentError
+from sequince.statistics import resamplers
 from smcx.data import Array, ArrayLike, as_array
 from smcx.keys import as_key, stage_sampler, wrap
 from smcx.returns import as_arrays

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sequince.arguments import require_count
+from sequince.arrays.arguments import require_count
 from smcx import keys
 from smcx.data import Array, ArrayLike, as_inputs, with_series
 from smcx.returns import matching

@@ -17,9 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from sequince.arguments import require_callable, require_memory
+from sequince.arrays.arguments import require_callable, require_memory
+from sequince.arrays.xla.rewriting import rewritten
 from sequince.errors import ArgumentError, ConfigurationError
-from sequince.xla.rewriting import rewritten
 
 PyTree: TypeAlias = Any
 P = ParamSpec("P")

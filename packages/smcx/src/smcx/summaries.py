@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 
 from sequince import weights
+from sequince.arrays.xla.selection import select
 from sequince.errors import ArgumentError
-from sequince.xla.selection import select
 from smcx.data import Array, ArrayLike, as_array
 from smcx.staging import PyTree
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sequince.arguments import require_between, require_count, require_memory
+from sequince.arrays.arguments import require_between, require_count, require_memory
 from sequince.errors import ArgumentError
-from sequince.moves import EnsembleMove
 from sequince.plots import Curves
+from sequince.proposals.moves import EnsembleMove
 from sequince.steps import Step
 from smcx import exporting, keys
 from smcx.data import Array

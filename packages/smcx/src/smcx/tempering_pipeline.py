@@ -15,15 +15,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sequince import ParticleState, SequentialMonteCarlo, SMCResult, StepContext, backend, random
+from sequince import ParticleState, SequentialMonteCarlo, SMCResult, StepContext, random
+from sequince.arrays import backend
+from sequince.arrays.records import register_with_jax
+from sequince.arrays.xla.normals import kept_apart
 from sequince.errors import ArgumentError, ConfigurationError
-from sequince.records import register_with_jax
+from sequince.smc.targets import power
+from sequince.smc.tempering import make_standard_bayesian_smc
 from sequince.steps import Group, StepResult
 from sequince.steps.mutation import Space
 from sequince.steps.mutation.per_chain import ChainKernel, PerChainMutation, Transition
-from sequince.targets import power
-from sequince.tempering import make_standard_bayesian_smc
-from sequince.xla.normals import kept_apart
 from smcx import keys
 from smcx.data import Array
 from smcx.resampling import Scheme

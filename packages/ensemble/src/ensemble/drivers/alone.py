@@ -9,7 +9,7 @@ from ensemble.generators import Philox
 from ensemble.kernels.sweep import FITTED, KIND, SNOOKER
 from ensemble.positions import as_positions
 from ensemble.workspace import allocate_workspace
-from sequince.backend import Array
+from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError
 from sequince.kernels import Kernel, backend_for, launch
 

@@ -29,7 +29,7 @@ from ensemble.kernels.sweep import (
 from ensemble.moves import MoveMixture
 from ensemble.native import call_address
 from ensemble.workspace import History, Workspace
-from sequince.backend import Array
+from sequince.arrays.backend import Array
 from sequince.kernels.cpu import compile_for
 
 # Requests. Any other is to evaluate a whole group, and is its size plus move × walkers.

@@ -8,10 +8,10 @@ from ensemble.executors import Evaluator
 from ensemble.kernels.sweep import CUSTOM_PURPOSE, INVALID, lane_of
 from ensemble.moves import CustomMove
 from ensemble.workspace import Workspace
-from sequince import backend
+from sequince.arrays import backend
 from sequince.kernels import read_only
 from sequince.kernels.random import COUNTER
-from sequince.moves import checked_proposals
+from sequince.proposals.moves import checked_proposals
 
 
 def prepare_evaluation(

@@ -18,7 +18,7 @@ from ensemble.executors import Evaluator
 from ensemble.kernels.sweep import FAULT, INVALID, choose_moves
 from ensemble.moves import CustomMove, MoveMixture
 from ensemble.workspace import History, Workspace
-from sequince.backend import Array, to_numpy
+from sequince.arrays.backend import Array, to_numpy
 from sequince.kernels import Backend, Kernel, launch, read_only
 
 _SWEEPS_BETWEEN_CHECKS = 256

@@ -27,7 +27,7 @@ from ensemble.kernels.sweep import (
     propose,
 )
 from ensemble.workspace import Workspace
-from sequince.backend import Array
+from sequince.arrays.backend import Array
 
 
 def group_bounds(row: Array, group: int, nwalkers: int) -> tuple[int, int]:

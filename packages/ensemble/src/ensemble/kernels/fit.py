@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from sequince.backend import Array
+from sequince.arrays.backend import Array
 
 _EPSILON = float(np.finfo(float).eps)
 

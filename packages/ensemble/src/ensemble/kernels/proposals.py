@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sequince.backend import Array
+from sequince.arrays.backend import Array
 
 
 def stay(x: Array, y: Array) -> Any:

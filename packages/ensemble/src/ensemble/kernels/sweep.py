@@ -12,7 +12,7 @@ import numpy as np
 
 from ensemble.kernels.fit import outside
 from ensemble.kernels.proposals import crank_nicolson, differential, snooker, stretch
-from sequince.backend import Array
+from sequince.arrays.backend import Array
 from sequince.kernels.random import (
     COUNTER,
     Word,

@@ -6,10 +6,10 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from sequince.arguments import require_count
-from sequince.backend import Array
+from sequince.arrays.arguments import require_count
+from sequince.arrays.backend import Array
+from sequince.arrays.extras import import_extra
 from sequince.errors import ArgumentError, MissingDependencyError
-from sequince.extras import import_extra
 
 Kernel: TypeAlias = Callable[..., None]
 """A function of a work item's index, then arrays and numbers. It writes to the arrays."""

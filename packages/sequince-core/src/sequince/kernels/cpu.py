@@ -13,8 +13,8 @@ import numpy as np
 from llvmlite import ir  # type: ignore[import-untyped, unused-ignore]
 from numba.extending import intrinsic, overload
 
-from sequince.arguments import require_memory
-from sequince.backend import Array
+from sequince.arrays.arguments import require_memory
+from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError
 from sequince.kernels.backends import Kernel
 from sequince.kernels.random import multiply_wide

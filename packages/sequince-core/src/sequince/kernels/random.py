@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from sequince.backend import Array
+from sequince.arrays.backend import Array
 
 Word: TypeAlias = Any
 """A uint64. Mixing one with a signed integer gives a float, so constants are cast."""

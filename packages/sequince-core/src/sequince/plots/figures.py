@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sequince.arguments import choose
+from sequince.arrays.arguments import choose
+from sequince.arrays.extras import import_extra
 from sequince.errors import ArgumentError
-from sequince.extras import import_extra
 
 AS_SPELLED = {"parse_math": False, "usetex": False}
 _MOST_PANELS = 24

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sequince.backend import Array
+from sequince.arrays.backend import Array
+from sequince.arrays.extras import import_extra
 from sequince.errors import ArgumentError
-from sequince.extras import import_extra
 from sequince.plots.figures import (
     AS_SPELLED,
     add_legend,
@@ -15,7 +15,7 @@ from sequince.plots.figures import (
     new_figure,
     stacked_panels,
 )
-from sequince.samples import Sampled, Samples, samples_of
+from sequince.statistics.samples import Sampled, Samples, samples_of
 
 _FEWEST_BINS, _MOST_BINS, _MOST_WHOLE_BINS = 16, 40, 120
 _MOST_POINTS = 100_000

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from sequince.backend import to_numpy
+from sequince.arrays.backend import to_numpy
 from sequince.errors import ArgumentError
 from sequince.plots.figures import stacked_panels
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from sequince.arguments import choose
-from sequince.backend import Array, to_numpy
+from sequince.arrays.arguments import choose
+from sequince.arrays.backend import Array, to_numpy
+from sequince.arrays.extras import import_extra
 from sequince.errors import ArgumentError
-from sequince.extras import import_extra
 from sequince.plots.figures import add_legend, chosen_columns, stacked_panels
-from sequince.samples import as_names
-from sequince.state import as_float_array
+from sequince.smc.state import as_float_array
+from sequince.statistics.samples import as_names
 
 # For each kind, the field of a particle result. A Gaussian one has KIND_means and KIND_covariances.
 _CLOUDS = {

@@ -13,16 +13,17 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Protocol, TypeAlias
 
-from sequince import backend, weights
-from sequince.arguments import require_callable
-from sequince.backend import Key
-from sequince.config import SMCConfig
-from sequince.context import StepContext
-from sequince.densities import check_log_values
+from sequince import weights
+from sequince.arrays import backend
+from sequince.arrays.arguments import require_callable
+from sequince.arrays.backend import Key
 from sequince.errors import ArgumentError, ConfigurationError
-from sequince.results import SMCResult
-from sequince.state import ParticleState
-from sequince.targets import Target
+from sequince.model.densities import check_log_values
+from sequince.smc.config import SMCConfig
+from sequince.smc.context import StepContext
+from sequince.smc.results import SMCResult
+from sequince.smc.state import ParticleState
+from sequince.smc.targets import Target
 
 StepResult: TypeAlias = tuple[ParticleState, StepContext, Key, Any]
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from sequince.extras import member_export
+from sequince.arrays.extras import member_export
 
 if TYPE_CHECKING:
     from sequince_ns import FixedThresholdSchedule as FixedThresholdSchedule

@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 
 import acai
 
-from sequince import backend
-from sequince.arguments import require_callable, require_count
-from sequince.backend import Array, Key
-from sequince.config import SMCConfig
-from sequince.context import StepContext
+from sequince.arrays import backend
+from sequince.arrays.arguments import require_callable, require_count
+from sequince.arrays.backend import Array, Key
 from sequince.errors import ArgumentError
-from sequince.results import SMCResult
-from sequince.state import ParticleState
+from sequince.smc.config import SMCConfig
+from sequince.smc.context import StepContext
+from sequince.smc.results import SMCResult
+from sequince.smc.state import ParticleState
 from sequince.steps.base import SMCStep, Step, StepResult, as_step
 
 Predicate: TypeAlias = Callable[[ParticleState, StepContext], Array]

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from sequince import backend
-from sequince.arguments import require_callable
-from sequince.backend import Key
-from sequince.context import StepContext
+from sequince.arrays import backend
+from sequince.arrays.arguments import require_callable
+from sequince.arrays.backend import Key
 from sequince.errors import DensityError
-from sequince.state import ParticleState
+from sequince.smc.context import StepContext
+from sequince.smc.state import ParticleState
 from sequince.steps.base import HostStep, StepResult, record
 from sequince.steps.proposal import Proposal, propose, relocate
 

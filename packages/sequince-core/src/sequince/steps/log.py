@@ -4,10 +4,10 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sequince.arguments import require_count
-from sequince.backend import Key
-from sequince.context import StepContext
-from sequince.state import ParticleState
+from sequince.arrays.arguments import require_count
+from sequince.arrays.backend import Key
+from sequince.smc.context import StepContext
+from sequince.smc.state import ParticleState
 from sequince.steps.base import HostStep, Step, StepResult, as_step
 
 

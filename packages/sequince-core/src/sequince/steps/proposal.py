@@ -7,16 +7,16 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Protocol
 
-from sequince import backend
-from sequince.arguments import require_between, require_callable
-from sequince.backend import Array, Key
-from sequince.context import StepContext
-from sequince.covariance import cholesky, weighted_moments
-from sequince.densities import as_log_values, as_real_array
+from sequince.arrays import backend
+from sequince.arrays.arguments import require_between, require_callable
+from sequince.arrays.backend import Array, Key
 from sequince.errors import ArgumentError
-from sequince.state import ParticleState
+from sequince.model.densities import as_log_values, as_real_array
+from sequince.proposals.covariance import cholesky, weighted_moments
+from sequince.smc.context import StepContext
+from sequince.smc.state import ParticleState
+from sequince.smc.targets import current_target
 from sequince.steps.base import SMCStep, StepResult, record
-from sequince.targets import current_target
 
 GAUSSIAN_PROPOSAL = "gaussian_proposal"
 """The metadata entry that `AdaptGaussianProposal` shares with `RandomWalk`."""

@@ -5,15 +5,16 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
-from sequince import backend, genealogy
-from sequince.arguments import require_between, require_count, require_memory
-from sequince.backend import Array, Key
-from sequince.config import SMCConfig
-from sequince.context import StepContext
+from sequince.arrays import backend
+from sequince.arrays.arguments import require_between, require_count, require_memory
+from sequince.arrays.backend import Array, Key
 from sequince.errors import ConfigurationError
-from sequince.resamplers import Resampler, as_resampler
-from sequince.results import SMCResult
-from sequince.state import ParticleState
+from sequince.smc.config import SMCConfig
+from sequince.smc.context import StepContext
+from sequince.smc.results import SMCResult
+from sequince.smc.state import ParticleState
+from sequince.statistics import genealogy
+from sequince.statistics.resamplers import Resampler, as_resampler
 from sequince.steps.base import SMCStep, StepResult, normalize_weights, record
 from sequince.steps.control import apply_if
 
@@ -24,7 +25,7 @@ _FEWEST_EFFECTIVE_PARTICLES = 5
 class Resample(SMCStep):
     """Resamples always, or only when the ESS is below `ess_threshold` times the population.
 
-    `method` names one of `sequince.resamplers`, or is a function like them. `num_particles`
+    `method` names one of the four resamplers, or is a function like them. `num_particles`
     changes the size of the population, which only the eager driver allows.
     """
 

@@ -9,18 +9,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sequince import backend
-from sequince.arguments import require_count
-from sequince.backend import Array, Key
-from sequince.context import StepContext
+from sequince.arrays import backend
+from sequince.arrays.arguments import require_count
+from sequince.arrays.backend import Array, Key
 from sequince.errors import ArgumentError
-from sequince.resamplers import Resampler, as_resampler
-from sequince.results import SMCResult
-from sequince.state import ParticleState, Points
+from sequince.smc.context import StepContext
+from sequince.smc.results import SMCResult
+from sequince.smc.state import ParticleState, Points
+from sequince.smc.targets import current_target
+from sequince.statistics.resamplers import Resampler, as_resampler
 from sequince.steps.base import Step, StepResult, normalize_weights, record
 from sequince.steps.control import Wrapper
 from sequince.steps.resampling import diagnose_collapse
-from sequince.targets import current_target
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,15 +8,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from sequince import backend, weights
-from sequince.arguments import choose, require_between, require_callable, require_count
-from sequince.backend import Array, Key
-from sequince.context import StepContext
-from sequince.densities import as_log_values
+from sequince import weights
+from sequince.arrays import backend
+from sequince.arrays.arguments import choose, require_between, require_callable, require_count
+from sequince.arrays.backend import Array, Key
 from sequince.errors import ArgumentError, CheckpointError
-from sequince.state import ParticleState, as_float_array
+from sequince.model.densities import as_log_values
+from sequince.smc.context import StepContext
+from sequince.smc.state import ParticleState, as_float_array
+from sequince.smc.targets import SequentialPosterior, TemperedPosterior, power
 from sequince.steps.base import SMCStep, StepResult, UseTarget, record
-from sequince.targets import SequentialPosterior, TemperedPosterior, power
 
 
 @dataclass(frozen=True, eq=False)

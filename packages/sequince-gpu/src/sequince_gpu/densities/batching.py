@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from sequince import backend
-from sequince.arguments import require_callable
-from sequince.backend import Array
-from sequince.batched import BatchedLogDensity
-from sequince.densities import check_log_values
+from sequince.arrays import backend
+from sequince.arrays.arguments import require_callable
+from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError
 from sequince.kernels import Backend, Kernel, backend_for, is_on_host, read_only
-from sequince.state import as_float_array
+from sequince.model.batched import BatchedLogDensity
+from sequince.model.densities import check_log_values
+from sequince.smc.state import as_float_array
 from sequince_gpu.densities.statements import as_kernel
 
 

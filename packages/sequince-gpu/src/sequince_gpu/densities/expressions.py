@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from sequince import backend
+from sequince.arrays import backend
 from sequince.kernels import is_on_host
 from sequince_gpu.densities import labels, operations
 from sequince_gpu.densities.operations import FUNCTIONS

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from sequince.backend import Array
+from sequince.arrays.backend import Array
 from sequince.kernels import Kernel
 from sequince_gpu.densities.expressions import Expressions
 from sequince_gpu.densities.operations import rows_of

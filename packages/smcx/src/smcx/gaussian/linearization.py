@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sequince.arguments import require_between
+from sequince.arrays.arguments import require_between
 from smcx.data import Array
 from smcx.gaussian import arguments, derivatives, recursion, smoothing
 from smcx.gaussian.arguments import Fields, Model, Terms

@@ -3,7 +3,7 @@
 from statistics import NormalDist
 from typing import NamedTuple
 
-from sequince.arguments import require_between
+from sequince.arrays.arguments import require_between
 from smcx.data import Array
 from smcx.display import summarized
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from sequince.arguments import require_count, require_memory
+from sequince.arrays.arguments import require_count, require_memory
 from sequince.errors import ArgumentError
 from smcx import keys, likelihood
 from smcx.data import Array, as_array

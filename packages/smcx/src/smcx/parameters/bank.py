@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from sequince.arguments import require_callable, require_count, require_memory
+from sequince.arrays.arguments import require_callable, require_count, require_memory
 from sequince.errors import ArgumentError, DensityError
 from smcx import keys, likelihood
 from smcx.data import Array, ArrayLike, as_inputs, as_series, with_series

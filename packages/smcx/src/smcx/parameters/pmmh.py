@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from sequince.arguments import require_count, require_memory
-from sequince.autocorrelation import summed_autocovariance
+from sequince.arrays.arguments import require_count, require_memory
 from sequince.errors import ArgumentError, CollapseError, ReliabilityWarning
 from sequince.progress import progress_bar
+from sequince.statistics.autocorrelation import summed_autocovariance
 from smcx.data import Array, ArrayLike, as_array
 from smcx.display import brief
 from smcx.parameters import overflow

@@ -16,10 +16,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sequince import resamplers, weights
-from sequince.arguments import require_count
+from sequince import weights
+from sequince.arrays.arguments import require_count
 from sequince.errors import ArgumentError, CollapseError, ReliabilityWarning
 from sequince.progress import progress_bar
+from sequince.statistics import resamplers
 from sequince.steps.mutation.base import Mutation
 from smcx import exporting, keys
 from smcx.data import Array, ArrayLike

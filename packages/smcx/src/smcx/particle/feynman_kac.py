@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sequince import weights
-from sequince.arguments import require_between
+from sequince.arrays.arguments import require_between
 from sequince.errors import ArgumentError
 from smcx import keys
 from smcx.data import Array

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sequince import resamplers, weights
-from sequince.arguments import require_between, require_count
+from sequince import weights
+from sequince.arrays.arguments import require_between, require_count
+from sequince.statistics import resamplers
 from smcx import keys
 from smcx.data import Array, ArrayLike, as_inputs, with_series
 from smcx.display import summarized

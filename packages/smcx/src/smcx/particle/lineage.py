@@ -10,7 +10,9 @@ from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 
-from sequince import ParticleState, backend, genealogy
+from sequince import ParticleState
+from sequince.arrays import backend
+from sequince.statistics import genealogy
 from smcx.data import Array
 
 _FEW_PARTICLES = 100

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sequince.covariance import cholesky, weighted_moments
+from sequince.proposals.covariance import cholesky, weighted_moments
 from smcx import keys
 from smcx.data import Array
 from smcx.particle import gradients

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from sequince.arguments import require_between, require_callable, require_count
+from sequince.arrays.arguments import require_between, require_callable, require_count
 from sequince.errors import ArgumentError
 from smcx.keys import stage_cloud, stage_sampler, stage_vectors
 from smcx.particle import feynman_kac

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sequince import resamplers
-from sequince.arguments import require_count
+from sequince.arrays.arguments import require_count
+from sequince.arrays.xla.normals import picks_and_chances
 from sequince.errors import ArgumentError, DensityError
-from sequince.xla.normals import picks_and_chances
+from sequince.statistics import resamplers
 from smcx import keys
 from smcx.data import Array, ArrayLike, as_inputs, with_series
 from smcx.display import summarized

@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from sequince import backend, random
-from sequince.arguments import choose, require_between
-from sequince.backend import Array, Key
-from sequince.context import StepContext
-from sequince.covariance import cholesky, student_t_moments
+from sequince import random
+from sequince.arrays import backend
+from sequince.arrays.arguments import choose, require_between
+from sequince.arrays.backend import Array, Key
+from sequince.arrays.extras import import_extra
 from sequince.errors import ArgumentError, ConfigurationError, MissingDependencyError
-from sequince.extras import import_extra
-from sequince.state import ParticleState, Points
+from sequince.proposals.covariance import cholesky, student_t_moments
+from sequince.smc.context import StepContext
+from sequince.smc.state import ParticleState, Points
 from sequince.steps.base import HostStep, StepResult
 from sequince.steps.mutation.base import Reference
 from sequince.steps.mutation.chains import Chains, Space

@@ -18,14 +18,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sequince import backend, random
-from sequince import mixture as mixtures
-from sequince.backend import Array, Key
-from sequince.context import StepContext
-from sequince.covariance import cholesky
+from sequince import random
+from sequince.arrays import backend
+from sequince.arrays.backend import Array, Key
 from sequince.errors import ArgumentError
-from sequince.mixture import Mixture
-from sequince.state import ParticleState
+from sequince.proposals import mixture as mixtures
+from sequince.proposals.covariance import cholesky
+from sequince.proposals.mixture import Mixture
+from sequince.smc.context import StepContext
+from sequince.smc.state import ParticleState
 from sequince.steps.mutation.base import Reference
 from sequince.steps.mutation.chains import Chains, Decision, Space
 from sequince.steps.mutation.sweeps import Mixing, SweepingMutation, count_different

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sequince import backend, weights
-from sequince.arguments import require_count
-from sequince.backend import Array, Key
-from sequince.context import StepContext
+from sequince import weights
+from sequince.arrays import backend
+from sequince.arrays.arguments import require_count
+from sequince.arrays.backend import Array, Key
 from sequince.errors import ArgumentError
-from sequince.results import SMCResult
-from sequince.state import ParticleState, Points
+from sequince.model.transforms import Bijection, Transform, as_transform
+from sequince.smc.context import StepContext
+from sequince.smc.results import SMCResult
+from sequince.smc.state import ParticleState, Points
+from sequince.smc.targets import current_target
 from sequince.steps.base import SMCStep, StepResult, record
 from sequince.steps.mutation.chains import Chains, Space
-from sequince.targets import current_target
-from sequince.transforms import Bijection, Transform, as_transform
 
 REMAINING_IMPORTANCE = "remaining_importance"
 """A metadata entry for steps to set: at most this fraction of the answer is still to be found."""

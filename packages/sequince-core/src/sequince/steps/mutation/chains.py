@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sequince import backend, random
-from sequince.backend import Array, Key
-from sequince.context import StepContext
-from sequince.state import Points
-from sequince.targets import Target
-from sequince.transforms import Bijection
+from sequince import random
+from sequince.arrays import backend
+from sequince.arrays.backend import Array, Key
+from sequince.model.transforms import Bijection
+from sequince.smc.context import StepContext
+from sequince.smc.state import Points
+from sequince.smc.targets import Target
 
 
 class Chains(NamedTuple):

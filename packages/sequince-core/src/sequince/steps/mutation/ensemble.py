@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from sequince import backend, random, resamplers
-from sequince.backend import Key
+from sequince import random
+from sequince.arrays import backend
+from sequince.arrays.backend import Key
 from sequince.errors import ArgumentError
-from sequince.moves import EnsembleMove, checked_proposals
+from sequince.proposals.moves import EnsembleMove, checked_proposals
+from sequince.statistics import resamplers
 from sequince.steps.base import HostStep
 from sequince.steps.mutation.base import Reference
 from sequince.steps.mutation.chains import Chains, Space

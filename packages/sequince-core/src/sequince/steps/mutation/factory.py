@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, cast
 
-from sequince.arguments import choose
-from sequince.densities import LogDensity
+from sequince.arrays.arguments import choose
 from sequince.errors import ArgumentError
-from sequince.moves import EnsembleMove
-from sequince.priors import Prior, PriorTransform
+from sequince.model.densities import LogDensity
+from sequince.model.priors import Prior, PriorTransform
+from sequince.model.transforms import AffineTransform, ComposedTransform, Transform, as_transform
+from sequince.proposals.moves import EnsembleMove
 from sequince.steps.base import Step
 from sequince.steps.mutation.adapters import (
     BlackJAXMutation,
@@ -20,7 +21,6 @@ from sequince.steps.mutation.adaptive import AdaptiveMutation
 from sequince.steps.mutation.base import Mutation
 from sequince.steps.mutation.ensemble import EnsembleMutation
 from sequince.steps.mutation.metropolis import MetropolisHastings, RandomWalk
-from sequince.transforms import AffineTransform, ComposedTransform, Transform, as_transform
 
 MUTATIONS: dict[str, type[Mutation]] = {
     "adaptive": AdaptiveMutation,

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from sequince import backend, random
-from sequince.arguments import require_between, require_callable
-from sequince.backend import Array, Key
-from sequince.covariance import cholesky, weighted_moments
+from sequince import random
+from sequince.arrays import backend
+from sequince.arrays.arguments import require_between, require_callable
+from sequince.arrays.backend import Array, Key
 from sequince.errors import ArgumentError, ConfigurationError
-from sequince.state import as_float_array
+from sequince.proposals.covariance import cholesky, weighted_moments
+from sequince.smc.state import as_float_array
 from sequince.steps.base import HostStep
 from sequince.steps.mutation.base import Reference
 from sequince.steps.mutation.chains import Chains, Space
@@ -88,7 +89,7 @@ class RandomWalk(SweepingMutation):
     ) -> tuple[Chains, dict[str, Any], Key]:
         factor, draw = self._factor(space, reference), random.proposal_noise
         if backend.library(factor) == "jax":
-            from sequince.xla.rewriting import proposal_noise as draw
+            from sequince.arrays.xla.rewriting import proposal_noise as draw
 
         def sweep(chains: Chains, nothing: None, key: Key) -> tuple[Chains, None, Key]:
             # XLA vectorises the draws only if their last axis is long.

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sequince import backend, random
-from sequince.backend import Array, Key
+from sequince import random
+from sequince.arrays import backend
+from sequince.arrays.backend import Array, Key
 from sequince.steps.mutation.base import Reference
 from sequince.steps.mutation.chains import Chains, Space
 from sequince.steps.mutation.sweeps import SweepingMutation
@@ -40,7 +41,7 @@ class PerChainMutation(SweepingMutation):
     ) -> tuple[Chains, dict[str, Any], Key]:
         import jax
 
-        from sequince.xla.rewriting import call_rewritten
+        from sequince.arrays.xla.rewriting import call_rewritten
 
         like = chains.position
         kernel, size = self.kernel(space, like), like.shape[0]

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
 
-from sequince import backend
-from sequince.arguments import require_between, require_count
-from sequince.backend import Array, Key
-from sequince.covariance import cholesky, weighted_moments
+from sequince.arrays import backend
+from sequince.arrays.arguments import require_between, require_count
+from sequince.arrays.backend import Array, Key
+from sequince.proposals.covariance import cholesky, weighted_moments
 from sequince.steps.mutation.base import Mutation, Reference
 from sequince.steps.mutation.chains import Chains
 
@@ -68,7 +68,7 @@ class SweepingMutation(Mutation):
         """Run the sweeps. By default, distance is measured against the reference's covariance."""
         like = chains.position
         if backend.is_traced(like):
-            from sequince.xla.rewriting import call_rewritten
+            from sequince.arrays.xla.rewriting import call_rewritten
 
             # The draws stay, so that a key gives the same run under both drivers.
             sweep = partial(call_rewritten, sweep, draws=False)

@@ -1,0 +1,1 @@
+"""Array libraries, PyTrees and argument checks: what every other layer stands on."""

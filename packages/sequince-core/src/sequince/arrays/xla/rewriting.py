@@ -1,0 +1,97 @@
+"""Swapping two operations in a traced function for forms that are fast over a whole cloud.
+
+One is the normal draw; see `normals`. The other is a sum over a few coordinates, which XLA hands to
+a library that spends some 10 ns on each particle's row. Written out term by term, it joins the loop
+that computes its terms.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from sequince import random
+from sequince.arrays.xla.normals import normal
+
+_BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
+_MOST_TERMS = 16
+
+
+def call_rewritten(function: Callable[..., Any], *arguments: Any, draws: bool = True) -> Any:
+    """`function(*arguments)`, traced and `rewritten`. Call it under `jit`."""
+    closed, output = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    jaxpr = rewritten(closed.jaxpr, draws=draws)
+    leaves = jax.core.eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(arguments))
+    return jax.tree.unflatten(jax.tree.structure(output), leaves)
+
+
+@partial(jax.jit, static_argnums=1)
+def proposal_noise(key: jax.Array, shape: tuple[int, ...], like: jax.Array) -> Any:
+    """`random.proposal_noise` by the fast draw, whether or not the caller is compiled."""
+    return call_rewritten(lambda key: random.proposal_noise(key, shape, like), key)
+
+
+def rewritten(jaxpr: Any, *, draws: bool = True) -> Any:
+    """`jaxpr` with its sums and, if wanted, its draws swapped, in calls, branches and loops too."""
+    return jaxpr.replace(eqns=[_swapped(equation, draws) for equation in jaxpr.eqns])
+
+
+def _swapped(equation: Any, draws: bool) -> Any:
+    def within(inner: Any) -> Any:
+        if isinstance(inner, tuple):
+            return tuple(map(within, inner))
+        return core.ClosedJaxpr(rewritten(inner.jaxpr, draws=draws), inner.consts)
+
+    if _is_short_sum(equation):
+        add_up = partial(_term_by_term, shape=equation.outvars[0].aval.shape)
+        (call,) = jax.make_jaxpr(add_up)(equation.invars[0].aval).eqns
+        return call.replace(invars=equation.invars, outvars=equation.outvars)
+    if (name := _BODIES.get(equation.primitive.name)) is None:
+        return equation
+    inner = equation.params[name]
+    inner = _traced_draw(normal, equation) if draws and _is_normal(equation) else within(inner)
+    return equation.replace(params=equation.params | {name: inner})
+
+
+@partial(jax.jit, static_argnames="shape")
+def _term_by_term(terms: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    rows = terms.reshape(*shape, -1)
+    return functools.reduce(operator.add, [rows[..., index] for index in range(rows.shape[-1])])
+
+
+def _is_short_sum(equation: Any) -> bool:
+    """Whether it adds a few floats along the last axes."""
+    if equation.primitive.name != "reduce_sum":
+        return False
+    terms, total = equation.invars[0].aval, equation.outvars[0].aval
+    is_last = all(axis >= total.ndim for axis in equation.params["axes"])
+    is_few = 0 < 3 * total.size <= terms.size <= _MOST_TERMS * total.size
+    return is_last and is_few and terms.dtype.kind == "f"
+
+
+def _traced_draw(draw: Callable[..., jax.Array], equation: Any) -> Any:
+    """The trace of `draw` from the key, or the batch of keys, of `equation` to its result."""
+    key, result = equation.invars[0].aval, equation.outvars[0].aval
+    draw = partial(draw, shape=result.shape[key.ndim :], dtype=result.dtype)
+    for _ in key.shape:
+        draw = jax.vmap(draw)
+    return jax.make_jaxpr(draw)(key)
+
+
+def _is_normal(equation: Any) -> bool:
+    variables = *equation.invars, *equation.outvars
+    if equation.params.get("name") != "_normal" or len(variables) != 2:
+        return False
+    key, result = (variable.aval for variable in variables)
+    if str(key.dtype) != "key<phx4>" or result.dtype not in (jnp.float32, jnp.float64):
+        return False
+    # The caller may have a function of the same name, but only JAX's has this trace.
+    genuine = _traced_draw(jax.random.normal, equation).eqns
+    return result.size > 0 and any(
+        e.params.get("jaxpr") is equation.params["jaxpr"] for e in genuine
+    )

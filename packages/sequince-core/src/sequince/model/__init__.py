@@ -1,0 +1,1 @@
+"""The user's model: priors, transforms, and evaluating a density here or on a pool."""

@@ -1,0 +1,203 @@
+"""Priors given as SciPy distributions, or as a transform of the unit cube."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from sequince import random
+from sequince.arrays import backend
+from sequince.arrays.arguments import require_callable, require_count, require_memory
+from sequince.arrays.backend import Array
+from sequince.errors import ArgumentError, ConfigurationError
+from sequince.model.marginals import Marginal, group_marginals
+from sequince.model.transforms import LOG_ROOT_TWO_PI, Bijection, IdentityTransform, Transform
+from sequince.smc.state import as_float_array
+
+
+def log_standard_normal(points: Array) -> Array:
+    """The log density of independent standard normal coordinates."""
+    ndim = points.shape[1]
+    return (points * points) @ backend.full(ndim, -0.5, points) - ndim * LOG_ROOT_TWO_PI
+
+
+class Prior:
+    """Independent coordinates, from a list or a dict of SciPy distributions.
+
+    A prior is a batched log density, and a map from standard normal coordinates, in which the
+    default mutation makes its proposals. Uniform and normal distributions work on every array
+    library and under `jax.jit`; the others are evaluated by SciPy on the host.
+    """
+
+    def __init__(self, distributions: Iterable[Any] | Mapping[Any, Any]) -> None:
+        if hasattr(distributions, "items"):
+            labelled = list(distributions.items())
+            self.names = tuple(str(name) for name, _ in labelled)
+        elif isinstance(distributions, Iterable) and not isinstance(distributions, str):
+            labelled = list(enumerate(distributions))
+            self.names = _default_names(len(labelled))
+        else:
+            labelled = []
+        if not labelled:
+            raise ArgumentError(
+                "prior must be a list or a dict with a SciPy distribution for each parameter, or "
+                f"Prior.from_transform(function, ndim); got {distributions!r}."
+            )
+        self._groups = group_marginals(labelled)
+        self._order = np.argsort([column for columns, _ in self._groups for column in columns])
+
+    @staticmethod
+    def from_transform(
+        function: Callable[[Any], Any],
+        ndim: int,
+        *,
+        names: Sequence[str] | None = None,
+        vectorized: bool = False,
+    ) -> "Prior":
+        """The prior of `function(u)`, for u uniform in the unit cube.
+
+        `function` takes one vector, or with `vectorized` an (n, ndim) batch. Such a prior has no
+        known density, so it serves the front doors and `sample`, but not as a `log_prior`.
+        """
+        return _CubePrior(function, ndim, names, vectorized)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.names)
+
+    @property
+    def is_continuous(self) -> bool:
+        """Whether the prior has a density, and an invertible map to normal coordinates."""
+        return not any(marginal.is_discrete for _, marginal in self._groups)
+
+    @property
+    def flat_columns(self) -> tuple[int, ...]:
+        """The parameters that are linear in their quantile: the uniform ones."""
+        return tuple(
+            column for columns, marginal in self._groups if marginal.is_flat for column in columns
+        )
+
+    def __repr__(self) -> str:
+        return f"Prior({', '.join(self.names)})"
+
+    def __call__(self, points: Array) -> Array:
+        """The log density at (n, d) points."""
+        terms = self._by_column(points, lambda marginal: marginal.log_density)
+        return terms @ backend.full(self.ndim, 1.0, terms)
+
+    def from_normal(self, normal: Array) -> Array:
+        """Map (n, d) standard normal points to prior points, quantile by quantile."""
+        return self._by_column(normal, lambda marginal: marginal.from_normal)
+
+    def to_normal(self, points: Array) -> Array:
+        return self._by_column(points, lambda marginal: marginal.to_normal)
+
+    def sample(self, num_samples: int, rng: Any) -> Array:
+        """Independent draws, as a NumPy array of shape (num_samples, d)."""
+        size = require_count("num_samples", num_samples)
+        require_memory(24 * size * self.ndim, f"{size:,} draws", "Ask for fewer.")
+        generator = np.random.default_rng(random.as_seed(rng))
+        return self.from_normal(generator.standard_normal((size, self.ndim)))
+
+    def _by_column(self, points: Array, pick: Callable[[Marginal], Any]) -> Array:
+        points = as_float_array(points, "points")
+        if points.ndim != 2 or points.shape[1] != self.ndim:
+            raise ArgumentError(
+                f"The prior has {self.ndim} parameters, so it takes shape (n, {self.ndim}); "
+                f"got {tuple(points.shape)}."
+            )
+        if len(self._groups) == 1:
+            return pick(self._groups[0][1])(points)
+        xp = backend.namespace(points)
+        parts = [
+            pick(marginal)(xp.take(points, backend.from_numpy(np.array(columns), points), axis=1))
+            for columns, marginal in self._groups
+        ]
+        return xp.take(xp.concat(parts, axis=1), backend.from_numpy(self._order, points), axis=1)
+
+
+class _CubePrior(Prior):
+    def __init__(
+        self, function: Callable[[Any], Any], ndim: int, names: Any, vectorized: bool
+    ) -> None:
+        require_callable("The prior transform", function)
+        ndim = require_count("ndim", ndim)
+        self.names = _default_names(ndim) if names is None else tuple(map(str, names))
+        if len(self.names) != ndim:
+            raise ArgumentError(f"names has {len(self.names)} entries for {ndim} parameters.")
+        self._function, self._vectorized = function, vectorized
+
+    @property
+    def is_continuous(self) -> bool:
+        return False
+
+    @property
+    def flat_columns(self) -> tuple[int, ...]:
+        # Nothing is known of the function, and most such functions stretch the cube into a box.
+        return tuple(range(self.ndim))
+
+    def from_normal(self, normal: Array) -> Array:
+        # Quantile functions are infinite on the faces of the cube.
+        cube = np.clip(backend.special("ndtr", normal), 1e-300, math.nextafter(1, 0))
+        if self._vectorized:
+            returned = self._function(cube.copy())
+        else:
+            returned = [np.array(self._function(row), dtype=float) for row in cube.copy()]
+        points = np.array(as_float_array(returned, "The prior transform's result"), dtype=float)
+        if points.shape != cube.shape and not (self.ndim == 1 and points.shape == (len(cube),)):
+            raise ArgumentError(
+                f"The prior transform returned shape {points.shape[not self._vectorized :]}; "
+                f"expected {cube.shape[not self._vectorized :]}, the shape of its argument."
+            )
+        points = points.reshape(cube.shape)
+        if np.isnan(points).any():
+            row = int(np.argmax(np.isnan(points).any(axis=1)))
+            raise ArgumentError(
+                f"The prior transform returned {points[row].tolist()} at {cube[row].tolist()}."
+            )
+        return points
+
+    def _by_column(self, points: Array, pick: Callable[[Marginal], Any]) -> Array:
+        raise ConfigurationError(
+            "A prior made from a transform has no density or inverse. Pass it to "
+            "sequince_ns.sample, or give the pipeline a log_prior function."
+        )
+
+
+@dataclass(frozen=True)
+class PriorTransform(Transform):
+    """The coordinates in which a continuous `Prior` is a standard normal.
+
+    float32 particles are left as they are: the round trip would put them on a grid of a ten
+    millionth of the prior's width.
+    """
+
+    prior: Prior
+    depends_on_particles: ClassVar[bool] = False
+
+    def fit(self, particles: Array, weights: Array) -> Bijection:
+        xp = backend.namespace(particles)
+        if particles.dtype == xp.float32:
+            return IdentityTransform().fit(particles, weights)
+
+        def log_volume(x: Array, z: Array) -> Array:
+            log_prior = self.prior(x)
+            is_regular = xp.isfinite(log_prior)
+            ratio = log_standard_normal(z) - xp.where(is_regular, log_prior, 0.0)
+            return xp.where(is_regular, ratio, -math.inf)
+
+        def forward(x: Array) -> tuple[Array, Array]:
+            z = self.prior.to_normal(x)
+            return z, log_volume(x, z)
+
+        def inverse(z: Array) -> tuple[Array, Array]:
+            x = self.prior.from_normal(z)
+            return x, log_volume(x, z)
+
+        return Bijection(forward, inverse)
+
+
+def _default_names(ndim: int) -> tuple[str, ...]:
+    return tuple(f"x{index}" for index in range(ndim))

@@ -1,0 +1,1 @@
+"""Distributions and moves that are fitted to a population, to propose from."""

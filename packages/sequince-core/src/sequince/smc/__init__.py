@@ -1,0 +1,1 @@
+"""The sequential Monte Carlo runner, with its state, targets and result."""

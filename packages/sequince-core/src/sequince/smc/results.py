@@ -1,0 +1,210 @@
+"""The result of a run, finished or suspended."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+from sequince import random, weights
+from sequince.arrays import backend
+from sequince.arrays.backend import Array, Key
+from sequince.arrays.extras import member_export
+from sequince.errors import ResultError
+from sequince.export import Exportable
+from sequince.model.priors import Prior
+from sequince.plots import Curves
+from sequince.smc.context import StepContext
+from sequince.smc.state import ParticleState
+from sequince.smc.targets import SAVED_CACHE
+from sequince.statistics import genealogy
+from sequince.statistics.samples import Samples
+from sequince.storage.files import PathLike, read_tree, write_tree
+
+if TYPE_CHECKING:
+    from sequince_ns import NestedSamplingSMCResult
+
+_FILE_KIND = "SMC result"
+_CURVES = {
+    "temperature": "temperature",
+    "num_observed": "observations",
+    "log_prior_volume": "log prior volume",
+    "ess": "effective\nsample size",
+    "acceptance_rate": "acceptance rate",
+    "num_sweeps": "sweeps",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SMCResult(Exportable):
+    """The last population, each step's diagnostics, and all that it takes to go on."""
+
+    state: ParticleState
+    context: StepContext
+    random_state: int | Key
+    num_iterations: int
+    num_likelihood_calls: int
+    run_id: str
+    pipeline: list[str]
+    """A description of each step, by which a resumed run checks that they are the same."""
+    observations_checksum: int = 0
+    warnings: tuple[str, ...] = ()
+    saved_refusal: str | None = None
+    output_log: list[tuple[Any, ...]] = field(default_factory=list)
+    """Shared with the later results of the same run, which append to it. Read `outputs`."""
+    saved_names: tuple[str, ...] | None = None
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        """The name of each coordinate, if the target's prior is a `Prior`."""
+        prior = getattr(self.context.target, "log_prior", None)
+        if isinstance(prior, Prior) and len(prior.names) == self.state.ndim:
+            return prior.names
+        return self.saved_names
+
+    @property
+    def outputs(self) -> list[tuple[Any, ...]]:
+        """For each iteration, the output of each step."""
+        return self.output_log[: self.num_iterations]
+
+    @property
+    def complete(self) -> bool:
+        """Whether a step ended the run, as opposed to `num_steps` or the end of the data."""
+        return bool(self.context.stop_requested)
+
+    def records(self, name: str) -> Iterator[dict[str, Any]]:
+        """Every step output with an entry `name`, in order, without those of skipped steps."""
+        return _find_records(self.outputs, name)
+
+    def history(self, name: str) -> list[Any]:
+        """One diagnostic, such as "ess", "temperature" or "acceptance_rate", over the run."""
+        values = (record[name] for record in self.records(name))
+        return [backend.to_numpy(v).tolist() if backend.is_array(v) else v for v in values]
+
+    def log_normalizing_constant(self) -> float:
+        """The log mass of the current target, relative to that of the initial particles."""
+        return float(self.context.log_normalizer) + float(weights.logsumexp(self.state.log_weights))
+
+    def log_evidence(self) -> float:
+        self._require_posterior()
+        return self.log_normalizing_constant()
+
+    def log_evidence_error(self) -> float:
+        """The standard error of `log_evidence()`, estimated from this run alone."""
+        self._require_posterior()
+        _, unsettled = genealogy.settle(self.state, self.state.weights)
+        return math.sqrt(max(float(self.context.log_normalizer_variance + unsettled), 0.0))
+
+    def posterior_samples(self) -> tuple[Array, Array]:
+        """The particles, and weights that sum to one."""
+        self._require_posterior()
+        return backend.private_copy(self.state.particles), self.state.weights
+
+    def as_samples(self) -> Samples:
+        particles, shares = self.posterior_samples()
+        return Samples(
+            particles,
+            self.names,
+            shares,
+            statistics={"log_likelihood": self.state.log_likelihood},
+            figures={
+                "log_evidence": self.log_evidence(),
+                "log_evidence_error": self.log_evidence_error(),
+                "num_likelihood_calls": self.num_likelihood_calls,
+            },
+        )
+
+    def run_curves(self) -> Curves:
+        """Each iteration's temperature, least ESS, acceptance rate and so on, where it has them."""
+
+        def least(outputs: Any, name: str) -> float:
+            values = (float(record[name]) for record in _find_records(outputs, name))
+            return min(values, default=math.nan)
+
+        panels = {
+            label: [least(outputs, name) for outputs in self.outputs]
+            for name, label in _CURVES.items()
+            if any(self.records(name))
+        }
+        if not panels:
+            raise ResultError(f"No step of this run recorded any of {list(_CURVES)}.")
+        return Curves("iteration", range(1, self.num_iterations + 1), panels)
+
+    def as_nested_sampling_result(self) -> NestedSamplingSMCResult:
+        return member_export("NestedSamplingSMCResult")(self)
+
+    def save(self, path: PathLike) -> None:
+        """Write the whole result to one HDF5 file."""
+        write_tree(path, _FILE_KIND, self.to_tree(with_outputs=True))
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Read a saved result as NumPy arrays, whichever library made it."""
+        return cls.from_tree(read_tree(path, _FILE_KIND))
+
+    def to_tree(self, *, with_outputs: bool) -> dict[str, Any]:
+        """The result as plain data."""
+        random_state = self.random_state
+        if not isinstance(random_state, dict):
+            random_state = random.export_stream(random_state)
+        return {
+            "state": self.state.array_fields(),
+            "context": self.context.array_fields(),
+            "outputs": self.outputs if with_outputs else [],
+            "placement": backend.placement(self.state.particles),
+            "random_state": random_state,
+            "num_iterations": self.num_iterations,
+            "num_likelihood_calls": self.num_likelihood_calls,
+            "run_id": self.run_id,
+            "pipeline": self.pipeline,
+            "observations_checksum": self.observations_checksum,
+            "warnings": self.warnings,
+            "saved_refusal": self._refusal(),
+            "saved_names": self.names,
+        }
+
+    @classmethod
+    def from_tree(cls, tree: dict[str, Any]) -> Self:
+        """The inverse of `to_tree`. A JAX key stays plain data, so that reading needs no JAX."""
+        plain = {name: part for name, part in tree.items() if name != "placement"}
+        state, context = plain.pop("state"), plain.pop("context")
+        owner = None if state["log_likelihood"] is None else SAVED_CACHE
+        return cls(
+            state=ParticleState.from_fields(state | {"cache_owner": owner}),
+            context=StepContext.from_fields(context | {"target": None, "functional": False}),
+            output_log=plain.pop("outputs"),
+            **plain,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The target stays behind, as it holds the user's functions.
+        return self.from_tree, (self.to_tree(with_outputs=True),)
+
+    def _refusal(self) -> str | None:
+        target = self.context.target
+        return self.saved_refusal if target is None else target.evidence_refusal(self.context)
+
+    def _require_posterior(self) -> None:
+        if (refusal := self._refusal()) is not None:
+            raise ResultError(refusal)
+
+    def __repr__(self) -> str:
+        parts = [
+            f"{self.state.num_particles} particles",
+            f"{self.num_iterations} iterations",
+            f"{self.num_likelihood_calls} likelihood calls",
+        ]
+        if self._refusal() is None:
+            parts.insert(0, f"log Z = {self.log_evidence():.3f} ± {self.log_evidence_error():.3f}")
+        if self.warnings:
+            parts.append("see .warnings")
+        return f"SMCResult({', '.join(parts)})"
+
+
+def _find_records(outputs: Any, name: str) -> Iterator[dict[str, Any]]:
+    if isinstance(outputs, list | tuple):
+        for output in outputs:
+            yield from _find_records(output, name)
+    elif isinstance(outputs, dict) and name in outputs and outputs.get("executed", True):
+        yield outputs

@@ -1,0 +1,159 @@
+"""A weighted population of particles."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from sequince import weights
+from sequince.arrays import backend
+from sequince.arrays.backend import Array
+from sequince.arrays.records import Record
+from sequince.errors import ArgumentError
+
+
+class Points(NamedTuple):
+    """Positions, shape (n, d), with their log prior and log likelihood, shape (n,)."""
+
+    particles: Array
+    log_prior: Array
+    log_likelihood: Array
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class ParticleState(Record):
+    """Particles, their log weights, and the density values already known for them.
+
+    `particles` has shape (n, d), or (n,) for one coordinate. Arrays of NumPy, JAX, PyTorch and
+    CuPy keep their library, device and floating dtype; anything else becomes NumPy float64.
+    """
+
+    particles: Array
+    log_weights: Array
+    log_prior: Array
+    log_likelihood: Array
+    families: Array
+    """Labels shared by particles with a recent common ancestor; see `statistics.genealogy`."""
+    family_errors: Array
+    metadata: dict[str, Any]
+    """Snapshots that steps leave for later readers. The context's metadata is authoritative."""
+    cache_owner: Any
+    """The target that `log_prior` and `log_likelihood` were computed for, if any."""
+
+    static_fields = ("cache_owner",)
+
+    def __init__(self, particles: Any, log_weights: Any = None) -> None:
+        particles = as_particles(particles)
+        size = particles.shape[0]
+        self.__dict__.update(
+            particles=particles,
+            log_weights=_as_log_weights(log_weights, particles),
+            log_prior=None,
+            log_likelihood=None,
+            families=backend.arange(size, particles),
+            family_errors=backend.full(size, 0.0, particles),
+            metadata={},
+            cache_owner=None,
+        )
+
+    @property
+    def num_particles(self) -> int:
+        return self.particles.shape[0]
+
+    @property
+    def ndim(self) -> int:
+        """The number of coordinates of each particle."""
+        return self.particles.shape[1]
+
+    @property
+    def weights(self) -> Array:
+        """The weights, summing to one."""
+        return weights.normalize(self.log_weights)
+
+    @property
+    def ess(self) -> Array:
+        return weights.ess(self.log_weights)
+
+    @property
+    def points(self) -> Points:
+        return Points(self.particles, self.log_prior, self.log_likelihood)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed. New particles without density values drop the cache."""
+        if "particles" in changes and "log_likelihood" not in changes:
+            changes |= {"log_prior": None, "log_likelihood": None, "cache_owner": None}
+        return super().replace(**changes)
+
+    def with_points(self, points: Points) -> Self:
+        return self.replace(**points._asdict())
+
+    def reweighted(self, log_increments: Array) -> Self:
+        """A copy with each weight multiplied by exp(log_increment)."""
+        return self.replace(log_weights=self.log_weights + log_increments)
+
+    def take(self, indices: Array) -> Self:
+        """The particles at `indices`, with everything that they carry."""
+        carried = self.array_fields()
+        del carried["metadata"]
+        return self.replace(**backend.map_arrays(lambda a: backend.take_rows(a, indices), carried))
+
+    def __repr__(self) -> str:
+        return f"ParticleState(particles={self.particles.dtype}{list(self.particles.shape)})"
+
+
+def as_float_array(values: Any, name: str) -> Array:
+    """Arrays keep their library and floating dtype. Lists and pandas objects become NumPy."""
+    try:
+        if isinstance(values, np.ma.MaskedArray):
+            values = np.ma.filled(values.astype(float), np.nan)
+        if not backend.is_array(values):
+            # pandas turns its own missing values into NaN only when it does the conversion.
+            values = np.asarray(
+                values.astype(float) if hasattr(values, "isna") else values, dtype=float
+            )
+        elif backend.library(values) == "numpy":
+            values = np.asarray(values, dtype=float if values.dtype == object else None)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{name} must be a rectangular array of numbers: {error}") from error
+    xp = backend.namespace(values)
+    if values.dtype in (xp.float32, xp.float64):
+        return values
+    if not xp.isdtype(values.dtype, ("real floating", "integral", "bool")):
+        raise ArgumentError(f"{name} must hold real numbers; got dtype {values.dtype}.")
+    return backend.widen(values)
+
+
+def as_particles(values: Any, name: str = "particles") -> Array:
+    """A finite floating array of shape (n, d) that shares no memory with `values`."""
+    particles = as_float_array(values, name)
+    xp = backend.namespace(particles)
+    if particles.ndim not in (1, 2) or 0 in particles.shape:
+        raise ArgumentError(
+            f"{name} must have shape (n, d), with n and d at least 1; "
+            f"got shape {tuple(particles.shape)}."
+        )
+    particles = xp.reshape(particles, (particles.shape[0], -1))
+    if not backend.is_traced(particles) and not xp.all(xp.isfinite(particles)):
+        on_host = backend.to_numpy(particles)
+        row = int(np.argmin(np.isfinite(on_host).all(axis=1)))
+        raise ArgumentError(f"{name} must be finite; row {row} is {on_host[row].tolist()}.")
+    return backend.private_copy(particles)
+
+
+def _as_log_weights(values: Any, particles: Array) -> Array:
+    size = particles.shape[0]
+    if values is None:
+        return backend.full(size, -math.log(size), particles)
+    log_weights = backend.asarray(as_float_array(values, "log_weights"), particles)
+    if log_weights.shape != (size,):
+        raise ArgumentError(
+            f"log_weights must have shape ({size},), one for each particle; "
+            f"got {tuple(log_weights.shape)}."
+        )
+    peak = backend.namespace(particles).max(log_weights)
+    if not backend.is_traced(peak) and not math.isfinite(float(peak)):
+        raise ArgumentError(
+            f"log_weights must be finite or -inf, and not all -inf; the largest is {float(peak)}."
+        )
+    return weights.log_normalize(log_weights)[0]

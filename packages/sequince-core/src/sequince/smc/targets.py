@@ -1,0 +1,309 @@
+"""The sequences of distributions that a pipeline moves through."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from sequince.arrays import backend
+from sequince.arrays.arguments import require_callable
+from sequince.arrays.backend import Array
+from sequince.errors import ArgumentError, CheckpointError, ConfigurationError, DensityError
+from sequince.model.densities import LogDensity, as_log_values, as_real_array
+from sequince.smc.context import StepContext
+from sequince.smc.state import ParticleState, Points, as_float_array
+
+_POINTS_TO_RECHECK = 8
+_LEAST_PLAUSIBLE_CONSTANT = -1e6
+
+
+@dataclass(frozen=True, eq=False)
+class Target(ABC):
+    """A prior and a likelihood, and a rule that combines them according to the context."""
+
+    log_prior: LogDensity
+    log_likelihood: LogDensity
+
+    is_hard_constraint: ClassVar[bool] = False
+    """Whether the density is always either the prior's or zero. A move can then be rejected on
+    the prior alone, without a likelihood call."""
+
+    def __post_init__(self) -> None:
+        require_callable("log_prior", self.log_prior)
+        require_callable("log_likelihood", self.log_likelihood)
+
+    @abstractmethod
+    def log_density(self, points: Points, context: StepContext) -> Array:
+        """The current unnormalised log density, from values already computed."""
+
+    def evidence_refusal(self, context: StepContext) -> str | None:
+        """Why the particles are not the posterior, or None if they are."""
+        return None
+
+    def prior_at(self, particles: Array) -> Array:
+        returned = self.log_prior(backend.private_copy(particles))
+        return as_log_values(returned, particles, "log_prior")
+
+    def likelihood_at(
+        self, particles: Array, mask: Array, context: StepContext
+    ) -> tuple[Array, Array]:
+        """The log likelihood where `mask` holds, -inf elsewhere, and the number of calls."""
+
+        def checked(batch: Array) -> Array:
+            return as_log_values(self.log_likelihood(batch), batch, "log_likelihood")
+
+        return backend.evaluate_where(checked, particles, mask)
+
+    def evaluate(self, particles: Array, context: StepContext) -> tuple[Points, Array]:
+        """Both densities, and the number of calls. The likelihood skips points of zero prior."""
+        log_prior = self.prior_at(particles)
+        log_likelihood, calls = self.likelihood_at(particles, log_prior > -math.inf, context)
+        return Points(particles, log_prior, log_likelihood), calls
+
+    def cached(
+        self, state: ParticleState, context: StepContext
+    ) -> tuple[ParticleState, StepContext]:
+        """`state` with this target's density values, evaluated only if it lacks them."""
+        if state.cache_owner is self:
+            return state, context
+        if state.cache_owner is not None and backend.is_traced(state.particles):
+            raise ConfigurationError(
+                "The state's cached densities belong to another target. "
+                "Call smc.initialize_functional before calling the iteration."
+            )
+        points, calls = self.evaluate(state.particles, context)
+        return state.with_points(points).replace(cache_owner=self), context.count_calls(calls)
+
+    def prepare(
+        self, state: ParticleState, context: StepContext
+    ) -> tuple[ParticleState, StepContext]:
+        """Make this the context's target and fill the cache, for a new run or a resumed one."""
+        if context.target not in (None, self):
+            raise ConfigurationError("A pipeline has one target, and these steps name two.")
+        context = context.replace(target=self)
+        if state.cache_owner is SAVED_CACHE:
+            self._recheck(state, context)
+            return state.replace(cache_owner=self), context
+        if state.cache_owner is self:
+            # The caller has made these calls already, and the result rests on them.
+            context = context.count_calls(state.num_particles)
+        state, context = self.cached(state, context)
+        if not backend.is_traced(state.log_likelihood):
+            self._check_start(state, context)
+        return state, context
+
+    def _check_start(self, state: ParticleState, context: StepContext) -> None:
+        xp = backend.namespace(state.particles)
+        weighted = state.log_weights > -math.inf
+        outside = weighted & (self.log_start_density(state.points) == -math.inf)
+        if xp.any(outside):
+            example = backend.to_numpy(state.particles)[backend.to_numpy(outside)][0].tolist()
+            raise ArgumentError(
+                f"{int(backend.count(outside))} initial particles, such as {example}, have zero "
+                "density under the distribution that they should be drawn from."
+            )
+        best = float(xp.max(xp.where(weighted, state.log_likelihood, -math.inf)))
+        # One huge negative value everywhere is a stand-in for zero, such as -1e300.
+        if best < _LEAST_PLAUSIBLE_CONSTANT and xp.all(~weighted | (state.log_likelihood == best)):
+            raise DensityError(
+                f"No draw had finite likelihood: log_likelihood is {best} at all "
+                f"{state.num_particles:,} initial particles. Use more, or a narrower prior."
+            )
+
+    def log_start_density(self, points: Points) -> Array:
+        """The log density that the initial particles are drawn from."""
+        return points.log_prior
+
+    def _recheck(self, state: ParticleState, context: StepContext) -> None:
+        rows = np.unique(np.linspace(0, state.num_particles - 1, _POINTS_TO_RECHECK).astype(int))
+        saved = state.take(backend.from_numpy(rows, state.particles)).points
+        fresh, _ = self.evaluate(saved.particles, context)
+        _require_unchanged("log_prior", saved.log_prior, fresh.log_prior)
+        _require_unchanged("log_likelihood", saved.log_likelihood, fresh.log_likelihood)
+
+    def describe(self) -> str:
+        """What a checkpoint can tell of this target without calling it."""
+        return type(self).__name__
+
+
+def _require_unchanged(name: str, saved: Array, fresh: Array) -> None:
+    old, new = backend.to_numpy(saved), backend.to_numpy(fresh)
+    eps = float(np.finfo(old.dtype).eps)
+    # Another batch size, or compilation, changes the order of sums and so the last digits.
+    same = np.isclose(new, old, rtol=256 * eps, atol=math.sqrt(eps) * 10)
+    if not same.all():
+        row = int(np.argmin(same))
+        raise CheckpointError(
+            f"{name} has changed since the checkpoint was written: at one saved point it was "
+            f"{old[row]} and is now {new[row]}. Restore the model, or start a new run with "
+            "another checkpoint path."
+        )
+
+
+SAVED_CACHE: Any = "saved"
+"""The `cache_owner` of a restored state, until a target has confirmed the values."""
+
+
+def current_target(context: StepContext, step: object) -> Target:
+    if context.target is None:
+        raise ConfigurationError(
+            f"{type(step).__name__} needs a target. Add a weighting step that has one, such as "
+            "AdaptiveTempering(target), or the step UseTarget(target)."
+        )
+    return context.target
+
+
+@dataclass(frozen=True, eq=False)
+class Posterior(Target):
+    """Prior times likelihood, the same at every iteration."""
+
+    def log_density(self, points: Points, context: StepContext) -> Array:
+        return points.log_prior + points.log_likelihood
+
+
+@dataclass(frozen=True, eq=False)
+class TemperedPosterior(Target):
+    """q^(1-β) (prior × likelihood)^β, with β in `context.metadata["temperature"]`.
+
+    q is the distribution of the initial particles: the prior, unless `log_proposal` is given.
+    """
+
+    log_proposal: LogDensity | None = None
+
+    def log_start_density(self, points: Points) -> Array:
+        if self.log_proposal is None:
+            return points.log_prior
+        returned = self.log_proposal(backend.private_copy(points.particles))
+        return as_log_values(returned, points.particles, "log_proposal")
+
+    def prepare(
+        self, state: ParticleState, context: StepContext
+    ) -> tuple[ParticleState, StepContext]:
+        state, context = super().prepare(state, context)
+        if self.log_proposal is None:
+            return state, context
+        # The particles do not carry this density, so a few values are kept to check it by.
+        saved = context.metadata.get("proposal_probe")
+        probes = (
+            saved[0]
+            if saved
+            else state.particles[: min(_POINTS_TO_RECHECK, state.num_particles), :]
+        )
+        values = self.log_start_density(Points(probes, None, None))
+        if saved:
+            _require_unchanged("log_proposal", saved[1], values)
+        return state, context.with_metadata(proposal_probe=saved or (probes, values))
+
+    def describe(self) -> str:
+        return super().describe() + ("" if self.log_proposal is None else " from a proposal")
+
+    def path(self, points: Points) -> tuple[Array, Array]:
+        """The log density at β = 0, and its derivative in β."""
+        start = self.log_start_density(points)
+        if self.log_proposal is None:
+            return start, points.log_likelihood
+        xp = backend.namespace(start)
+        covered = start > -math.inf
+        log_ratio = points.log_prior + points.log_likelihood - xp.where(covered, start, 0.0)
+        return start, xp.where(covered, log_ratio, -math.inf)
+
+    def log_density(self, points: Points, context: StepContext) -> Array:
+        start, slope = self.path(points)
+        return start + power(slope, context.metadata["temperature"])
+
+    def evidence_refusal(self, context: StepContext) -> str | None:
+        temperature = float(context.metadata["temperature"])
+        if temperature == 1:
+            return None
+        return (
+            f"Tempering stopped at temperature {temperature:.3g}, short of the posterior. Resume "
+            "the run, or read log_normalizing_constant() and state for the tempered distribution."
+        )
+
+
+def power(log_values: Array, exponent: Array) -> Array:
+    """exponent × log_values, with 0⁰ = 1."""
+    return exponent * backend.namespace(log_values).where(exponent > 0, log_values, 0.0)
+
+
+@dataclass(frozen=True, eq=False)
+class SequentialPosterior(Target):
+    """The posterior given the first `context.metadata["num_observed"]` observations.
+
+    While `DataTempering` brings in a batch, its likelihood counts to a fractional power.
+
+    `log_likelihood(particles, observations)` takes m rows of `observations` and returns one term
+    for each particle and row, shape (n, m). Rows that are all NaN are missing, and are left out.
+    """
+
+    log_likelihood: Callable[[Array, Array], Array]  # type: ignore[assignment]
+    observations: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        rows = backend.to_numpy(as_float_array(self.observations, "observations"))
+        if rows.ndim == 0 or np.isnan(rows).all():
+            raise ArgumentError("observations must have at least one row that is not missing.")
+        is_missing = np.isnan(rows).reshape(len(rows), -1).all(axis=1)
+        self.__dict__["observations"] = rows[~is_missing]
+
+    def log_density(self, points: Points, context: StepContext) -> Array:
+        return points.log_prior + points.log_likelihood
+
+    def likelihood_at(
+        self, particles: Array, mask: Array, context: StepContext
+    ) -> tuple[Array, Array]:
+        seen, entering = context.metadata["num_observed"], context.metadata["num_entering"]
+        discount = seen, context.metadata["entering_power"]
+        most = len(self.observations)
+        return self.likelihood_of_rows(particles, mask, 0 * seen, seen + entering, most, discount)
+
+    def likelihood_of_rows(
+        self,
+        particles: Array,
+        mask: Array,
+        start: Array,
+        stop: Array,
+        most: int,
+        discount: tuple[Array, Array] | None = None,
+    ) -> tuple[Array, Array]:
+        """The log likelihood of the rows from `start` up to `stop`, which are at most `most`.
+
+        `discount` is a row, and a power for the terms from that row on.
+        """
+        xp = backend.namespace(particles)
+        if not backend.is_traced(stop) and stop == start:
+            zeros = xp.zeros_like(particles[:, 0])
+            return xp.where(mask, zeros, -math.inf), backend.integer(0, particles)
+        # JAX would compile anew for each number of rows, so it masks the spare ones instead.
+        size = most if backend.library(particles) == "jax" else int(stop - start)
+        rows = xp.arange(size, dtype=stop.dtype, device=backend.device(stop)) + start
+        data = xp.take(
+            backend.asarray(self.observations, particles), xp.minimum(rows, stop - 1), axis=0
+        )
+        powers = xp.astype(rows < stop, particles.dtype)
+        if discount is not None:
+            powers = xp.where(rows < discount[0], powers, powers * discount[1])
+
+        def total(batch: Array) -> Array:
+            terms = as_real_array(self.log_likelihood(batch, data), batch, "log_likelihood")
+            if terms.shape != (batch.shape[0], size):
+                raise DensityError(
+                    f"log_likelihood returned shape {tuple(terms.shape)}; expected "
+                    f"{(batch.shape[0], size)}, one term for each particle and observation."
+                )
+            return as_log_values(xp.sum(power(terms, powers), axis=1), batch, "log_likelihood")
+
+        return backend.evaluate_where(total, particles, mask)
+
+    def evidence_refusal(self, context: StepContext) -> str | None:
+        seen, total = int(context.metadata["num_observed"]), len(self.observations)
+        if seen == total:
+            return None
+        return (
+            f"The run has used {seen} of {total} observations. Resume it, or read "
+            "log_normalizing_constant() and state for the evidence and posterior so far."
+        )

@@ -1,0 +1,1 @@
+"""Estimators that know nothing of samplers: resampling, autocorrelation and summaries."""

@@ -1,0 +1,1 @@
+"""Data-only files and checkpoint folders."""
