@@ -1,6 +1,5 @@
 """Kalman filters, particle filters and tempering in JAX."""
 
-from smcx.fitting import FitResult, fit
 from smcx.gaussian.linear import kalman_filter, kalman_forecast, kalman_smoother, kalman_stream
 from smcx.gaussian.nonlinear import (
     angular_residual,
@@ -19,9 +18,11 @@ from smcx.gaussian.posterior import (
     GaussianSmootherPosterior,
 )
 from smcx.gaussian.stationary import stationary_start
+from smcx.parameters.fitting import FitResult, fit
 from smcx.parameters.pmmh import pmmh
 from smcx.parameters.posteriors import PMMHPosterior, SMC2Posterior
 from smcx.parameters.smc2 import smc2
+from smcx.parameters.tempering import TemperedPosterior, temper
 from smcx.particle.custom import run_particle_filter
 from smcx.particle.diagnosis import ParticleDiagnosis, diagnose
 from smcx.particle.filters import (
@@ -33,15 +34,7 @@ from smcx.particle.filters import (
 )
 from smcx.particle.forecasting import ParticleForecast, particle_forecast
 from smcx.particle.loop import ParticleFilterPosterior, ParticleFilterRecord
-from smcx.particle.smoothing import ParticleSmootherPosterior, ancestral_smoother, backward_smoother
-from smcx.particle.streams import (
-    auxiliary_stream,
-    bootstrap_stream,
-    guided_stream,
-    liu_west_stream,
-    particle_stream,
-)
-from smcx.resampling import (
+from smcx.particle.resampling import (
     ess,
     log_normalize,
     multinomial,
@@ -50,10 +43,17 @@ from smcx.resampling import (
     stratified,
     systematic,
 )
-from smcx.simulation import simulate
+from smcx.particle.simulation import simulate
+from smcx.particle.smoothing import ParticleSmootherPosterior, ancestral_smoother, backward_smoother
+from smcx.particle.streams import (
+    auxiliary_stream,
+    bootstrap_stream,
+    guided_stream,
+    liu_west_stream,
+    particle_stream,
+)
+from smcx.particle.summaries import weighted_mean, weighted_quantile, weighted_variance
 from smcx.streaming import Stream
-from smcx.summaries import weighted_mean, weighted_quantile, weighted_variance
-from smcx.tempering import TemperedPosterior, temper
 
 __all__ = [
     "FitResult",

@@ -12,7 +12,7 @@ from sequince.storage.files import CheckpointFolder, PathLike
 from smcx import likelihood
 from smcx.data import Array, ArrayLike, as_array, as_inputs, as_series
 from smcx.display import brief
-from smcx.staging import PyTree, require_plain_call
+from smcx.tracing.staging import PyTree, require_plain_call
 
 Start: TypeAlias = Callable[[Array, Array], PyTree]
 """From one row of emissions and of inputs (or None), each with its time axis, to the carry before

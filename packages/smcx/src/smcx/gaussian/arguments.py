@@ -17,7 +17,7 @@ from smcx.data import Array, ArrayLike, as_array, as_inputs, as_series
 from smcx.gaussian.factors import Factor, factorize, symmetric
 from smcx.gaussian.rules import pinned
 from smcx.likelihood import first_invalid_step, warn_of_collapse
-from smcx.staging import is_plain_call
+from smcx.tracing.staging import is_plain_call
 
 Terms: TypeAlias = dict[str, Array]
 """A filter's array arguments by name. Those that vary in time have an extra leading axis."""

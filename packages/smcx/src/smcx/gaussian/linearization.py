@@ -23,7 +23,7 @@ from smcx.gaussian.tasks import Task
 from smcx.gaussian.unscented import Step, Unscented
 from smcx.gaussian.update import correct
 from smcx.gaussian.zero_variances import guarded
-from smcx.staging import Callback, compiled, row_spec, spec, stage
+from smcx.tracing.staging import Callback, compiled, row_spec, spec, stage
 
 
 def solve(given: dict[str, Any], terms: Terms, task: Task) -> Fields:

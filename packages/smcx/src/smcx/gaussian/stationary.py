@@ -11,7 +11,7 @@ from smcx.gaussian import arguments
 from smcx.gaussian.arguments import Terms
 from smcx.gaussian.factors import congruent, factorize, symmetric
 from smcx.gaussian.kernel import product
-from smcx.staging import is_plain_call
+from smcx.tracing.staging import is_plain_call
 
 
 def stationary_start(

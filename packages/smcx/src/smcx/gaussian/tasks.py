@@ -13,7 +13,7 @@ import numpy as np
 
 from sequince.arrays.arguments import require_count, require_memory
 from sequince.errors import ArgumentError
-from smcx import keys, likelihood
+from smcx import likelihood
 from smcx.data import Array, as_array
 from smcx.gaussian import arguments, recursion, smoothing
 from smcx.gaussian.arguments import Fields, Terms, namespace
@@ -23,8 +23,9 @@ from smcx.gaussian.posterior import (
     GaussianSmootherPosterior,
 )
 from smcx.gaussian.update import SMOOTHED, needs_link
-from smcx.staging import is_plain_call
 from smcx.streaming import Stream
+from smcx.tracing import keys
+from smcx.tracing.staging import is_plain_call
 
 _FILTERED = frozenset(GaussianFilterPosterior._fields[1:])
 

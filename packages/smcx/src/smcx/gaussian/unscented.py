@@ -15,7 +15,7 @@ from smcx.gaussian.kernel import diagonal, product
 from smcx.gaussian.recursion import Carry, Now
 from smcx.gaussian.rules import divide, zeroed
 from smcx.gaussian.update import Link, Spread, Update, condition, needs_link
-from smcx.staging import Callback
+from smcx.tracing.staging import Callback
 
 Step: TypeAlias = tuple[Update, Array, Array, Array, Array]
 """The update, the predicted mean, and the emission's mean, covariance and size of terms."""

@@ -13,13 +13,14 @@ from jax.flatten_util import ravel_pytree
 
 from sequince.arrays.arguments import require_callable, require_count, require_memory
 from sequince.errors import ArgumentError, DensityError
-from smcx import keys, likelihood
+from smcx import likelihood
 from smcx.data import Array, ArrayLike, as_inputs, as_series, with_series
 from smcx.display import brief
 from smcx.particle import filters, loop, plans
 from smcx.particle.loop import Observation, Progress
-from smcx.returns import log_density
-from smcx.staging import Callback, PyTree, compiled, num_bytes, row_spec, spec, stage
+from smcx.tracing import keys
+from smcx.tracing.returns import log_density
+from smcx.tracing.staging import Callback, PyTree, compiled, num_bytes, row_spec, spec, stage
 
 FEWEST_PARTICLES = 128
 MOST_PARTICLES = 2**13

@@ -21,8 +21,8 @@ from smcx.parameters.posteriors import PMMHPosterior
 from smcx.parameters.warm_up import warm_up
 from smcx.particle.feynman_kac import Criterion
 from smcx.particle.filters import bootstrap_filter
-from smcx.resampling import ResamplingFn, systematic
-from smcx.staging import PyTree, num_bytes, require_plain_call
+from smcx.particle.resampling import ResamplingFn, systematic
+from smcx.tracing.staging import PyTree, num_bytes, require_plain_call
 
 _FEWEST_EFFECTIVE = 100
 

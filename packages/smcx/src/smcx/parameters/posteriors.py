@@ -10,10 +10,10 @@ import numpy as np
 from sequince import Samples
 from sequince.export import Exportable
 from sequince.plots import Curves
-from smcx import exporting
 from smcx.data import Array
 from smcx.display import summarized
-from smcx.staging import PyTree
+from smcx.parameters import exporting
+from smcx.tracing.staging import PyTree
 
 
 class _PMMHFields(NamedTuple):

@@ -22,18 +22,18 @@ from sequince.errors import ArgumentError, CollapseError, ReliabilityWarning
 from sequince.progress import progress_bar
 from sequince.statistics import resamplers
 from sequince.steps.mutation.base import Mutation
-from smcx import exporting, keys
 from smcx.data import Array, ArrayLike
 from smcx.display import brief
-from smcx.parameters import overflow
+from smcx.parameters import exporting, overflow
 from smcx.parameters.bank import FEWEST_PARTICLES, MOST_PARTICLES, Bank, Filters
 from smcx.parameters.moves import Fit, Mixture
 from smcx.parameters.posteriors import SMC2Posterior
 from smcx.particle.feynman_kac import Criterion
 from smcx.particle.filters import bootstrap_filter
 from smcx.particle.lineage import Lineage
-from smcx.resampling import ResamplingFn, systematic
-from smcx.staging import Callback, PyTree, compiled, describe, require_plain_call
+from smcx.particle.resampling import ResamplingFn, systematic
+from smcx.tracing import keys
+from smcx.tracing.staging import Callback, PyTree, compiled, describe, require_plain_call
 
 _ESS_SHARE = 0.5
 _MOST_SWEEPS = 30

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 from sequince.errors import ArgumentError
 from smcx.data import Array, ArrayLike
-from smcx.keys import stage_sampler
 from smcx.particle import gradients, loop
 from smcx.particle.loop import (
     Observation,
@@ -17,8 +16,9 @@ from smcx.particle.loop import (
     Progress,
     SummaryFn,
 )
-from smcx.returns import as_arrays, cloud_of, matching
-from smcx.staging import Callback, PyTree, describe
+from smcx.tracing.keys import stage_sampler
+from smcx.tracing.returns import as_arrays, cloud_of, matching
+from smcx.tracing.staging import Callback, PyTree, describe
 
 
 def run_particle_filter(

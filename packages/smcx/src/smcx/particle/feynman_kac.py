@@ -17,14 +17,14 @@ from jax import lax
 from sequince import weights
 from sequince.arrays.arguments import require_between
 from sequince.errors import ArgumentError
-from smcx import keys
 from smcx.data import Array
 from smcx.particle.gradients import derivative_only
 from smcx.particle.lineage import Lineage
 from smcx.particle.loop import Observation, ParticleFilterRecord, Progress
-from smcx.resampling import ResamplingFn, Scheme, stage_resampler
-from smcx.returns import as_arrays
-from smcx.staging import Callback, PyTree, describe, stage
+from smcx.particle.resampling import ResamplingFn, Scheme, stage_resampler
+from smcx.tracing import keys
+from smcx.tracing.returns import as_arrays
+from smcx.tracing.staging import Callback, PyTree, describe, stage
 
 Criterion: TypeAlias = Callable[[jax.Array, jax.Array, jax.Array], Any]
 """From normalised log weights, their ESS and the time index, to whether to resample."""

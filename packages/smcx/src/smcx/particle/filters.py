@@ -11,8 +11,8 @@ from smcx.particle import loop, plans
 from smcx.particle.feynman_kac import Criterion
 from smcx.particle.loop import ParticleFilterPosterior, SummaryFn
 from smcx.particle.plans import LogDensity, Sampler
-from smcx.resampling import ResamplingFn, systematic
-from smcx.staging import PyTree
+from smcx.particle.resampling import ResamplingFn, systematic
+from smcx.tracing.staging import PyTree
 
 
 @summarized

@@ -10,7 +10,6 @@ from jax import lax
 from sequince import weights
 from sequince.arrays.arguments import require_between, require_count
 from sequince.statistics import resamplers
-from smcx import keys
 from smcx.data import Array, ArrayLike, as_inputs, with_series
 from smcx.display import summarized
 from smcx.parameters.posteriors import PMMHPosterior, SMC2Posterior
@@ -20,8 +19,9 @@ from smcx.particle.gradients import derivative_only
 from smcx.particle.models import sample_each
 from smcx.particle.plans import Sampler, Shapes
 from smcx.particle.smoothing import ParticleSmootherPosterior, require_run
-from smcx.staging import Callback, PyTree, compiled, num_bytes, require_room, row_spec
-from smcx.summaries import weighted_mean, weighted_quantile
+from smcx.particle.summaries import weighted_mean, weighted_quantile
+from smcx.tracing import keys
+from smcx.tracing.staging import Callback, PyTree, compiled, num_bytes, require_room, row_spec
 
 
 @summarized

@@ -18,7 +18,7 @@ from jax.extend import core
 
 from sequince.errors import ConfigurationError
 from smcx.data import Array
-from smcx.staging import Callback, PyTree
+from smcx.tracing.staging import Callback, PyTree
 
 _STEPS = frozenset({"floor", "ceil", "round", "sign", "rem"})
 _ALMOST_CONSTANT = frozenset({"eq", "ne", "is_finite"})

@@ -9,11 +9,12 @@ import numpy as np
 from jax import lax
 
 from sequince.errors import DensityError
-from smcx import keys, likelihood
+from smcx import likelihood
 from smcx.data import Array, ArrayLike, as_inputs, as_series, with_series
 from smcx.display import summarized
-from smcx.returns import as_arrays
-from smcx.staging import (
+from smcx.tracing import keys
+from smcx.tracing.returns import as_arrays
+from smcx.tracing.staging import (
     Callback,
     PyTree,
     compiled,

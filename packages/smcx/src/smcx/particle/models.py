@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from sequince.proposals.covariance import cholesky, weighted_moments
-from smcx import keys
 from smcx.data import Array
 from smcx.particle import gradients
 from smcx.particle.loop import Observation, ParticleFilterRecord
-from smcx.staging import Callback, PyTree
+from smcx.tracing import keys
+from smcx.tracing.staging import Callback, PyTree
 
 _USE_DENSITY = (
     "Use guided_filter, which differentiates log_transition_fn instead: the transition can serve "

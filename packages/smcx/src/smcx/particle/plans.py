@@ -10,14 +10,14 @@ import jax.numpy as jnp
 
 from sequince.arrays.arguments import require_between, require_callable, require_count
 from sequince.errors import ArgumentError
-from smcx.keys import stage_cloud, stage_sampler, stage_vectors
 from smcx.particle import feynman_kac
 from smcx.particle.feynman_kac import Criterion
 from smcx.particle.loop import Kernel, ParticleFilterRecord, Plan
 from smcx.particle.models import LiuWest, Markov, Proposal, StateAndParams, Transition
-from smcx.resampling import ResamplingFn
-from smcx.returns import log_density, matching
-from smcx.staging import Callback, PyTree, row_spec, stage
+from smcx.particle.resampling import ResamplingFn
+from smcx.tracing.keys import stage_cloud, stage_sampler, stage_vectors
+from smcx.tracing.returns import log_density, matching
+from smcx.tracing.staging import Callback, PyTree, row_spec, stage
 
 Sampler: TypeAlias = Callable[..., PyTree]
 LogDensity: TypeAlias = Callable[..., Any]

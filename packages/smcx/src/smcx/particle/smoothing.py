@@ -20,7 +20,6 @@ from sequince.arrays.arguments import require_count
 from sequince.arrays.xla.normals import picks_and_chances
 from sequince.errors import ArgumentError, DensityError
 from sequince.statistics import resamplers
-from smcx import keys
 from smcx.data import Array, ArrayLike, as_inputs, with_series
 from smcx.display import summarized
 from smcx.particle.feynman_kac import reweighted, take
@@ -28,7 +27,8 @@ from smcx.particle.filters import LiuWestPosterior
 from smcx.particle.loop import ParticleFilterPosterior, row_of
 from smcx.particle.models import score_each
 from smcx.particle.plans import LogDensity, Shapes
-from smcx.staging import (
+from smcx.tracing import keys
+from smcx.tracing.staging import (
     Callback,
     PyTree,
     compiled,

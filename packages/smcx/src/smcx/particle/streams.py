@@ -14,13 +14,13 @@ import jax
 import numpy as np
 
 from sequince.errors import ArgumentError
-from smcx import keys
 from smcx.data import Array, with_series
 from smcx.particle import custom, filters, loop, plans
 from smcx.particle.filters import LiuWestPosterior
 from smcx.particle.loop import Carry, ParticleFilterPosterior, Plan, SummaryFn
-from smcx.staging import row_spec
 from smcx.streaming import Stream
+from smcx.tracing import keys
+from smcx.tracing.staging import row_spec
 
 _LEAST_CAPACITY = 2
 """With room for only one row, XLA would lift work out of the loop, and round it differently."""

@@ -18,7 +18,7 @@ from sequince import weights
 from sequince.arrays.xla.selection import select
 from sequince.errors import ArgumentError
 from smcx.data import Array, ArrayLike, as_array
-from smcx.staging import PyTree
+from smcx.tracing.staging import PyTree
 
 
 def weighted_mean(result: Any, values: PyTree = None) -> PyTree:

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import smcx
 from sequince.arrays.xla import normals
 from sequince.arrays.xla.rewriting import call_rewritten
-from smcx.staging import stage
+from smcx.tracing.staging import stage
 
 
 def draws(move, shape, dtype, count, length=2):

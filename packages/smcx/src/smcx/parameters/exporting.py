@@ -8,7 +8,7 @@ import numpy as np
 from sequince import Samples
 from sequince.export import Exportable
 from smcx.data import Array
-from smcx.staging import PyTree
+from smcx.tracing.staging import PyTree
 
 
 def columns(params: PyTree, num_axes: int) -> tuple[Array, list[str]]:

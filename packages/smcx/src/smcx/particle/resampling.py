@@ -18,9 +18,9 @@ from sequince.arrays.arguments import choose, require_count, require_memory
 from sequince.errors import ArgumentError
 from sequince.statistics import resamplers
 from smcx.data import Array, ArrayLike, as_array
-from smcx.keys import as_key, stage_sampler, wrap
-from smcx.returns import as_arrays
-from smcx.staging import Callback, describe
+from smcx.tracing.keys import as_key, stage_sampler, wrap
+from smcx.tracing.returns import as_arrays
+from smcx.tracing.staging import Callback, describe
 
 ResamplingFn: TypeAlias = Callable[[jax.Array, jax.Array, int], jax.Array]
 

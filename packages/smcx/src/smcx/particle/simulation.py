@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from sequince.arrays.arguments import require_count
-from smcx import keys
 from smcx.data import Array, ArrayLike, as_inputs, with_series
-from smcx.returns import matching
-from smcx.staging import Callback, PyTree, compiled, num_bytes, require_room, row_spec
+from smcx.tracing import keys
+from smcx.tracing.returns import matching
+from smcx.tracing.staging import Callback, PyTree, compiled, num_bytes, require_room, row_spec
 
 
 def simulate(

@@ -13,9 +13,9 @@ from sequince.arrays.arguments import require_callable, require_memory
 from sequince.errors import ArgumentError, ConfigurationError, ReliabilityWarning
 from smcx.data import Array, as_array
 from smcx.display import brief, summarized
-from smcx.maximizing import maximize
-from smcx.returns import as_arrays
-from smcx.staging import Callback, PyTree, describe, is_plain_call, spec, stage
+from smcx.parameters.maximizing import maximize
+from smcx.tracing.returns import as_arrays
+from smcx.tracing.staging import Callback, PyTree, describe, is_plain_call, spec, stage
 
 _MOST_DIFFERENCED = 24
 """Up to this many parameters, differences of the compiled function beat its reverse-mode gradient,

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from sequince import random
 from sequince.arrays.arguments import require_callable
 from sequince.errors import ArgumentError
-from smcx.returns import as_arrays, cloud_of
-from smcx.staging import Callback, PyTree, describe, stage
+from smcx.tracing.returns import as_arrays, cloud_of
+from smcx.tracing.staging import Callback, PyTree, describe, stage
 
 WORDS = jax.ShapeDtypeStruct((2,), jnp.uint32)
 _FAST = "philox4x32"

@@ -13,12 +13,14 @@ from sequince.errors import ArgumentError
 from sequince.plots import Curves
 from sequince.proposals.moves import EnsembleMove
 from sequince.steps import Step
-from smcx import exporting, keys
 from smcx.data import Array
 from smcx.display import summarized
-from smcx.resampling import ResamplingFn, stage_resampler, systematic
-from smcx.returns import as_arrays, log_density, matching
-from smcx.staging import (
+from smcx.parameters import exporting
+from smcx.parameters.tempering_pipeline import Densities, Recipe, entry, run_recipe
+from smcx.particle.resampling import ResamplingFn, stage_resampler, systematic
+from smcx.tracing import keys
+from smcx.tracing.returns import as_arrays, log_density, matching
+from smcx.tracing.staging import (
     Callback,
     PyTree,
     compiled,
@@ -28,7 +30,6 @@ from smcx.staging import (
     row_spec,
     stage,
 )
-from smcx.tempering_pipeline import Densities, Recipe, entry, run_recipe
 
 
 class _TemperedFields(NamedTuple):

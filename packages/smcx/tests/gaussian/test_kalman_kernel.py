@@ -65,7 +65,7 @@ def check(seed):
 @pytest.mark.slow
 def test_fused_loops_of_any_shape_neither_abort_nor_differ():
     command = [sys.executable, "-m", "packages.smcx.tests.test_kalman_kernel", "0", "4"]
-    subprocess.run(command, cwd=Path(__file__).parents[3], check=True)
+    subprocess.run(command, cwd=Path(__file__).parents[4], check=True)
 
 
 def test_a_likelihood_alone_is_one_kernel_and_stores_no_covariances():

@@ -25,10 +25,10 @@ from sequince.smc.tempering import make_standard_bayesian_smc
 from sequince.steps import Group, StepResult
 from sequince.steps.mutation import Space
 from sequince.steps.mutation.per_chain import ChainKernel, PerChainMutation, Transition
-from smcx import keys
 from smcx.data import Array
-from smcx.resampling import Scheme
-from smcx.staging import (
+from smcx.particle.resampling import Scheme
+from smcx.tracing import keys
+from smcx.tracing.staging import (
     Callback,
     PyTree,
     compiled,

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from sequince.errors import ArgumentError
-from smcx.staging import PyTree, describe, spec
+from smcx.tracing.staging import PyTree, describe, spec
 
 
 def as_arrays(name: str, returned: Any) -> PyTree:

@@ -1,0 +1,1 @@
+"""From the user's callbacks to compiled code: precision, tracing, checks and caching."""
