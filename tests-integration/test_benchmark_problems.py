@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import scipy.stats
+from bench_ns.worker_evidence import call_sample
 from problems import ALL_PROBLEMS, PROBLEMS, REAL_DATA_PROBLEMS, two_modes
-from worker_evidence import call_sample
 
 import sequince
 

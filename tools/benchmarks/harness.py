@@ -13,8 +13,8 @@ REFERENCE_SEQUINCE = ("sequince==0.1.0b1", "minipcn==0.3.0a1", "blackjax", "jax<
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-def run_worker(script: str, request: Any, requirements: Sequence[str] = ()) -> Any:
-    """Run a script of this folder in a new process, with JSON in its argument and last line.
+def run_worker(module: str, request: Any, requirements: Sequence[str] = ()) -> Any:
+    """Run a module of this folder in a new process, with JSON in its argument and last line.
 
     With `requirements` it gets an environment of its own. The references need one, because they
     share our import names.
@@ -25,7 +25,8 @@ def run_worker(script: str, request: Any, requirements: Sequence[str] = ()) -> A
         uv = os.environ.get("UV", "uv")
         python = [uv, "run", "--quiet", "--no-project", "--isolated", *packages, "python"]
     finished = subprocess.run(
-        [*python, str(HERE / script), json.dumps(request)],
+        [*python, "-m", module, json.dumps(request)],
+        cwd=HERE,
         env=os.environ | ONE_THREAD,
         stdout=subprocess.PIPE,
         text=True,

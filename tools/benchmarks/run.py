@@ -1,6 +1,7 @@
 """Run Sequince and its peers side by side, and print the ratios.
 
-A suite is a file `suite_NAME.py` in this folder, with a function `main(quick)`.
+Each package has a folder `bench_PACKAGE`; the prefix keeps it from shadowing the package. A suite
+is a file `suite_NAME.py` in one of them, with a function `main(quick)`.
 """
 
 import argparse
@@ -12,7 +13,10 @@ from harness import HERE
 
 
 def main() -> None:
-    available = sorted(path.stem.removeprefix("suite_") for path in HERE.glob("suite_*.py"))
+    available = {
+        path.stem.removeprefix("suite_"): f"{path.parent.name}.{path.stem}"
+        for path in sorted(HERE.glob("bench_*/suite_*.py"))
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(available)}; default: all")
     parser.add_argument("--quick", action="store_true", help="fewer seeds and sizes; rough figures")
@@ -21,7 +25,7 @@ def main() -> None:
         parser.error(f"no suite named {', '.join(sorted(unknown))}")
     print(f"{platform.machine()}, {psutil.cpu_count()} cores, Python {platform.python_version()}")
     for suite in options.suites or available:
-        import_module(f"suite_{suite}").main(options.quick)
+        import_module(available[suite]).main(options.quick)
 
 
 if __name__ == "__main__":

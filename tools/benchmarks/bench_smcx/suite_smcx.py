@@ -18,7 +18,7 @@ def ask(
     worker: str, libraries: list[str], cases: list[Any], requirements: Sequence[str] = ()
 ) -> Any:
     request = {"libraries": libraries, "cases": cases}
-    answer = run_worker(f"worker_smcx_{worker}.py", request, requirements)
+    answer = run_worker(f"bench_smcx.worker_{worker}", request, requirements)
     if requirements and "smcx" in answer:
         answer["reference"] = answer.pop("smcx")
     return answer

@@ -1,8 +1,8 @@
 """Mean squared error of log Z times CPU seconds, each sampler under its default settings."""
 
 import numpy as np
+from bench_ns.peer_cache import PEERS
 from harness import REFERENCE_SEQUINCE, print_table, run_worker, verdict
-from peer_cache import PEERS
 from problems import PROBLEMS
 
 OURS = {
@@ -24,7 +24,7 @@ def measure(sampler, problem, quick, options=None, requirements=()):
         "fewest_seeds": 2 if quick or is_slow else 8,
         "options": options,
     }
-    found = run_worker("worker_evidence.py", request, requirements)
+    found = run_worker("bench_ns.worker_evidence", request, requirements)
     if sampler == "reference" and problem == next(iter(PROBLEMS)):
         print(f"reference: {found['module']}")
     squared_error = float(np.mean([run["miss"] ** 2 for run in found["runs"]]))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from worker_smcx_timing import best_time, serve
+from bench_smcx.timing import best_time, serve
 
 BATCH = 1000
 

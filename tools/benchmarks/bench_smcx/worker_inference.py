@@ -8,8 +8,8 @@ import time
 from typing import Any
 
 import numpy as np
-from worker_smcx_particle import RHO, SIGMA, returns
-from worker_smcx_timing import best_time, serve
+from bench_smcx.timing import best_time, serve
+from bench_smcx.worker_particle import RHO, SIGMA, returns
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 START = 0.0, RHO, SIGMA

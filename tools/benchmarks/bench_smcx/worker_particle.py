@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-from worker_smcx_timing import best_time, serve
+from bench_smcx.timing import best_time, serve
 
 RHO, SIGMA = 0.95, 0.3
 STATIONARY = SIGMA / math.sqrt(1 - RHO**2)

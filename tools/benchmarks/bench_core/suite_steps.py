@@ -7,8 +7,8 @@ KERNELS = ["numpy minipcn", "numpy walk", "compiled walk", "compiled blackjax-wa
 
 
 def compare(peer, cases, target, requirements=()):
-    ours = run_worker("worker_steps.py", {"library": "sequince", "cases": cases})
-    theirs = run_worker("worker_steps.py", {"library": peer, "cases": cases}, requirements)
+    ours = run_worker("bench_core.worker_steps", {"library": "sequince", "cases": cases})
+    theirs = run_worker("bench_core.worker_steps", {"library": peer, "cases": cases}, requirements)
     if requirements:
         print(f"\nours: {ours['module']}\nreference: {theirs['module']}")
     rows = [

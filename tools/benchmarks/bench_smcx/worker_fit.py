@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 import statsmodels.api as sm
-from worker_smcx_timing import best_time, serve
+from bench_smcx.timing import best_time, serve
 
 
 def peer_model(name: str) -> Any:

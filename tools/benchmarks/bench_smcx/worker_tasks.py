@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 import numpy as np
-from worker_smcx_timing import best_time, serve
+from bench_smcx.timing import best_time, serve
 
 RHO, STEP, NOISE = 0.9, 0.5, 1.0
 GAIN = STEP**2 / (STEP**2 + NOISE**2)

@@ -4,8 +4,8 @@ import math
 from itertools import product
 from typing import Any
 
+from bench_smcx.suite_smcx import PEERS, ask, ratios
 from harness import print_table, verdict
-from suite_smcx import PEERS, ask, ratios
 
 
 def kalman_cases(pairs: list[tuple[str, int]], tasks: Any = ("filter", "smoother")) -> list[Any]:

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
+from bench_smcx.timing import serve
 from jax.scipy.stats import norm
-from worker_smcx_timing import serve
 
 
 def log_prior(position):

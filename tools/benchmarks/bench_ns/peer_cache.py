@@ -1,6 +1,6 @@
 """Runs of the slow peers, kept by version and processor so that each is made only once.
 
-To add some: peer_cache.py PEER PROBLEM [PROBLEM ...]
+To add some, in tools/benchmarks: python -m bench_ns.peer_cache PEER PROBLEM [PROBLEM ...]
 """
 
 import json
@@ -9,9 +9,9 @@ import re
 import sys
 from pathlib import Path
 
-from harness import HERE, run_worker
+from harness import run_worker
 
-CACHE = HERE / "peer_runs.json"
+CACHE = Path(__file__).with_name("peer_runs.json")
 PEERS = {
     "dynesty": "dynesty==3.2.0",
     "nautilus": "nautilus-sampler==1.0.6",
@@ -42,7 +42,7 @@ def peer_runs(peer, problem):
 def add_runs(peer, problem):
     """At least one seed, and as many as fit in five CPU seconds."""
     request = {"sampler": peer, "problem": problem, "seconds": 5, "fewest_seeds": 1}
-    found = run_worker("worker_evidence.py", request, [PEERS[peer], "scipy"])
+    found = run_worker("bench_ns.worker_evidence", request, [PEERS[peer], "scipy"])
     del found["module"]
     entries = sorted((_read() | {_label(peer, problem): found}).items())
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(runs)}" for name, runs in entries)

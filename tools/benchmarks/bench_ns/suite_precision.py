@@ -4,11 +4,11 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+from bench_ns.peer_cache import PEERS, peer_runs
+from bench_ns.worker_evidence import call_sample
 from harness import print_table, run_worker, verdict
-from peer_cache import PEERS, peer_runs
 from problems import ALL_PROBLEMS, two_modes
 from scipy.stats import gmean, uniform
-from worker_evidence import call_sample
 
 import sequince_ns
 
@@ -33,7 +33,7 @@ def seconds_to_goal(found):
 
 def ours(problem, quick, **options):
     request = {"sampler": "sample", "problem": problem, "seconds": 0.5 if quick else 2}
-    return run_worker("worker_evidence.py", request | {"fewest_seeds": 2, "options": options})
+    return run_worker("bench_ns.worker_evidence", request | {"fewest_seeds": 2, "options": options})
 
 
 def compare_times(cached, quick):

@@ -27,7 +27,7 @@ ensemble.sample(ensemble.initialize(0, lambda x: -x @ x, start), 1)
 
 
 def measure(name, cases):
-    return np.array(run_worker("worker_ensemble.py", [name, list(cases)]))
+    return np.array(run_worker("bench_ensemble.worker_ensemble", [name, list(cases)]))
 
 
 def speed(quick):
