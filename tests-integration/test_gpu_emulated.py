@@ -12,7 +12,7 @@ import pytest
 from density_examples import gaussian
 
 import ensemble
-from ensemble.kernels.sweep import choose_moves
+from ensemble.engine.kernels.sweep import choose_moves
 from sequince import ParticleState, make_standard_bayesian_smc
 from sequince.arrays import backend
 from sequince.kernels import helpers_of, launch
@@ -35,7 +35,7 @@ def test_checks_pass(cupy, name):
 
 
 def test_every_kernel_of_ensemble_follows_the_cpu_in_both_precisions(cupy, monkeypatch):
-    from ensemble.drivers import stages
+    from ensemble.engine import stages
 
     seen, translate = set(), cuda.translate
     monkeypatch.setattr(cuda, "translate", lambda k, types: seen.add(k) or translate(k, types))

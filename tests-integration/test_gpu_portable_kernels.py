@@ -13,7 +13,7 @@ from gpu_checks import MOVES, start
 from scipy import stats
 
 import ensemble
-from ensemble.kernels import sweep
+from ensemble.engine.kernels import sweep
 from sequince.kernels import cpu
 from sequince.kernels.random import permute
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ensemble as en
-from ensemble.kernels import proposals
+from ensemble.engine.kernels import proposals
 from sequince import ArgumentError
 from sequince.testing import KnownTarget, assert_invariant
 

@@ -1,10 +1,14 @@
 """Ensemble MCMC that is fast, and reproducible to the bit. Start with `run`."""
 
-from ensemble.checkpoints import load, read_chain, save
+from ensemble.arguments import validate_positions
 from ensemble.diagnostics import Diagnostics, autocorrelation_time, diagnose
 from ensemble.errors import InvalidStateError
-from ensemble.executors import KernelExecutor, PoolExecutor, SerialExecutor, ThreadedExecutor
-from ensemble.front_door import default_move, run
+from ensemble.evaluation.executors import (
+    KernelExecutor,
+    PoolExecutor,
+    SerialExecutor,
+    ThreadedExecutor,
+)
 from ensemble.generators import Philox, Threefry
 from ensemble.moves import (
     CrankNicolsonMove,
@@ -15,8 +19,8 @@ from ensemble.moves import (
     MoveMixture,
     StretchMove,
 )
-from ensemble.positions import validate_positions
 from ensemble.results import NamedChain, Result
+from ensemble.run import default_move, run
 from ensemble.sampler import (
     Chain,
     CurrentState,
@@ -28,6 +32,7 @@ from ensemble.sampler import (
     synchronize,
 )
 from ensemble.state import EnsembleState
+from ensemble.storage.checkpoints import load, read_chain, save
 from sequince.model.batched import BatchedLogDensity
 
 __all__ = [

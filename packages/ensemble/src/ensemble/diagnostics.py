@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ensemble.positions import on_host
+from ensemble.arguments import on_host
 from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError
 from sequince.statistics.autocorrelation import summed_autocovariance

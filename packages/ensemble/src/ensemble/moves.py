@@ -1,4 +1,4 @@
-"""The moves and their settings. The arithmetic is in `ensemble.kernels.proposals`."""
+"""The moves and their settings. The arithmetic is in `ensemble.engine.kernels.proposals`."""
 
 import math
 from abc import ABC, abstractmethod
@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ensemble.drivers.alone import propose_alone
-from ensemble.kernels import sweep
+from ensemble.engine.alone import propose_alone
+from ensemble.engine.kernels import sweep
 from sequince.arrays.arguments import choose, require_between, require_count
 from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError

@@ -5,20 +5,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ensemble.densities import Density
-from ensemble.executors import Executor, KernelExecutor, SerialExecutor
-from ensemble.generators import NUM_PARTS, CounterGenerator, as_generator, require_index
-from ensemble.kernels.sweep import BLOCKS_PER_SWEEP, MOVE, NUM_PURPOSES, SWEEP
-from ensemble.moves import Move, MoveMixture, StretchMove, as_mixture
-from ensemble.positions import (
+from ensemble.arguments import (
     as_blobs,
     as_logdensities,
     as_positions,
     as_walker_ids,
     require_full_rank,
 )
+from ensemble.engine.kernels.sweep import BLOCKS_PER_SWEEP, MOVE, NUM_PURPOSES, SWEEP
+from ensemble.engine.workspace import History, allocate_history
+from ensemble.evaluation.densities import Density
+from ensemble.evaluation.executors import Executor, KernelExecutor, SerialExecutor
+from ensemble.generators import NUM_PARTS, CounterGenerator, as_generator, require_index
+from ensemble.moves import Move, MoveMixture, StretchMove, as_mixture
 from ensemble.state import EnsembleState, require_state
-from ensemble.workspace import History, allocate_history
 from sequince.arrays.arguments import require_count
 from sequince.arrays.backend import Array, to_numpy
 from sequince.errors import ArgumentError

@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ensemble.densities import WROTE_TO_ARGUMENT, Evaluated, blob_shape_of, store
+from ensemble.engine.kernels.sweep import FAULT, FITTED, MOVE, SWEEP
+from ensemble.engine.workspace import History, Workspace, allocate_history, allocate_workspace
 from ensemble.errors import InvalidStateError
-from ensemble.executors import Evaluator, Executor, KernelExecutor
+from ensemble.evaluation.densities import WROTE_TO_ARGUMENT, Evaluated, blob_shape_of, store
+from ensemble.evaluation.executors import Evaluator, Executor, KernelExecutor
 from ensemble.generators import CounterGenerator
-from ensemble.kernels.sweep import FAULT, FITTED, MOVE, SWEEP
 from ensemble.moves import MoveMixture
-from ensemble.workspace import History, Workspace, allocate_history, allocate_workspace
 from sequince.arrays import backend
 from sequince.arrays.backend import Array, to_numpy
 from sequince.errors import ArgumentError, DensityError
 from sequince.kernels import Backend, read_only
 
 if TYPE_CHECKING:
-    from ensemble.drivers.compiled import CompiledDriver
-    from ensemble.drivers.launched import LaunchDriver
+    from ensemble.engine.compiled import CompiledDriver
+    from ensemble.engine.launched import LaunchDriver
 
 _FAILED = (
     "A sweep of this ensemble failed, and left only some walkers updated. Correct the cause, and "
@@ -65,8 +65,8 @@ class EnsembleState:
 
     def _make_driver(self) -> "CompiledDriver | LaunchDriver":
         # Importing Numba takes half a second, which a pool's workers need not pay.
-        from ensemble.drivers.compiled import CompiledDriver
-        from ensemble.drivers.launched import LaunchDriver
+        from ensemble.engine.compiled import CompiledDriver
+        from ensemble.engine.launched import LaunchDriver
 
         if isinstance(self.executor, KernelExecutor):
             return LaunchDriver(self.device, self._work, self.mixture, self.evaluator)
@@ -155,7 +155,7 @@ class EnsembleState:
 
     def __reduce__(self) -> Any:
         # The driver holds views of the arrays, which a copy made field by field would cut loose.
-        from ensemble.checkpoints import export_state, restore_state
+        from ensemble.storage.checkpoints import export_state, restore_state
 
         parts = self.evaluator.density.logdensity, self.mixture, self.executor
         like = self.work.positions[:0]

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from ensemble.densities import Density
-from ensemble.executors import Executor
+from ensemble.engine.kernels.sweep import MOVE, SWEEP
+from ensemble.engine.workspace import History
+from ensemble.evaluation.densities import Density
+from ensemble.evaluation.executors import Executor
 from ensemble.generators import Philox, Threefry
-from ensemble.kernels.sweep import MOVE, SWEEP
 from ensemble.moves import Move, MoveMixture, as_mixture, describe, rebuild
 from ensemble.results import NamedChain
 from ensemble.sampler import as_chain, build_state, seek
 from ensemble.state import EnsembleState, require_state
-from ensemble.workspace import History
 from sequince.arrays.arguments import require_memory
 from sequince.arrays.backend import to_numpy
 from sequince.errors import CheckpointError

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from ensemble.drivers.groups import evaluate_valid, prepare_evaluation, propose_custom
-from ensemble.drivers.stages import accept_group, deal_groups, group_bounds, propose_group
-from ensemble.executors import Evaluator
-from ensemble.kernels.sweep import FAULT, INVALID, choose_moves
+from ensemble.engine.groups import evaluate_valid, prepare_evaluation, propose_custom
+from ensemble.engine.kernels.sweep import FAULT, INVALID, choose_moves
+from ensemble.engine.stages import accept_group, deal_groups, group_bounds, propose_group
+from ensemble.engine.workspace import History, Workspace
+from ensemble.evaluation.executors import Evaluator
 from ensemble.moves import CustomMove, MoveMixture
-from ensemble.workspace import History, Workspace
 from sequince.arrays.backend import Array, to_numpy
 from sequince.kernels import Backend, Kernel, launch, read_only
 

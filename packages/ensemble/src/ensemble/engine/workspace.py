@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ensemble.kernels.sweep import MOVE, NUM_STATUS
+from ensemble.engine.kernels.sweep import MOVE, NUM_STATUS
 from sequince.arrays.arguments import require_memory
 from sequince.arrays.backend import Array
 from sequince.kernels import Backend

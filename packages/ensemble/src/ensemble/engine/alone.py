@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ensemble.drivers.stages import propose_group
+from ensemble.arguments import as_positions
+from ensemble.engine.kernels.sweep import FITTED, KIND, SNOOKER
+from ensemble.engine.stages import propose_group
+from ensemble.engine.workspace import allocate_workspace
 from ensemble.generators import Philox
-from ensemble.kernels.sweep import FITTED, KIND, SNOOKER
-from ensemble.positions import as_positions
-from ensemble.workspace import allocate_workspace
 from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError
 from sequince.kernels import Kernel, backend_for, launch

@@ -4,10 +4,10 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from ensemble.checkpoints import export_state
+from ensemble.engine.workspace import History
 from ensemble.state import EnsembleState
+from ensemble.storage.checkpoints import export_state
 from ensemble.warm_up import WarmUp
-from ensemble.workspace import History
 from sequince.arrays.backend import to_numpy
 from sequince.storage.files import CheckpointFolder
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ensemble.densities import Density, Evaluated, store
-from ensemble.threads import CalibratedThreads
+from ensemble.evaluation.densities import Density, Evaluated, store
+from ensemble.evaluation.threads import CalibratedThreads
 from sequince.arrays.arguments import require_count
 from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError
@@ -92,7 +92,7 @@ def _on_worker(density: Density, points: Array) -> Any:
 
 
 def _compiled_rows(density: Density, dtype: Any) -> Any:
-    from ensemble.native import compile_rows
+    from ensemble.evaluation.native import compile_rows
 
     return None if density.has_blobs else compile_rows(density.logdensity, dtype)
 

@@ -11,10 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ensemble.drivers.groups import evaluate_valid, prepare_evaluation, propose_custom
-from ensemble.drivers.stages import accept_group, deal_groups, group_bounds, propose_group
-from ensemble.executors import Evaluator
-from ensemble.kernels.sweep import (
+from ensemble.engine.groups import evaluate_valid, prepare_evaluation, propose_custom
+from ensemble.engine.kernels.sweep import (
     CUSTOM,
     FAULT,
     INVALID,
@@ -26,9 +24,11 @@ from ensemble.kernels.sweep import (
     SWEEP,
     choose_move,
 )
+from ensemble.engine.stages import accept_group, deal_groups, group_bounds, propose_group
+from ensemble.engine.workspace import History, Workspace
+from ensemble.evaluation.executors import Evaluator
+from ensemble.evaluation.native import call_address
 from ensemble.moves import MoveMixture
-from ensemble.native import call_address
-from ensemble.workspace import History, Workspace
 from sequince.arrays.backend import Array
 from sequince.kernels.cpu import compile_for
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ensemble.kernels.fit import outside
-from ensemble.kernels.proposals import crank_nicolson, differential, snooker, stretch
+from ensemble.engine.kernels.fit import outside
+from ensemble.engine.kernels.proposals import crank_nicolson, differential, snooker, stretch
 from sequince.arrays.backend import Array
 from sequince.kernels.random import (
     COUNTER,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ensemble as en
-from ensemble.threads import Calibration
+from ensemble.evaluation.threads import Calibration
 from sequince import ArgumentError, DensityError
 from sequince.kernels.cpu import CPUBackend
 

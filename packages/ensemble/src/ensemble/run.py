@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from ensemble.checkpoints import KIND, read_history, require_run, require_same, resume
+from ensemble.arguments import as_positions
 from ensemble.diagnostics import diagnose
-from ensemble.executors import Executor, KernelExecutor, PoolExecutor
+from ensemble.engine.workspace import History, allocate_history
+from ensemble.evaluation.executors import Executor, KernelExecutor, PoolExecutor
 from ensemble.generators import CounterGenerator, as_generator
 from ensemble.moves import CrankNicolsonMove, DEMove, Move, MoveMixture, StretchMove
-from ensemble.positions import as_positions
-from ensemble.recording import Recorder
 from ensemble.results import Result
 from ensemble.sampler import as_chain, current_state, initialize
 from ensemble.state import EnsembleState
+from ensemble.storage.checkpoints import KIND, read_history, require_run, require_same, resume
+from ensemble.storage.recording import Recorder
 from ensemble.warm_up import WarmUp, switch_moves
-from ensemble.workspace import History, allocate_history
 from sequince.arrays.arguments import require_count
 from sequince.arrays.backend import to_numpy
 from sequince.errors import ArgumentError, CheckpointError, ReliabilityWarning

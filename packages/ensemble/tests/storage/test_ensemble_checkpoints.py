@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ensemble as en
-from ensemble import recording
+from ensemble.storage import recording
 from sequince import ArgumentError, CheckpointError
 
 pytestmark = pytest.mark.filterwarnings("ignore::sequince.ReliabilityWarning")
@@ -150,8 +150,8 @@ def test_resuming_with_other_settings_is_refused(start, normal, tmp_path, change
 
 
 def test_a_quick_run_writes_segments_of_bounded_size(start, normal, tmp_path, monkeypatch):
-    monkeypatch.setattr("ensemble.recording._SEGMENT_BYTES", 0)
-    monkeypatch.setattr("ensemble.recording._SHORTEST_INTERVAL", 1e9)
+    monkeypatch.setattr("ensemble.storage.recording._SEGMENT_BYTES", 0)
+    monkeypatch.setattr("ensemble.storage.recording._SHORTEST_INTERVAL", 1e9)
     result = en.run(normal, start, 100, seed=0, checkpoint=tmp_path)
     assert len(list(tmp_path.glob("segment-*"))) >= 4
     np.testing.assert_array_equal(en.read_chain(tmp_path).positions, result.positions)

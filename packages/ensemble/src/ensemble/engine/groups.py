@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ensemble.executors import Evaluator
-from ensemble.kernels.sweep import CUSTOM_PURPOSE, INVALID, lane_of
+from ensemble.engine.kernels.sweep import CUSTOM_PURPOSE, INVALID, lane_of
+from ensemble.engine.workspace import Workspace
+from ensemble.evaluation.executors import Evaluator
 from ensemble.moves import CustomMove
-from ensemble.workspace import Workspace
 from sequince.arrays import backend
 from sequince.kernels import read_only
 from sequince.kernels.random import COUNTER

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ensemble.kernels.fit import add_chunks, factorize, sum_chunk
-from ensemble.kernels.sweep import (
+from ensemble.engine.kernels.fit import add_chunks, factorize, sum_chunk
+from ensemble.engine.kernels.sweep import (
     FITTED,
     FREEDOM,
     INFLATION,
@@ -26,7 +26,7 @@ from ensemble.kernels.sweep import (
     draw_normals,
     propose,
 )
-from ensemble.workspace import Workspace
+from ensemble.engine.workspace import Workspace
 from sequince.arrays.backend import Array
 
 

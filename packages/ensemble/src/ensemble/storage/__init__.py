@@ -1,0 +1,1 @@
+"""Checkpoint folders: what they hold, and saving a run as it goes."""
