@@ -16,7 +16,8 @@ from ensemble.engine.kernels.sweep import choose_moves
 from sequince import ParticleState, make_standard_bayesian_smc
 from sequince.arrays import backend
 from sequince.kernels import helpers_of, launch
-from sequince_gpu import batched, cuda, fused
+from sequince_gpu import backend as cuda
+from sequince_gpu import batched, fused
 
 pytestmark = pytest.mark.nvrtc
 

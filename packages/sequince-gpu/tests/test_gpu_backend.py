@@ -12,7 +12,8 @@ from sequince.arrays import backend
 from sequince.kernels import backend_for, launch
 from sequince.random import _create_source
 from sequince.statistics import resamplers
-from sequince_gpu import NoDeviceError, TranslationError, cuda, fused, runtime, to_cuda
+from sequince_gpu import NoDeviceError, TranslationError, fused, runtime, to_cuda
+from sequince_gpu import backend as cuda
 
 nvrtc = pytest.mark.nvrtc
 

@@ -14,9 +14,9 @@ from scipy import stats
 
 from sequince import ArgumentError, DensityError, ParticleState, make_standard_bayesian_smc
 from sequince_gpu import TranslationError, batched
-from sequince_gpu.densities import simd
-from sequince_gpu.densities.statements import as_kernel
-from sequince_gpu.translation import define
+from sequince_gpu.compiler import simd
+from sequince_gpu.compiler.cuda import define
+from sequince_gpu.compiler.statements import as_kernel
 
 POINTS = np.random.default_rng(1).normal(size=(301, 3)) * 1.2
 

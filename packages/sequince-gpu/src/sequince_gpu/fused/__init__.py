@@ -15,8 +15,8 @@ import numpy as np
 from sequince import random
 from sequince.arrays.backend import Array, Key
 from sequince_gpu import runtime
-from sequince_gpu.cuda import compiled
-from sequince_gpu.translation import Source
+from sequince_gpu.backend import compiled
+from sequince_gpu.compiler.cuda import Source
 
 _THREADS, _PER_THREAD = 256, 8
 _TILE = _THREADS * _PER_THREAD
@@ -32,7 +32,7 @@ def source(name: str, value: str, index: str = "long long", width: int = 0) -> S
     macros = {"THREADS": _THREADS, "PER_THREAD": _PER_THREAD, "Value": value, "Index": index}
     macros |= {"WIDTH": width} if width else {"WEIGHTS": 1}
     head = "".join(f"#define {macro} {meaning}\n" for macro, meaning in macros.items())
-    return Source(head + (files("sequince_gpu") / "fused.cu").read_text(), name, ("--std=c++17",))
+    return Source(head + (files(__name__) / "kernels.cu").read_text(), name, ("--std=c++17",))
 
 
 def _launch(kernel: Source, blocks: int, *arguments: Any) -> None:

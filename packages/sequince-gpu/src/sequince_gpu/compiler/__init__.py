@@ -4,7 +4,3 @@
 their meaning, and `labels` adds pandas' rules. `program` collects the resulting loops as one
 portable kernel, which on the CPU calls the functions of `simd`.
 """
-
-from sequince_gpu.densities.batching import batched
-
-__all__ = ["batched"]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from scipy import special
 
-from sequince_gpu.densities.program import (
+from sequince_gpu.compiler.program import (
     BOOL,
     FLOAT,
     INT,

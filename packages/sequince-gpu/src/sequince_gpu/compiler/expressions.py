@@ -16,9 +16,9 @@ from scipy import special
 
 from sequince.arrays import backend
 from sequince.kernels import is_on_host
-from sequince_gpu.densities import labels, operations
-from sequince_gpu.densities.operations import FUNCTIONS
-from sequince_gpu.densities.program import (
+from sequince_gpu.compiler import labels, operations
+from sequince_gpu.compiler.operations import FUNCTIONS
+from sequince_gpu.compiler.program import (
     BOOL,
     FLOAT,
     Lazy,

@@ -15,7 +15,7 @@ from sequince.kernels import Backend, Kernel, backend_for, is_on_host, read_only
 from sequince.model.batched import BatchedLogDensity
 from sequince.model.densities import check_log_values
 from sequince.smc.state import as_float_array
-from sequince_gpu.densities.statements import as_kernel
+from sequince_gpu.compiler.statements import as_kernel
 
 
 def batched(function: Callable[[Any], Any]) -> BatchedLogDensity:
@@ -106,7 +106,7 @@ class _Translated:
             self._kernels[ndim] = as_kernel(self._function, ndim)
         kernel, data = self._kernels[ndim]
         if is_host:
-            from sequince_gpu.densities import simd
+            from sequince_gpu.compiler import simd
 
             kernel = FunctionType(kernel.__code__, kernel.__globals__ | {"simd": simd})
         return [kernel, *map(device.asarray, (np.ones(1, bool), *data))]

@@ -13,7 +13,7 @@ from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError, MemoryLimitError
 from sequince.kernels import Kernel, is_on_host
 from sequince_gpu import runtime
-from sequince_gpu.translation import Source, translate, type_of
+from sequince_gpu.compiler.cuda import Source, translate, type_of
 
 _THREADS = 128
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from sequince_gpu.densities.operations import FUNCTIONS, subscript
-from sequince_gpu.densities.program import Lazy, Program, is_array, labels_of
+from sequince_gpu.compiler.operations import FUNCTIONS, subscript
+from sequince_gpu.compiler.program import Lazy, Program, is_array, labels_of
 
 _IN_PLACE_OF_NAN = {np.sum: 0, np.mean: 0, np.prod: 1, np.max: -math.inf, np.min: math.inf}
 

@@ -14,9 +14,10 @@ import numpy as np
 
 from sequince.arrays.backend import Array
 from sequince.kernels import Kernel
-from sequince_gpu.densities.expressions import Expressions
-from sequince_gpu.densities.operations import rows_of
-from sequince_gpu.densities.program import (
+from sequince_gpu.compiler.cuda import define
+from sequince_gpu.compiler.expressions import Expressions
+from sequince_gpu.compiler.operations import rows_of
+from sequince_gpu.compiler.program import (
     BOOL,
     FLOAT,
     Lazy,
@@ -27,7 +28,6 @@ from sequince_gpu.densities.program import (
     is_known,
 )
 from sequince_gpu.errors import TranslationError
-from sequince_gpu.translation import define
 
 _LIBRARIES = "numpy", "scipy", "pandas", "jax", "torch", "cupy", "random"
 
