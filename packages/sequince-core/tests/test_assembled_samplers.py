@@ -24,6 +24,7 @@ from sequince import (
 from sequince.arrays import backend
 from sequince.jax import compile_functional_iteration
 from sequince.model.priors import log_standard_normal
+from sequince.statistics.autocorrelation import summed_autocovariance
 from sequince.steps import (
     AdaptGaussianProposal,
     AdaptiveMutation,
@@ -38,7 +39,6 @@ from sequince.steps import (
     UseTarget,
     WasteFree,
 )
-from sequince.steps.waste_free import asymptotic_variance
 
 SERIES = np.array([0.3, 1.2, -0.4, 0.9, 1.5])
 
@@ -167,7 +167,7 @@ def test_waste_free_evidence_and_its_single_run_variance(model, replicate, asser
 def test_the_asymptotic_variance_of_an_autoregression(xp):
     noise = np.random.default_rng(0).standard_normal((20, 50, 1101))
     series = scipy.signal.lfilter([1], [1, -0.5], noise)[..., 100:]
-    estimates = [float(asymptotic_variance(xp.asarray(chains))) for chains in series]
+    estimates = [float(summed_autocovariance(xp.asarray(chains))) for chains in series]
     assert abs(np.mean(estimates) - 4) < 4 * st.sem(estimates) < 0.2
 
 

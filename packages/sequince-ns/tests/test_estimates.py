@@ -29,10 +29,10 @@ def test_information_gain(runs):
 
 
 def test_draws_have_equal_weight_and_no_order(runs):
-    draws = runs[0].draws()
+    draws = runs[0].draws(seed=0)
     assert len(draws) == int(runs[0].effective_sample_size)
     assert st.kstest(draws[:300, 1], st.norm(0, math.sqrt(100 / 101)).cdf).pvalue > 1e-3
-    assert np.array_equal(draws, runs[0].draws())
+    assert np.array_equal(draws, runs[0].draws(seed=0))
     assert not np.array_equal(runs[0].draws(9, seed=1), runs[0].draws(9, seed=2))
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from ensemble.generators import NUM_PARTS
 from sequince.arrays import backend
 from sequince.arrays.backend import Array
+from sequince.arrays.conversion import as_float_array, as_particles
 from sequince.errors import ArgumentError
 from sequince.kernels import backend_for, is_on_host
-from sequince.smc.state import as_float_array, as_particles
 
 
 def on_host(values: Any, name: str) -> Array:

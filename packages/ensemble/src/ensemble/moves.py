@@ -12,8 +12,8 @@ from ensemble.engine.alone import propose_alone
 from ensemble.engine.kernels import sweep
 from sequince.arrays.arguments import choose, require_between, require_count
 from sequince.arrays.backend import Array
+from sequince.arrays.conversion import as_float_array
 from sequince.errors import ArgumentError
-from sequince.smc.state import as_float_array
 
 
 class Move(ABC):

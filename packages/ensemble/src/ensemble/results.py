@@ -1,6 +1,6 @@
 """What `run` and `read_chain` return."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ensemble.diagnostics import Diagnostics, diagnose
 from ensemble.sampler import Chain
@@ -15,10 +15,10 @@ from sequince.statistics.samples import Samples
 class NamedChain(Chain):
     """A chain from `run`, with its parameters' names and the sweeps between its rows."""
 
-    names: tuple[str, ...]
+    names: tuple[str, ...] = field()
     thin: int
 
-    def as_samples(self) -> Samples:
+    def as_samples(self, *, partial: bool = False) -> Samples:
         """Each walker is a chain, with the burn-in that `diagnose` finds."""
         burn_in = (self if isinstance(self, Diagnostics) else diagnose(self)).burn_in
         return replace(super().as_samples(), names=self.names, burn_in=burn_in)

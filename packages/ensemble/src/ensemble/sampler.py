@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import sequince
 from ensemble.arguments import (
     as_blobs,
     as_logdensities,
@@ -22,7 +23,6 @@ from ensemble.state import EnsembleState, require_state
 from sequince.arrays.arguments import require_count
 from sequince.arrays.backend import Array, to_numpy
 from sequince.errors import ArgumentError
-from sequince.export import Exportable
 from sequince.kernels import backend_for, is_on_host
 from sequince.kernels.random import COUNTER
 from sequince.plots import Curves
@@ -51,7 +51,7 @@ class CurrentState(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Chain(Exportable):
+class Chain(sequince.Result):
     """Recorded sweeps, with axes (sweep, walker, coordinate). The start is not among them."""
 
     positions: Array
@@ -66,7 +66,7 @@ class Chain(Exportable):
         arrays = self.positions, self.logdensities, self.accepted, self.move_indices
         return iter((*arrays, self.walker_ids))
 
-    def as_samples(self) -> Samples:
+    def as_samples(self, *, partial: bool = False) -> Samples:
         """Each walker is a chain."""
         statistics = {"lp": self.logdensities, "accepted": self.accepted, "blobs": self.blobs}
         return Samples(self.positions, statistics=statistics)

@@ -27,15 +27,16 @@ from sequince.model.transforms import (
     PeriodicTransform,
 )
 from sequince.model.vectorizing import vectorize_jax
+from sequince.pipelines.runner import SequentialMonteCarlo
+from sequince.pipelines.tempering import make_standard_bayesian_smc
 from sequince.proposals.moves import EnsembleMove
+from sequince.results import Result
 from sequince.smc.checkpoints import CheckpointWriter, read_checkpoint
 from sequince.smc.config import SMCConfig
 from sequince.smc.context import StepContext
 from sequince.smc.results import SMCResult
-from sequince.smc.runner import SequentialMonteCarlo
 from sequince.smc.state import ParticleState
 from sequince.smc.targets import Posterior, SequentialPosterior, Target, TemperedPosterior
-from sequince.smc.tempering import make_standard_bayesian_smc
 from sequince.statistics.samples import Samples
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ __all__ = [
     "Posterior",
     "Prior",
     "ReliabilityWarning",
+    "Result",
     "ResultError",
     "SMCConfig",
     "SMCResult",

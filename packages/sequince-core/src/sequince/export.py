@@ -1,17 +1,14 @@
 """Results as the objects of ArviZ and anesthetic.
 
-A result needs only `as_samples()`. Its class gains the methods by deriving from `Exportable`, or,
-if it is a named tuple, by the lines `to_arviz = export.to_arviz` and the like. The
-same method serves `plots.corner` and `plots.traces`; `plots.diagnostics` asks for `run_curves()`.
+The functions take anything with `as_samples()`. A `Result` has them as methods too.
 """
 
-from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 
-from sequince.arrays.backend import Array
 from sequince.arrays.extras import import_extra
+from sequince.arrays.types import Seed
 from sequince.errors import ArgumentError
 from sequince.statistics.samples import Sampled, Samples, samples_of
 
@@ -20,7 +17,7 @@ _ARVIZ_STATISTICS = {"log_likelihood": "total_log_likelihood"}
 _ANESTHETIC_COLUMNS = ("logL", "logL_birth", "logP", "nlive", "weights", "chain")
 
 
-def to_arviz(result: Sampled, *, names: Any = None, size: int | None = None, seed: Any = 0) -> Any:
+def to_arviz(result: Sampled, *, names: Any = None, size: int | None = None, seed: Seed = 0) -> Any:
     """An `xarray.DataTree` for ArviZ 1, or an `InferenceData` for ArviZ 0.
 
     Markov chains keep their order, with burn-in in the warm-up groups. ArviZ has no weights, so
@@ -90,22 +87,3 @@ def to_anesthetic(result: Sampled, *, names: Any = None) -> Any:
 def _refuse_reserved(samples: Samples, reserved: tuple[str, ...], library: str) -> None:
     if taken := [name for name in samples.names if name in reserved]:
         raise ArgumentError(f"{library} keeps the names {taken} for itself. Pass others as names=.")
-
-
-class Exportable(ABC):
-    """A result with a table, plain draws and the exports as methods."""
-
-    @abstractmethod
-    def as_samples(self) -> Samples:
-        """The posterior samples, with their names and weights."""
-
-    def table(self) -> str:
-        """The mean, standard deviation and quantiles of each parameter, as text."""
-        return self.as_samples().table()
-
-    def draws(self, size: int | None = None, *, seed: Any = 0) -> Array:
-        """Equally weighted samples in random order, shape (size, d); by default, 1 / Σw²."""
-        return self.as_samples().resampled(size, seed).values
-
-    to_arviz = to_arviz
-    to_anesthetic = to_anesthetic

@@ -6,8 +6,8 @@ from typing import Any
 from sequince import random
 from sequince.arrays.extras import import_extra
 from sequince.errors import ArgumentError
-from sequince.smc.observations import as_observation
-from sequince.smc.runner import Iteration, SequentialMonteCarlo
+from sequince.pipelines.observations import as_observation
+from sequince.pipelines.runner import Iteration, SequentialMonteCarlo
 from sequince.smc.state import ParticleState
 
 

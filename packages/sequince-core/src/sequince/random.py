@@ -7,12 +7,14 @@ import math
 from functools import cache
 from typing import Any
 
+import array_api_compat
 import numpy as np
 from orng.functional import create_functional_backend
 
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_count
 from sequince.arrays.backend import Array, Key
+from sequince.arrays.types import Seed
 from sequince.errors import ArgumentError
 
 _FEWEST_FOR_BOX_MULLER = 1500
@@ -58,7 +60,14 @@ def host_seed(key: Key, like: Array) -> tuple[int, Key]:
 
 
 def as_seed(rng: Any, name: str = "rng") -> int:
-    """An integer as it is, or one drawn from a NumPy, PyTorch or CuPy generator."""
+    """An integer as it is, or one from a JAX key or a NumPy, PyTorch or CuPy generator.
+
+    A generator is advanced, so two calls that are given the same one differ.
+    """
+    if _is_jax_key(rng):
+        import jax
+
+        return int.from_bytes(np.asarray(jax.random.bits(rng, (7,), np.uint8)).tobytes(), "little")
     if isinstance(rng, np.random.Generator) or type(rng).__module__.startswith("cupy.random"):
         return int(rng.integers(2**62))
     if type(rng).__module__.startswith("torch") and not backend.is_array(rng):
@@ -73,13 +82,18 @@ def as_seed(rng: Any, name: str = "rng") -> int:
         ) from None
 
 
+def as_generator(seed: Seed | None, name: str = "seed") -> np.random.Generator:
+    """A NumPy generator from any seed, or from the operating system's entropy for None."""
+    return np.random.default_rng(None if seed is None else as_seed(seed, name))
+
+
 def start_stream(rng: Any, like: Array, name: str = "rng") -> int | Key:
     """The random state of a new run: a key for JAX arrays, and an integer for the others."""
     if backend.library(like) != "jax":
         return as_seed(rng, name)
     import jax
 
-    if isinstance(rng, jax.Array) and not jax.numpy.issubdtype(rng.dtype, jax.numpy.signedinteger):
+    if _is_jax_key(rng):
         return rng
     words = np.random.SeedSequence(as_seed(rng, name)).generate_state(2)
     return jax.random.wrap_key_data(jax.numpy.asarray(words), impl="threefry2x32")
@@ -141,6 +155,12 @@ def split_quick(key: Key) -> tuple[Key, Key]:
     if not _is_typed(key):
         return quick, words
     return quick, jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
+
+
+def _is_jax_key(value: Any) -> bool:
+    if not array_api_compat.is_jax_array(value):
+        return False
+    return _is_typed(value) or (value.ndim == 1 and value.dtype == np.uint32)
 
 
 def _is_typed(key: Key) -> bool:

@@ -10,11 +10,11 @@ import numpy as np
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_callable
 from sequince.arrays.backend import Array
+from sequince.arrays.conversion import as_float_array
 from sequince.errors import ArgumentError
 from sequince.kernels import Backend, Kernel, backend_for, is_on_host, read_only
 from sequince.model.batched import BatchedLogDensity
 from sequince.model.densities import check_log_values
-from sequince.smc.state import as_float_array
 from sequince_gpu.compiler.statements import as_kernel
 
 

@@ -13,6 +13,7 @@ from sequince import export
 from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError, ReliabilityWarning, ResultError
 from sequince.plots import Curves
+from sequince.results import Result
 from sequince.statistics.samples import Samples
 from sequince.weights import logsumexp, normalize
 from sequince_ns.shells import NestedSamplingLevel
@@ -34,7 +35,7 @@ class WeightedSamples(NamedTuple):
         return "WeightedSamples({} samples of {} parameters)".format(*self.samples.shape)
 
 
-class Estimate(export.Exportable):
+class Estimate(Result):
     """An evidence with its posterior: one run, or several combined."""
 
     names: tuple[str, ...] | None
@@ -73,7 +74,7 @@ class Estimate(export.Exportable):
             posterior.weights @ (posterior.log_likelihoods.astype(float) - self.log_evidence)
         )
 
-    def as_samples(self) -> Samples:
+    def as_samples(self, *, partial: bool = False) -> Samples:
         samples, weights, log_likelihoods, blobs = self.posterior
         return Samples(
             samples,

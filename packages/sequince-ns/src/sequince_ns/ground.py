@@ -10,10 +10,10 @@ from scipy.spatial import distance
 from sequince.arrays.backend import Array
 from sequince.model.priors import log_standard_normal
 from sequince.model.transforms import Bijection
-from sequince.proposals.covariance import cholesky, weighted_moments
 from sequince.smc.context import StepContext
 from sequince.smc.state import Points
 from sequince.smc.targets import Target
+from sequince.statistics.covariance import cholesky, weighted_moments
 from sequince_ns.regression import in_units, regress
 
 _LAYER = 500

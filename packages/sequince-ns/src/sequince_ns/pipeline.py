@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from sequince.model.densities import LogDensity
 from sequince.model.transforms import Transform
+from sequince.pipelines.runner import SequentialMonteCarlo
 from sequince.proposals.moves import EnsembleMove
 from sequince.smc.checkpoints import CheckpointWriter
 from sequince.smc.config import Callback
-from sequince.smc.runner import SequentialMonteCarlo
 from sequince.statistics.resamplers import Resampler
 from sequince.steps.base import Step
 from sequince.steps.log import logging_steps

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.sparse import linalg
 
 from sequince.arrays.backend import Array
-from sequince.proposals.covariance import cholesky, weighted_moments
+from sequince.statistics.covariance import cholesky, weighted_moments
 
 _KNOTS = np.array([-1.2, -0.4, 0.4, 1.2])
 """In standard deviations."""

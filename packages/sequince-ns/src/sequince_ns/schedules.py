@@ -11,9 +11,10 @@ from sequince import weights
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_between
 from sequince.arrays.backend import Array
+from sequince.arrays.conversion import as_float_array
 from sequince.errors import ArgumentError
 from sequince.smc.context import StepContext
-from sequince.smc.state import ParticleState, as_float_array
+from sequince.smc.state import ParticleState
 
 METADATA_KEY = "nested_sampling"
 

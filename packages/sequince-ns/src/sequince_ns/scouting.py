@@ -17,9 +17,9 @@ from sequince import weights
 from sequince.arrays.backend import Array, Key
 from sequince.model.priors import log_standard_normal
 from sequince.model.transforms import Transform
-from sequince.proposals.covariance import cholesky
 from sequince.smc.context import StepContext
 from sequince.smc.state import ParticleState
+from sequince.statistics.covariance import cholesky
 from sequince.steps.base import StepResult
 from sequince_ns.ground import Ground
 from sequince_ns.shells import Shells

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from sequince.errors import CheckpointError
+from sequince.pipelines.runner import SequentialMonteCarlo
 from sequince.smc.checkpoints import CheckpointWriter, read_checkpoint
 from sequince.smc.config import Callback
 from sequince.smc.context import StepContext
 from sequince.smc.results import SMCResult
-from sequince.smc.runner import SequentialMonteCarlo
 from sequince.smc.state import ParticleState
 from sequince.smc.targets import Posterior
 from sequince.steps.base import HostStep, Step, UseTarget

@@ -23,7 +23,6 @@ from sequince.smc.context import StepContext
 from sequince.smc.results import SMCResult
 from sequince.smc.state import ParticleState, Points
 from sequince.smc.targets import Target
-from sequince.statistics import genealogy
 from sequince.steps.base import SMCStep, StepResult, UseTarget, normalize_weights, record
 from sequince.steps.mutation.base import REMAINING_IMPORTANCE
 from sequince.steps.resampling import Resample
@@ -178,7 +177,7 @@ class ShellSelection(UseTarget):
         log_kept, log_survival = weights.log_normalize(
             xp.where(survives, state.log_weights, -math.inf)
         )
-        _, unsettled = genealogy.settle(state, xp.exp(log_kept))
+        _, unsettled = state.genealogy.reweighted(xp.exp(log_kept) - 1 / state.num_particles)
         output = record(
             state,
             shell=shell,

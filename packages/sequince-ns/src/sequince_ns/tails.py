@@ -7,7 +7,7 @@ from scipy import special
 
 from sequince.arrays.backend import Array
 from sequince.model.transforms import Bijection
-from sequince.proposals.covariance import cholesky, weighted_moments
+from sequince.statistics.covariance import cholesky, weighted_moments
 
 _LEVELS = (np.arange(64) + 0.5) / 64
 _KNEES, _WIDTHS = np.reshape(

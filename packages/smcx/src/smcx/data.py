@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sequince.arrays.conversion import as_float_array
 from sequince.errors import ArgumentError, DensityError
-from sequince.smc.state import as_float_array
 
 Array: TypeAlias = Any
 """A JAX or NumPy array."""

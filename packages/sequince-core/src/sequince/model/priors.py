@@ -11,10 +11,10 @@ from sequince import random
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_callable, require_count, require_memory
 from sequince.arrays.backend import Array
+from sequince.arrays.conversion import as_float_array
 from sequince.errors import ArgumentError, ConfigurationError
 from sequince.model.marginals import Marginal, group_marginals
 from sequince.model.transforms import LOG_ROOT_TWO_PI, Bijection, IdentityTransform, Transform
-from sequince.smc.state import as_float_array
 
 
 def log_standard_normal(points: Array) -> Array:

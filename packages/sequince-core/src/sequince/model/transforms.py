@@ -16,7 +16,7 @@ import numpy as np
 from sequince.arrays import backend
 from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError
-from sequince.proposals.covariance import cholesky, weighted_moments
+from sequince.statistics.covariance import cholesky, weighted_moments
 
 Map: TypeAlias = Callable[[Array], tuple[Array, Array]]
 

@@ -4,7 +4,8 @@ They need the extra `plots`. Names are drawn as they are spelled, never as formu
 """
 
 from sequince.plots.posteriors import corner, traces
-from sequince.plots.runs import Curves, Monitored, diagnostics
+from sequince.plots.runs import diagnostics
 from sequince.plots.states import bands
+from sequince.results import Curves, Monitored
 
 __all__ = ["Curves", "Monitored", "bands", "corner", "diagnostics", "traces"]

@@ -1,31 +1,15 @@
 """How a run went, stage by stage."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 
 from sequince.arrays.backend import to_numpy
 from sequince.errors import ArgumentError
 from sequince.plots.figures import stacked_panels
+from sequince.results import Curves, Monitored
 
 _MOST_MARKERS = 80
-
-
-class Curves(NamedTuple):
-    """Quantities over the course of a run. A NaN breaks the line."""
-
-    x_label: str
-    x: Any
-    panels: Mapping[str, Any]
-    """By label, an array as long as `x`."""
-
-
-@runtime_checkable
-class Monitored(Protocol):
-    """A result that `diagnostics` accepts."""
-
-    def run_curves(self) -> Curves: ...
 
 
 def diagnostics(result: Any) -> Any:

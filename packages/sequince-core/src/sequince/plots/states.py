@@ -8,11 +8,11 @@ import numpy as np
 
 from sequince.arrays.arguments import choose
 from sequince.arrays.backend import Array, to_numpy
+from sequince.arrays.conversion import as_float_array
 from sequince.arrays.extras import import_extra
 from sequince.errors import ArgumentError
 from sequince.plots.figures import add_legend, chosen_columns, stacked_panels
-from sequince.smc.state import as_float_array
-from sequince.statistics.samples import as_names
+from sequince.statistics.samples import as_names, weighted_quantiles
 
 # For each kind, the field of a particle result. A Gaussian one has KIND_means and KIND_covariances.
 _CLOUDS = {
@@ -109,10 +109,11 @@ def _particles(result: Any, kind: str) -> _States:
 
 
 def _quantiles(values: Array, log_weights: Array) -> Array:
-    order = np.argsort(values)
-    running = np.exp(log_weights[order] - log_weights.max()).cumsum(dtype=float)
-    found = values[order[running.searchsorted(_LEVELS * running[-1])]].astype(float)
-    return found if running[-1] > 0 else found * np.nan
+    if not np.isfinite(peak := log_weights.max()):
+        return _LEVELS * np.nan
+    return weighted_quantiles(
+        values.astype(float), np.exp(log_weights - peak, dtype=float), _LEVELS
+    )
 
 
 def _noun(kind: str) -> str:

@@ -18,7 +18,7 @@ import numpy as np
 
 from sequince.arrays import backend
 from sequince.arrays.backend import Array
-from sequince.proposals.covariance import cholesky
+from sequince.statistics.covariance import cholesky
 
 Components: TypeAlias = dict[str, Any]
 """A fit, which the next starts from. See `from_moments`."""

@@ -1,1 +1,1 @@
-"""The sequential Monte Carlo runner, with its state, targets and result."""
+"""What a run of sequential Monte Carlo works on: its state, context, target and result."""

@@ -1,16 +1,19 @@
-"""The host-side configuration of a pipeline."""
-
-from __future__ import annotations
+"""What a pipeline is made of: steps, callbacks and checkpoint writers."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, Protocol, TypeAlias
 
-if TYPE_CHECKING:
-    from sequince.smc.checkpoints import CheckpointWriter
-    from sequince.smc.context import StepContext
-    from sequince.smc.results import SMCResult
-    from sequince.smc.state import ParticleState
-    from sequince.steps.base import Step
+from sequince.arrays.backend import Key
+from sequince.smc.checkpoints import CheckpointWriter
+from sequince.smc.context import StepContext
+from sequince.smc.results import SMCResult
+from sequince.smc.state import ParticleState
+
+StepResult: TypeAlias = tuple[ParticleState, StepContext, Key, Any]
+
+
+class Step(Protocol):
+    def __call__(self, state: ParticleState, context: StepContext, key: Key, /) -> StepResult: ...
 
 
 class Callback(Protocol):

@@ -1,16 +1,12 @@
 """What a run carries from step to step, besides its particles."""
 
-from __future__ import annotations
-
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from sequince.arrays import backend
 from sequince.arrays.backend import Array
 from sequince.arrays.records import Record
-
-if TYPE_CHECKING:
-    from sequince.smc.targets import Target
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +26,8 @@ class StepContext(Record):
     """Points evaluated in this iteration. The result keeps the total, which may exceed 32 bits."""
     stop_requested: Array
     stop_immediately: Array
-    target: Target | None
-    """The distribution that the particles represent. The pipeline's weighting step sets it."""
+    target: Hashable | None
+    """The `Target` that the particles represent. The pipeline's weighting step sets it."""
     functional: bool
     """Whether shapes must stay fixed, because the functional driver is in charge."""
 

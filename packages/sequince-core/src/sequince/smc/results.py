@@ -12,14 +12,12 @@ from sequince.arrays import backend
 from sequince.arrays.backend import Array, Key
 from sequince.arrays.extras import member_export
 from sequince.errors import ResultError
-from sequince.export import Exportable
 from sequince.model.priors import Prior
-from sequince.plots import Curves
+from sequince.results import Curves, Result
 from sequince.smc.context import StepContext
 from sequince.smc.state import ParticleState
-from sequince.smc.targets import SAVED_CACHE
-from sequince.statistics import genealogy
-from sequince.statistics.samples import Samples
+from sequince.smc.targets import SAVED_CACHE, Target
+from sequince.statistics.samples import Samples, as_names
 from sequince.storage.files import PathLike, read_tree, write_tree
 
 if TYPE_CHECKING:
@@ -37,7 +35,7 @@ _CURVES = {
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SMCResult(Exportable):
+class SMCResult(Result):
     """The last population, each step's diagnostics, and all that it takes to go on."""
 
     state: ParticleState
@@ -54,14 +52,17 @@ class SMCResult(Exportable):
     output_log: list[tuple[Any, ...]] = field(default_factory=list)
     """Shared with the later results of the same run, which append to it. Read `outputs`."""
     saved_names: tuple[str, ...] | None = None
+    saved_shortfall: str | None = None
+    num_observations: int = 0
+    """How many `observations` the run was given, if they have a length."""
 
     @property
-    def names(self) -> tuple[str, ...] | None:
-        """The name of each coordinate, if the target's prior is a `Prior`."""
+    def names(self) -> tuple[str, ...]:
+        """The name of each coordinate: those of a `Prior`, or else x0, x1 and so on."""
         prior = getattr(self.context.target, "log_prior", None)
         if isinstance(prior, Prior) and len(prior.names) == self.state.ndim:
             return prior.names
-        return self.saved_names
+        return as_names(self.saved_names, self.state.ndim)
 
     @property
     def outputs(self) -> list[tuple[Any, ...]]:
@@ -86,31 +87,34 @@ class SMCResult(Exportable):
         """The log mass of the current target, relative to that of the initial particles."""
         return float(self.context.log_normalizer) + float(weights.logsumexp(self.state.log_weights))
 
-    def log_evidence(self) -> float:
-        self._require_posterior()
+    def log_evidence(self, *, partial: bool = False) -> float:
+        """The log evidence. With `partial`, a suspended run gives that of its current target."""
+        self._require_posterior(partial)
         return self.log_normalizing_constant()
 
-    def log_evidence_error(self) -> float:
+    def log_evidence_error(self, *, partial: bool = False) -> float:
         """The standard error of `log_evidence()`, estimated from this run alone."""
-        self._require_posterior()
-        _, unsettled = genealogy.settle(self.state, self.state.weights)
+        self._require_posterior(partial)
+        _, unsettled = self.state.genealogy.reweighted(
+            self.state.weights - 1 / self.state.num_particles
+        )
         return math.sqrt(max(float(self.context.log_normalizer_variance + unsettled), 0.0))
 
-    def posterior_samples(self) -> tuple[Array, Array]:
+    def posterior_samples(self, *, partial: bool = False) -> tuple[Array, Array]:
         """The particles, and weights that sum to one."""
-        self._require_posterior()
+        self._require_posterior(partial)
         return backend.private_copy(self.state.particles), self.state.weights
 
-    def as_samples(self) -> Samples:
-        particles, shares = self.posterior_samples()
+    def as_samples(self, *, partial: bool = False) -> Samples:
+        particles, shares = self.posterior_samples(partial=partial)
         return Samples(
             particles,
             self.names,
             shares,
             statistics={"log_likelihood": self.state.log_likelihood},
             figures={
-                "log_evidence": self.log_evidence(),
-                "log_evidence_error": self.log_evidence_error(),
+                "log_evidence": self.log_evidence(partial=partial),
+                "log_evidence_error": self.log_evidence_error(partial=partial),
                 "num_likelihood_calls": self.num_likelihood_calls,
             },
         )
@@ -162,6 +166,7 @@ class SMCResult(Exportable):
             "warnings": self.warnings,
             "saved_refusal": self._refusal(),
             "saved_names": self.names,
+            "saved_shortfall": self._shortfall(),
         }
 
     @classmethod
@@ -169,6 +174,11 @@ class SMCResult(Exportable):
         """The inverse of `to_tree`. A JAX key stays plain data, so that reading needs no JAX."""
         plain = {name: part for name, part in tree.items() if name != "placement"}
         state, context = plain.pop("state"), plain.pop("context")
+        if "saved_shortfall" not in plain:
+            # Format 1 had one field for the reasons that `partial` waives and those it does not.
+            reason = plain["saved_refusal"] or ""
+            if reason.startswith(("Tempering stopped", "The run has used")):
+                plain |= {"saved_refusal": None, "saved_shortfall": reason.split(". Resume")[0]}
         owner = None if state["log_likelihood"] is None else SAVED_CACHE
         return cls(
             state=ParticleState.from_fields(state | {"cache_owner": owner}),
@@ -183,11 +193,25 @@ class SMCResult(Exportable):
 
     def _refusal(self) -> str | None:
         target = self.context.target
-        return self.saved_refusal if target is None else target.evidence_refusal(self.context)
+        if isinstance(target, Target):
+            return target.evidence_refusal(self.context)
+        return self.saved_refusal
 
-    def _require_posterior(self) -> None:
-        if (refusal := self._refusal()) is not None:
+    def _shortfall(self) -> str | None:
+        if not self.complete and self.num_iterations < self.num_observations:
+            return f"The run has used {self.num_iterations} of {self.num_observations} observations"
+        target = self.context.target
+        return (
+            target.shortfall(self.context) if isinstance(target, Target) else self.saved_shortfall
+        )
+
+    def _require_posterior(self, partial: bool) -> None:
+        if refusal := self._refusal():
             raise ResultError(refusal)
+        if not partial and (shortfall := self._shortfall()):
+            raise ResultError(
+                f"{shortfall}. Resume it, or pass partial=True for the distribution reached so far."
+            )
 
     def __repr__(self) -> str:
         parts = [
@@ -195,7 +219,9 @@ class SMCResult(Exportable):
             f"{self.num_iterations} iterations",
             f"{self.num_likelihood_calls} likelihood calls",
         ]
-        if self._refusal() is None:
+        if self._shortfall():
+            parts.append("suspended")
+        elif not self._refusal():
             parts.insert(0, f"log Z = {self.log_evidence():.3f} ± {self.log_evidence_error():.3f}")
         if self.warnings:
             parts.append("see .warnings")

@@ -11,10 +11,11 @@ import numpy as np
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_callable
 from sequince.arrays.backend import Array
+from sequince.arrays.conversion import as_float_array
 from sequince.errors import ArgumentError, CheckpointError, ConfigurationError, DensityError
 from sequince.model.densities import LogDensity, as_log_values, as_real_array
 from sequince.smc.context import StepContext
-from sequince.smc.state import ParticleState, Points, as_float_array
+from sequince.smc.state import ParticleState, Points
 
 _POINTS_TO_RECHECK = 8
 _LEAST_PLAUSIBLE_CONSTANT = -1e6
@@ -40,7 +41,11 @@ class Target(ABC):
         """The current unnormalised log density, from values already computed."""
 
     def evidence_refusal(self, context: StepContext) -> str | None:
-        """Why the particles are not the posterior, or None if they are."""
+        """Why this target's particles and normalising constant never stand for a posterior."""
+        return None
+
+    def shortfall(self, context: StepContext) -> str | None:
+        """How far the run is from the posterior, or None if it has arrived."""
         return None
 
     def prior_at(self, particles: Array) -> Array:
@@ -148,7 +153,7 @@ SAVED_CACHE: Any = "saved"
 
 
 def current_target(context: StepContext, step: object) -> Target:
-    if context.target is None:
+    if not isinstance(context.target, Target):
         raise ConfigurationError(
             f"{type(step).__name__} needs a target. Add a weighting step that has one, such as "
             "AdaptiveTempering(target), or the step UseTarget(target)."
@@ -214,14 +219,10 @@ class TemperedPosterior(Target):
         start, slope = self.path(points)
         return start + power(slope, context.metadata["temperature"])
 
-    def evidence_refusal(self, context: StepContext) -> str | None:
+    def shortfall(self, context: StepContext) -> str | None:
         temperature = float(context.metadata["temperature"])
-        if temperature == 1:
-            return None
-        return (
-            f"Tempering stopped at temperature {temperature:.3g}, short of the posterior. Resume "
-            "the run, or read log_normalizing_constant() and state for the tempered distribution."
-        )
+        reason = f"Tempering stopped at temperature {temperature:.3g}, short of the posterior"
+        return None if temperature == 1 else reason
 
 
 def power(log_values: Array, exponent: Array) -> Array:
@@ -299,11 +300,6 @@ class SequentialPosterior(Target):
 
         return backend.evaluate_where(total, particles, mask)
 
-    def evidence_refusal(self, context: StepContext) -> str | None:
+    def shortfall(self, context: StepContext) -> str | None:
         seen, total = int(context.metadata["num_observed"]), len(self.observations)
-        if seen == total:
-            return None
-        return (
-            f"The run has used {seen} of {total} observations. Resume it, or read "
-            "log_normalizing_constant() and state for the evidence and posterior so far."
-        )
+        return None if seen == total else f"The run has used {seen} of {total} observations"

@@ -1,20 +1,22 @@
 """Geyer's (1992) initial monotone sum, from which autocorrelation times of chains follow."""
 
-import numpy as np
-
+from sequince.arrays import backend
 from sequince.arrays.backend import Array
 
 
 def summed_autocovariance(deviations: Array) -> Array:
-    """The variance times the autocorrelation time, for each row of (coordinate, chain, step).
+    """The variance times the autocorrelation time, shape (...), from (..., chain, step).
 
-    Pass NumPy deviations from the mean of all the chains, so that chains which stay apart raise the
-    sum. It takes the lags in pairs, and stops where noise first turns a pair negative.
+    Pass deviations from the mean of all the chains, so that chains which stay apart raise the sum.
+    It takes the lags in pairs, and stops where noise first turns a pair negative.
     """
-    length = deviations.shape[2]
+    xp, length = backend.namespace(deviations), deviations.shape[-1]
     size = 1 << (2 * length - 1).bit_length()
-    spectrum = np.fft.rfft(deviations, size)
-    power = (spectrum.real**2 + spectrum.imag**2).mean(axis=1)
-    covariances = np.fft.irfft(power, size) / length
-    pairs = covariances[:, 0 : length - 1 : 2] + covariances[:, 1:length:2]
-    return 2 * np.maximum(np.minimum.accumulate(pairs, axis=1), 0).sum(axis=1) - covariances[:, 0]
+    spectrum = xp.fft.rfft(deviations, n=size)
+    power = xp.mean(xp.real(spectrum) ** 2 + xp.imag(spectrum) ** 2, axis=-2)
+    covariances = xp.fft.irfft(xp.astype(power, spectrum.dtype), n=size) / length
+    pairs = covariances[..., 0 : length - 1 : 2] + covariances[..., 1:length:2]
+    # A running minimum, by doubling, since the array API has none.
+    for shift in (1 << bit for bit in range(max(length // 2 - 1, 0).bit_length())):
+        pairs = xp.minimum(pairs, xp.concat([pairs[..., :shift], pairs[..., :-shift]], axis=-1))
+    return 2 * xp.sum(xp.clip(pairs, 0.0, None), axis=-1) - covariances[..., 0]

@@ -8,37 +8,43 @@ leaves relatives alike, and the estimate grows to match.
 Families die out under resampling. When few remain, each particle founds a new one.
 """
 
+from typing import NamedTuple
+
 from sequince.arrays import backend
 from sequince.arrays.backend import Array
-from sequince.smc.state import ParticleState
 
 _FEWEST_FAMILIES = 0.025
 """The effective number of families, as a fraction of the particles, at which they restart."""
 
 
-def settle(state: ParticleState, weights: Array) -> tuple[ParticleState, Array]:
-    """Book the reweighting since the last resampling, and return the variance that it added.
+class Genealogy(NamedTuple):
+    """For each particle, shape (n,), the label of its family and that family's error so far."""
 
-    `weights` are the state's normalised weights. The returned state is ready to be resampled.
-    """
-    xp = backend.namespace(weights)
-    size = state.num_particles
-    errors = weights - 1 / size
-    totals = backend.sum_by_label(state.families, errors, size)
-    own_total = xp.take(totals, state.families)
-    variance = errors @ (own_total + 2 * state.family_errors)
-    return state.replace(family_errors=state.family_errors + own_total), variance
+    families: Array
+    family_errors: Array
 
+    @classmethod
+    def start(cls, size: int, like: Array) -> "Genealogy":
+        """Each of `size` particles in a family of its own, with errors in the dtype of `like`."""
+        return cls(backend.arange(size, like), backend.full(size, 0.0, like))
 
-def renew(state: ParticleState, *, always: bool = False) -> ParticleState:
-    """Restart the families of a freshly resampled state if few remain."""
-    xp = backend.namespace(state.particles)
-    size = state.num_particles
-    restart = backend.flag(always, state.particles)
-    if not always:
-        shares = backend.sum_by_label(state.families, xp.exp(state.log_weights), size)
-        restart = (shares @ shares) * (_FEWEST_FAMILIES * size) > 1
-    return state.replace(
-        families=xp.where(restart, backend.arange(size, state.particles), state.families),
-        family_errors=xp.where(restart, 0.0, state.family_errors),
-    )
+    def reweighted(self, errors: Array) -> tuple["Genealogy", Array]:
+        """The genealogy after a reweighting, and the variance that it added.
+
+        `errors` has each particle's term: to first order, its normalised weight minus 1/n.
+        """
+        totals = backend.sum_by_label(self.families, errors, errors.shape[0])
+        own_total = backend.namespace(errors).take(totals, self.families)
+        variance = errors @ (own_total + 2 * self.family_errors)
+        return Genealogy(self.families, self.family_errors + own_total), variance
+
+    def resampled(self, ancestors: Array, *, restart: bool = False) -> "Genealogy":
+        """The genealogy of the offspring. It starts again if few families remain, or on request."""
+        xp, size = backend.namespace(ancestors), ancestors.shape[0]
+        fresh = Genealogy.start(size, self.family_errors)
+        if restart:
+            return fresh
+        kept = [backend.take_rows(array, ancestors) for array in self]
+        shares = backend.sum_by_label(kept[0], fresh.family_errors + 1 / size, size)
+        are_few = (shares @ shares) * (_FEWEST_FAMILIES * size) > 1
+        return Genealogy(*(xp.where(are_few, *pair) for pair in zip(fresh, kept, strict=True)))

@@ -12,8 +12,9 @@ from sequince import random
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_count, require_memory
 from sequince.arrays.backend import Array
+from sequince.arrays.conversion import as_float_array
+from sequince.arrays.types import Seed
 from sequince.errors import ArgumentError
-from sequince.smc.state import as_float_array
 from sequince.statistics import resamplers
 
 
@@ -86,22 +87,21 @@ class Samples:
             burn_in=0,
         )
 
-    def resampled(self, size: int | None = None, seed: Any = 0) -> "Samples":
+    def resampled(self, size: int | None = None, seed: Seed | None = 0) -> "Samples":
         """Equally weighted samples in random order; by default, 1 / Σw² of them."""
         pooled = self.pooled()
         count, ndim = pooled.values.shape
         weights = np.full(count, 1 / count) if self.weights is None else self.weights
         size = int(1 / (weights @ weights) + 1e-6) if size is None else require_count("size", size)
         require_memory(8 * size * (ndim + 2), f"{size:,} draws", "Ask for fewer.")
-        generator = np.random.default_rng(random.as_seed(seed, "seed"))
+        generator = random.as_generator(seed)
         rows = generator.permutation(resamplers.systematic(generator, weights, size)[0])
         statistics = {name: array[rows] for name, array in pooled.statistics.items()}
         return replace(pooled, values=pooled.values[rows], weights=None, statistics=statistics)
 
     def quantiles(self, levels: Any) -> Array:
         """Shape (level, parameter)."""
-        values = self.pooled().values
-        return np.quantile(values, levels, axis=0, weights=self.weights, method="inverted_cdf")
+        return weighted_quantiles(self.pooled().values, self.weights, levels)
 
     def table(self, **columns: Any) -> str:
         """Each parameter's mean, standard deviation and quantiles, then any `columns` of text."""
@@ -137,6 +137,11 @@ def samples_of(result: Sampled, names: Any = None) -> Samples:
             "Wrap plain arrays as sequince.Samples(values, names, weights)."
         )
     return result.as_samples() if names is None else replace(result.as_samples(), names=names)
+
+
+def weighted_quantiles(values: Array, weights: Array | None, levels: Any) -> Array:
+    """Along the first axis, the smallest value with at least each level of the weight up to it."""
+    return np.quantile(values, levels, axis=0, weights=weights, method="inverted_cdf")
 
 
 def as_names(names: Any, ndim: int) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Protocol, TypeAlias
+from typing import Any
 
 from sequince import weights
 from sequince.arrays import backend
@@ -20,16 +20,12 @@ from sequince.arrays.backend import Key
 from sequince.errors import ArgumentError, ConfigurationError
 from sequince.model.densities import check_log_values
 from sequince.smc.config import SMCConfig
+from sequince.smc.config import Step as Step
+from sequince.smc.config import StepResult as StepResult
 from sequince.smc.context import StepContext
 from sequince.smc.results import SMCResult
 from sequince.smc.state import ParticleState
 from sequince.smc.targets import Target
-
-StepResult: TypeAlias = tuple[ParticleState, StepContext, Key, Any]
-
-
-class Step(Protocol):
-    def __call__(self, state: ParticleState, context: StepContext, key: Key, /) -> StepResult: ...
 
 
 class SMCStep(ABC):

@@ -12,10 +12,11 @@ from sequince.arrays.arguments import require_between, require_callable
 from sequince.arrays.backend import Array, Key
 from sequince.errors import ArgumentError
 from sequince.model.densities import as_log_values, as_real_array
-from sequince.proposals.covariance import cholesky, weighted_moments
+from sequince.proposals.scaling import random_walk_scale
 from sequince.smc.context import StepContext
 from sequince.smc.state import ParticleState
-from sequince.smc.targets import current_target
+from sequince.smc.targets import Target, current_target
+from sequince.statistics.covariance import cholesky, weighted_moments
 from sequince.steps.base import SMCStep, StepResult, record
 
 GAUSSIAN_PROPOSAL = "gaussian_proposal"
@@ -93,7 +94,7 @@ class Propagate(SMCStep):
             state, context = relocate(state, context, particles, self)
         else:
             state = state.replace(particles=particles)
-            if context.target is not None:
+            if isinstance(context.target, Target):
                 state, context = context.target.cached(state, context)
         return state.reweighted(log_terms), context, key, None
 
@@ -115,7 +116,7 @@ class AdaptGaussianProposal(SMCStep):
         self, state: ParticleState, metadata: dict[str, Any]
     ) -> dict[str, Any]:
         fresh = {
-            "scale": backend.asarray(2.38 / math.sqrt(state.ndim), state.particles),
+            "scale": backend.asarray(random_walk_scale(state.ndim), state.particles),
             "factor": _covariance_factor(state),
             "acceptance_rate": backend.asarray(self.target_acceptance, state.particles),
         }

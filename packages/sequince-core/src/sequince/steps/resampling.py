@@ -13,7 +13,6 @@ from sequince.smc.config import SMCConfig
 from sequince.smc.context import StepContext
 from sequince.smc.results import SMCResult
 from sequince.smc.state import ParticleState
-from sequince.statistics import genealogy
 from sequince.statistics.resamplers import Resampler, as_resampler
 from sequince.steps.base import SMCStep, StepResult, normalize_weights, record
 from sequince.steps.control import apply_if
@@ -72,15 +71,16 @@ class Resample(SMCStep):
         resized = size != state.num_particles
         if resized:
             require_memory(8 * size * (state.ndim + 6), f"{size:,} particles", "Ask for fewer.")
-        state, variance = genealogy.settle(state, weights)
+        genealogy, variance = state.genealogy.reweighted(weights - 1 / state.num_particles)
         indices, key = as_resampler(self.method)(key, weights, size)
         state = state.take(indices).replace(
-            log_weights=backend.full(size, -math.log(size), weights)
+            log_weights=backend.full(size, -math.log(size), weights),
+            **genealogy.resampled(indices, restart=resized)._asdict(),
         )
         context = context.replace(
             log_normalizer_variance=context.log_normalizer_variance + variance
         )
-        return genealogy.renew(state, always=resized), context, key, None
+        return state, context, key, None
 
 
 def diagnose_collapse(result: SMCResult) -> Iterable[str]:

@@ -17,6 +17,7 @@ from sequince.smc.context import StepContext
 from sequince.smc.results import SMCResult
 from sequince.smc.state import ParticleState, Points
 from sequince.smc.targets import current_target
+from sequince.statistics.autocorrelation import summed_autocovariance
 from sequince.statistics.resamplers import Resampler, as_resampler
 from sequince.steps.base import Step, StepResult, normalize_weights, record
 from sequince.steps.control import Wrapper
@@ -69,7 +70,8 @@ class WasteFree(Wrapper):
         size, length = state.num_particles, int(self.chain_length)
         num_chains = size // length
         weights = xp.exp(state.log_weights)
-        variance = size * asymptotic_variance(xp.reshape(weights - 1 / size, (num_chains, length)))
+        errors = xp.reshape(weights - 1 / size, (num_chains, length))
+        variance = size * xp.clip(summed_autocovariance(errors), 0.0, None)
         context = context.replace(
             log_normalizer_variance=context.log_normalizer_variance + variance
         )
@@ -98,19 +100,3 @@ class WasteFree(Wrapper):
             output["acceptance_rate"] = xp.mean(outputs["acceptance_rate"])
             output["hit_sweep_limit"] = xp.any(outputs["hit_sweep_limit"])
         return state, context, key, output
-
-
-def asymptotic_variance(chains: Array) -> Array:
-    """The variance of a long sum over its length, from centred chains of shape (M, P).
-
-    This is Geyer's initial positive sequence: autocovariances are added in pairs, until a pair is
-    no longer positive.
-    """
-    xp = backend.namespace(chains)
-    length = chains.shape[1]
-    transformed = xp.fft.rfft(chains, n=2 * length, axis=1)
-    spectrum = xp.mean(transformed * xp.conj(transformed), axis=0)
-    autocovariances = xp.fft.irfft(spectrum, n=2 * length) / length
-    pairs = autocovariances[0:length:2] + autocovariances[1 : length + 1 : 2]
-    is_initial = xp.cumulative_sum(xp.astype(pairs <= 0, pairs.dtype)) == 0
-    return xp.clip(2 * xp.sum(xp.where(is_initial, pairs, 0.0)) - autocovariances[0], 0.0, None)

@@ -12,10 +12,11 @@ from sequince import weights
 from sequince.arrays import backend
 from sequince.arrays.arguments import choose, require_between, require_callable, require_count
 from sequince.arrays.backend import Array, Key
+from sequince.arrays.conversion import as_float_array
 from sequince.errors import ArgumentError, CheckpointError
 from sequince.model.densities import as_log_values
 from sequince.smc.context import StepContext
-from sequince.smc.state import ParticleState, as_float_array
+from sequince.smc.state import ParticleState
 from sequince.smc.targets import SequentialPosterior, TemperedPosterior, power
 from sequince.steps.base import SMCStep, StepResult, UseTarget, record
 
@@ -121,13 +122,14 @@ class AdaptiveTempering(Tempering):
         self, state: ParticleState, context: StepContext, log_ratios: Array
     ) -> tuple[Array, Array]:
         before, conditional = context.metadata["temperature"], self.criterion == "cess"
-        after = _next_exponent(state, log_ratios, before, self.ess_ratio, conditional=conditional)
+        after = next_exponent(state, log_ratios, before, self.ess_ratio, conditional=conditional)
         return after, after == 1
 
 
-def _next_exponent(
+def next_exponent(
     state: ParticleState, log_ratios: Array, before: Array, ess_ratio: float, *, conditional: bool
 ) -> Array:
+    """The power of exp(log_ratios), from `before` up to one, that keeps `ess_ratio` of the ESS."""
     xp = backend.namespace(log_ratios)
     limits = xp.finfo(before.dtype)
     increment = weights.temperature_increment(
@@ -193,7 +195,7 @@ class DataTempering(UseTarget):
         )
         after = xp.ones_like(before)
         if self.ess_ratio is not None:
-            after = _next_exponent(state, log_ratios, before, self.ess_ratio, conditional=True)
+            after = next_exponent(state, log_ratios, before, self.ess_ratio, conditional=True)
         increments = power(log_ratios, after - before)
         state = state.reweighted(increments).replace(
             log_likelihood=state.log_likelihood + increments

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from sequince import Samples
-from sequince.export import Exportable
+from sequince.results import Result
 from smcx.data import Array
 from smcx.tracing.staging import PyTree
 
@@ -24,10 +24,10 @@ def columns(params: PyTree, num_axes: int) -> tuple[Array, list[str]]:
     return np.concatenate(parts, axis=-1), names
 
 
-class WeightedParameters(Exportable):
+class WeightedParameters(Result):
     """The table and exports of a result that has weighted `particles` and an evidence."""
 
-    def as_samples(self: Any) -> Samples:
+    def as_samples(self: Any, *, partial: bool = False) -> Samples:
         figures = {
             "log_evidence": float(self.marginal_loglik),
             "log_evidence_error": float(self.marginal_loglik_variance) ** 0.5,

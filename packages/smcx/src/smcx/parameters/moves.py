@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from sequince.proposals.covariance import cholesky, weighted_moments
+from sequince.statistics.covariance import cholesky, weighted_moments
 from smcx.data import Array
 from smcx.parameters.bank import Bank, Filters
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sequince import Samples
-from sequince.export import Exportable
 from sequince.plots import Curves
+from sequince.results import Result
 from smcx.data import Array
 from smcx.display import summarized
 from smcx.parameters import exporting
@@ -32,7 +32,7 @@ class _PMMHFields(NamedTuple):
 
 
 @summarized
-class PMMHPosterior(_PMMHFields, Exportable):
+class PMMHPosterior(_PMMHFields, Result):
     """Markov chains over the parameters. Warm-up is not among them."""
 
     @property
@@ -45,7 +45,7 @@ class PMMHPosterior(_PMMHFields, Exportable):
         size = self.log_likelihoods.size
         return jnp.full(size, -math.log(size), self.log_likelihoods.dtype)
 
-    def as_samples(self) -> Samples:
+    def as_samples(self, *, partial: bool = False) -> Samples:
         """The chains, as the core's exports and plots read them."""
         values, names = exporting.columns(self.params, 2)
         statistics = {"log_likelihood": np.asarray(self.log_likelihoods).T}

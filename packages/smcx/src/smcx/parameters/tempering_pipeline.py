@@ -20,8 +20,8 @@ from sequince.arrays import backend
 from sequince.arrays.records import register_with_jax
 from sequince.arrays.xla.normals import kept_apart
 from sequince.errors import ArgumentError, ConfigurationError
+from sequince.pipelines.tempering import make_standard_bayesian_smc
 from sequince.smc.targets import power
-from sequince.smc.tempering import make_standard_bayesian_smc
 from sequince.steps import Group, StepResult
 from sequince.steps.mutation import Space
 from sequince.steps.mutation.per_chain import ChainKernel, PerChainMutation, Transition

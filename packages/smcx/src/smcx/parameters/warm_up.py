@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from sequince.proposals.covariance import cholesky
+from sequince.statistics.covariance import cholesky
 from smcx.data import Array
 from smcx.parameters.bank import Bank, Filters
 from smcx.parameters.moves import Fit, Mixture, decide

@@ -10,9 +10,8 @@ from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 
-from sequince import ParticleState
 from sequince.arrays import backend
-from sequince.statistics import genealogy
+from sequince.statistics.genealogy import Genealogy
 from smcx.data import Array
 
 _FEW_PARTICLES = 100
@@ -35,20 +34,17 @@ class Lineage(NamedTuple):
 
     def resampled(self, weights: Array, ancestors: Array) -> Self:
         """The lineage after these normalised weights have chosen these ancestors."""
-        state, added = self._settled(weights)
-        state = genealogy.renew(state.take(ancestors), always=len(ancestors) < _FEW_PARTICLES)
-        return type(self)(state.families, state.family_errors, self.variance + added)
+        genealogy, added = self._settled(weights)
+        genealogy = genealogy.resampled(ancestors, restart=len(ancestors) < _FEW_PARTICLES)
+        return type(self)(*genealogy, self.variance + added)
 
     def total_variance(self, weights: Array) -> Array:
         """The variance, counting the reweighting since the last resampling."""
         return jnp.maximum(self.variance + self._settled(weights)[1], 0)
 
-    def _settled(self, weights: Array) -> tuple[ParticleState, Array]:
+    def _settled(self, weights: Array) -> tuple[Genealogy, Array]:
         xp, even = backend.namespace(weights), 1 / len(weights)
         # Single precision is ample for an error bar, and its logarithm is faster.
         log_others = xp.log1p(-xp.minimum(weights.astype(xp.float32), _LARGEST_WEIGHT))
         errors = math.log1p(-min(even, _LARGEST_WEIGHT)) - log_others.astype(weights.dtype)
-        # The core's bookkeeping reads only the number and dtype of the particles.
-        blank = ParticleState(xp.zeros_like(self.family_errors))
-        state = blank.replace(families=self.families, family_errors=self.family_errors)
-        return genealogy.settle(state, even + errors)
+        return Genealogy(self.families, self.family_errors).reweighted(errors)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sequince.proposals.covariance import cholesky, weighted_moments
+from sequince.statistics.covariance import cholesky, weighted_moments
 from smcx.data import Array
 from smcx.particle import gradients
 from smcx.particle.loop import Observation, ParticleFilterRecord

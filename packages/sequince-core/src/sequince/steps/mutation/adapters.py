@@ -16,9 +16,10 @@ from sequince.arrays.arguments import choose, require_between
 from sequince.arrays.backend import Array, Key
 from sequince.arrays.extras import import_extra
 from sequince.errors import ArgumentError, ConfigurationError, MissingDependencyError
-from sequince.proposals.covariance import cholesky, student_t_moments
+from sequince.proposals.scaling import random_walk_scale
 from sequince.smc.context import StepContext
 from sequince.smc.state import ParticleState, Points
+from sequince.statistics.covariance import cholesky, student_t_moments
 from sequince.steps.base import HostStep, StepResult
 from sequince.steps.mutation.base import Reference
 from sequince.steps.mutation.chains import Chains, Space
@@ -70,7 +71,7 @@ class BlackJAXMutation(PerChainMutation):
 
         ndim, given = like.shape[1], dict(self.algorithm_kwargs)
         if self.algorithm == "random-walk":
-            sigma = backend.asarray(given.pop("sigma", 2.38 / math.sqrt(ndim)), like)
+            sigma = backend.asarray(given.pop("sigma", random_walk_scale(ndim)), like)
             return blackjax.normal_random_walk(log_density, sigma, **given)
         if self.algorithm == "mala":
             return blackjax.mala(log_density, **{"step_size": 0.5 * ndim ** (-1 / 3)} | given)

@@ -14,7 +14,7 @@ proportion to the squared distance that it has lately gained per likelihood call
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -23,17 +23,17 @@ from sequince.arrays import backend
 from sequince.arrays.backend import Array, Key
 from sequince.errors import ArgumentError
 from sequince.proposals import mixture as mixtures
-from sequince.proposals.covariance import cholesky
 from sequince.proposals.mixture import Mixture
+from sequince.proposals.scaling import random_walk_scale
 from sequince.smc.context import StepContext
 from sequince.smc.state import ParticleState
+from sequince.statistics.covariance import cholesky
 from sequince.steps.mutation.base import Reference
 from sequince.steps.mutation.chains import Chains, Decision, Space
 from sequince.steps.mutation.sweeps import Mixing, SweepingMutation, count_different
 
 _FRESH, _LOCAL, _DIFFERENCE = range(3)
 _LEAST_SHARE = 0.05
-_TARGET_ACCEPTANCE = 0.3
 _PROPOSAL_COST = 0.3
 """What a proposal costs without its likelihood call, in likelihood calls."""
 _MOST_FITTED_POINTS = 4000
@@ -44,6 +44,9 @@ _MOST_EXTRA_FIT_STEPS = 3
 @dataclass(frozen=True, eq=False)
 class AdaptiveMutation(SweepingMutation):
     """The default mutation. It needs no settings, and runs under both drivers."""
+
+    target_acceptance: ClassVar[float] = 0.3
+    """The rate that the step sizes are tuned to."""
 
     @property
     def fits_particles(self) -> bool:
@@ -78,7 +81,7 @@ class AdaptiveMutation(SweepingMutation):
         components, mixture, key = _fit(tuning, others, reference, key)
         whitener = xp.linalg.inv(cholesky(mixtures.pooled_covariance(components))) / units.T
         mixing = Mixing(chains, reference, whitener)
-        kernel = _Kernel(space, mixture, others, units, mixing)
+        kernel = _Kernel(space, mixture, others, units, mixing, self.target_acceptance)
         draws, key = random.uniform(key, chains.log_density.shape, others)
         labels = kernel.locate(backend.contiguous(chains.position.T) / units, draws)
         chains, (_, proposals), key = self.repeat(
@@ -164,10 +167,16 @@ class _Labels(NamedTuple):
 
 class _Kernel:
     def __init__(
-        self, space: Space, mixture: Mixture, others: Array, units: Array, mixing: Mixing
+        self,
+        space: Space,
+        mixture: Mixture,
+        others: Array,
+        units: Array,
+        mixing: Mixing,
+        target_acceptance: float,
     ) -> None:
         self._space, self._mixture, self._others = space, mixture, others
-        self._units, self._mixing = units, mixing
+        self._units, self._mixing, self._target_acceptance = units, mixing, target_acceptance
         self._xp = xp = backend.namespace(others)
         order = backend.arange(mixture.weights.shape[0], others)
         self._running_sum = xp.astype(order[:-1, None] >= order, others.dtype)
@@ -224,7 +233,11 @@ class _Kernel:
         )
         kinds = xp.stack([is_fresh, ~(is_fresh | is_difference), is_difference])
         gained = self._mixing.gain(before, chains)
-        return chains, (labels, _learn(proposals, kinds, decision, gained)), key
+        return (
+            chains,
+            (labels, _learn(proposals, kinds, decision, gained, self._target_acceptance)),
+            key,
+        )
 
     def _crank_nicolson(self, whitened: Array, step: Array, noise: Array, draws: Array) -> Array:
         """A move that preserves the component's law. A step of one forgets the start."""
@@ -245,7 +258,7 @@ class _Kernel:
         # One step in ten is the whole difference, which carries a particle from mode to mode.
         jitter = noise[0, :]
         scale = xp.where(
-            jitter > 1.28, 1.0, step * (2.38 / math.sqrt(2 * ndim)) * xp.exp(jitter / 2)
+            jitter > 1.28, 1.0, step * random_walk_scale(2 * ndim) * xp.exp(jitter / 2)
         )
         # Copies differ by nothing. Steps of every size then get a collapsed population moving.
         blind = xp.exp(-12 * (first * 1024 % 1))
@@ -260,13 +273,13 @@ def _shares(proposals: dict[str, Array]) -> Array:
 
 
 def _learn(
-    proposals: dict[str, Array], kinds: Array, decision: Decision, gained: Array
+    proposals: dict[str, Array], kinds: Array, decision: Decision, gained: Array, target: float
 ) -> dict[str, Array]:
     xp = backend.namespace(gained)
     kinds = xp.astype(kinds, gained.dtype)
     tried = xp.sum(kinds, axis=1)
     evaluated, accepted = (kinds @ xp.astype(mask, gained.dtype) for mask in decision)
-    surplus = (accepted - _TARGET_ACCEPTANCE * tried) / (tried + 10)
+    surplus = (accepted - target * tried) / (tried + 10)
     log_steps = proposals["log_steps"] + surplus * backend.asarray([0.0, 2.0, 2.0], gained)
     return {
         "gain": 0.7 * proposals["gain"] + kinds @ gained,

@@ -1,6 +1,5 @@
 """Metropolis-Hastings with a Gaussian random walk, or with the user's own proposal."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +9,10 @@ from sequince import random
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_between, require_callable
 from sequince.arrays.backend import Array, Key
+from sequince.arrays.conversion import as_float_array
 from sequince.errors import ArgumentError, ConfigurationError
-from sequince.proposals.covariance import cholesky, weighted_moments
-from sequince.smc.state import as_float_array
+from sequince.proposals.scaling import random_walk_scale
+from sequince.statistics.covariance import cholesky, weighted_moments
 from sequince.steps.base import HostStep
 from sequince.steps.mutation.base import Reference
 from sequince.steps.mutation.chains import Chains, Space
@@ -109,7 +109,7 @@ class RandomWalk(SweepingMutation):
         ndim = reference.position.shape[1]
         if self._uses("particles"):
             _, covariance = weighted_moments(reference.position, reference.weights)
-            return (self.scale or 2.38 / math.sqrt(ndim)) * cholesky(covariance)
+            return (self.scale or random_walk_scale(ndim)) * cholesky(covariance)
         if self._uses("adapted"):
             if (tuning := space.context.metadata.get(GAUSSIAN_PROPOSAL)) is None:
                 raise ConfigurationError(

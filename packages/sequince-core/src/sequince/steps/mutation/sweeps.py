@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_between, require_count
 from sequince.arrays.backend import Array, Key
-from sequince.proposals.covariance import cholesky, weighted_moments
+from sequince.statistics.covariance import cholesky, weighted_moments
 from sequince.steps.mutation.base import Mutation, Reference
 from sequince.steps.mutation.chains import Chains
 

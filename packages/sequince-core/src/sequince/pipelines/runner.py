@@ -4,7 +4,7 @@ import itertools
 import math
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -20,11 +20,12 @@ from sequince.errors import (
     DensityError,
     ReliabilityWarning,
 )
+from sequince.model.runs import running
+from sequince.pipelines.observations import checksum, unseen_observations
 from sequince.progress import progress_bar
 from sequince.smc.checkpoints import CheckpointWriter, restore_checkpoint
 from sequince.smc.config import Callback, SMCConfig
 from sequince.smc.context import StepContext
-from sequince.smc.observations import checksum, unseen_observations
 from sequince.smc.results import SMCResult
 from sequince.smc.state import ParticleState
 from sequince.smc.targets import SAVED_CACHE
@@ -68,6 +69,7 @@ class SequentialMonteCarlo:
     def config(self) -> SMCConfig:
         return self._config
 
+    @running()
     def run(
         self,
         state: ParticleState | None = None,
@@ -229,6 +231,8 @@ class SequentialMonteCarlo:
         progress: bool,
     ) -> SMCResult:
         writers = self.config.checkpoint_writers
+        given = len(observations) if isinstance(observations, Sized) else 0
+        result = replace(result, num_observations=given, saved_shortfall=None)
         self.last_result = result
         if result.complete:
             for writer in writers:

@@ -1,0 +1,1 @@
+"""The runner that drives a list of steps, and the standard pipelines."""

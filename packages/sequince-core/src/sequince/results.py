@@ -1,0 +1,132 @@
+"""What the result of every sampler offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
+
+from sequince import export
+from sequince.arrays.arguments import choose
+from sequince.arrays.types import HostArray, Seed
+from sequince.errors import ResultError
+from sequince.statistics.samples import Samples
+from sequince.storage.files import PathLike, read_tree, write_tree
+
+SAMPLES_KIND = "samples"
+"""The kind of file that `Result.save` writes."""
+
+
+class Result(ABC):
+    """The base of every sampler's result. A subclass supplies `as_samples`, and any `warnings`.
+
+    A run that was suspended, or read from a checkpoint midway, has not reached the posterior. Its
+    methods raise `ResultError`, unless they are given `partial=True`.
+
+    Examples:
+        >>> from sequince import Result, Samples
+        >>> class Grid(Result):
+        ...     def as_samples(self, *, partial=False):
+        ...         return Samples([[0.0], [1.0]], names=["p"], weights=[1, 3])
+        >>> Grid().names
+        ('p',)
+        >>> Grid().draws(8).sum()
+        np.float64(6.0)
+    """
+
+    @abstractmethod
+    def as_samples(self, *, partial: bool = False) -> Samples:
+        """The posterior samples, with their names and weights."""
+
+    # A cached property gives way to an attribute, so a dataclass can say `names: ... = field()`.
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """The name of each parameter."""
+        return self.as_samples(partial=True).names
+
+    @cached_property
+    def warnings(self) -> tuple[str, ...]:
+        """Each reason to doubt the result, as a sentence."""
+        return ()
+
+    def table(self, *, partial: bool = False) -> str:
+        """The mean, standard deviation and quantiles of each parameter, as text."""
+        return self.as_samples(partial=partial).table()
+
+    def draws(
+        self, size: int | None = None, *, seed: Seed | None = None, partial: bool = False
+    ) -> HostArray:
+        """Equally weighted samples in random order, shape (size, d).
+
+        `size` defaults to the effective sample size, 1 / Σw². Each call gives other draws, unless
+        `seed` is an integer.
+        """
+        return self.as_samples(partial=partial).resampled(size, seed).values
+
+    def __getitem__(self, name: str) -> HostArray:
+        """Equally weighted values of one parameter, shape (n,). The rows of all names match."""
+        samples = self.as_samples()
+        column = choose("name", name, {text: index for index, text in enumerate(samples.names)})
+        equal = samples.pooled() if samples.weights is None else samples.resampled()
+        return equal.values[:, column].copy()
+
+    def to_arviz(
+        self, *, names: Any = None, size: int | None = None, seed: Seed = 0, partial: bool = False
+    ) -> Any:
+        """The samples for ArviZ; see `sequince.export.to_arviz`."""
+        return export.to_arviz(self.as_samples(partial=partial), names=names, size=size, seed=seed)
+
+    def to_anesthetic(self, *, names: Any = None, partial: bool = False) -> Any:
+        """The samples for anesthetic; see `sequince.export.to_anesthetic`."""
+        return export.to_anesthetic(self.as_samples(partial=partial), names=names)
+
+    def save(self, path: PathLike) -> None:
+        """Write one HDF5 file, which `sequince.load` opens without the model."""
+        samples = self.as_samples()
+        tree = vars(samples) | {"figures": dict(samples.figures)}
+        write_tree(path, SAMPLES_KIND, {"samples": tree, "warnings": tuple(self.warnings)})
+
+
+@dataclass(frozen=True, eq=False)
+class SavedResult(Result):
+    """The samples, figures and warnings that `Result.save` wrote."""
+
+    samples: Samples
+    warnings: tuple[str, ...] = field()
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        tree = read_tree(path, SAMPLES_KIND)
+        return cls(Samples(**tree["samples"]), tree["warnings"])
+
+    def as_samples(self, *, partial: bool = False) -> Samples:
+        return self.samples
+
+    @property
+    def log_evidence(self) -> float:
+        return self._figure("log_evidence")
+
+    @property
+    def log_evidence_error(self) -> float:
+        return self._figure("log_evidence_error")
+
+    def _figure(self, name: str) -> float:
+        if name not in self.samples.figures:
+            raise ResultError(f"The sampler that saved this result gives no {name}.")
+        return float(self.samples.figures[name])
+
+
+class Curves(NamedTuple):
+    """Quantities over the course of a run. A NaN breaks the line."""
+
+    x_label: str
+    x: Any
+    panels: Mapping[str, Any]
+    """By label, an array as long as `x`."""
+
+
+@runtime_checkable
+class Monitored(Protocol):
+    """A result that `diagnostics` accepts."""
+
+    def run_curves(self) -> Curves: ...
