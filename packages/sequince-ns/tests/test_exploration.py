@@ -9,9 +9,10 @@ import scipy.stats as st
 from sequince import Prior, read_checkpoint
 from sequince.model.priors import log_standard_normal
 from sequince.smc.targets import Posterior
-from sequince_ns import exploration, replenishing, sample
-from sequince_ns.coordinates import proposal_coordinates
+from sequince_ns import exploration, sample
 from sequince_ns.ground import Ground
+from sequince_ns.proposal.coordinates import proposal_coordinates
+from sequince_ns.search import replenishing
 
 CUBE = [st.uniform()] * 3
 

@@ -97,7 +97,7 @@ def test_a_posterior_beyond_the_priors_last_quantile_is_refused(prior, datum):
 
 
 def test_a_likelihood_of_the_wrong_sign_is_refused_and_does_not_run_for_ever(monkeypatch):
-    monkeypatch.setattr("sequince_ns.coordinates._FURTHEST", 10.0)
+    monkeypatch.setattr("sequince_ns.proposal.coordinates._FURTHEST", 10.0)
     with pytest.raises(ArgumentError, match=r"still rises at mass = -?2\d.*Check the sign"):
         sample(lambda x: x[0] ** 2, {"mass": st.norm(0, 2)}, seed=0, num_particles=16)
 

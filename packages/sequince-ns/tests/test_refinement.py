@@ -4,7 +4,7 @@ import scipy.stats as st
 
 from sequince import ArgumentError, ReliabilityWarning, read_checkpoint
 from sequince_ns import front_door, sample
-from sequince_ns.rounds import pareto_tail_index
+from sequince_ns.integration.rounds import pareto_tail_index
 from sequince_ns.scouting import Mode
 
 BOX = [st.uniform(-10, 20)] * 2

@@ -1,22 +1,22 @@
 """Bayesian evidences and posteriors by nested-sampling sequential Monte Carlo."""
 
-from sequince_ns.estimates import BayesFactor, CombinedResult, bayes_factor, combine
 from sequince_ns.front_door import sample
-from sequince_ns.pipeline import make_nested_sampling_smc
-from sequince_ns.results import NestedSamplingSMCResult
-from sequince_ns.schedules import (
+from sequince_ns.nested.pipeline import make_nested_sampling_smc
+from sequince_ns.nested.schedules import (
     FixedThresholdSchedule,
     QuantileThresholdSchedule,
     ThresholdSchedule,
     WorstParticleSchedule,
 )
-from sequince_ns.shells import NestedSamplingLevel
-from sequince_ns.steps import (
+from sequince_ns.nested.shells import NestedSamplingLevel
+from sequince_ns.nested.steps import (
     LikelihoodConstrainedPrior,
     ShellSelection,
     SurvivorWeighting,
     ThresholdError,
 )
+from sequince_ns.results.estimates import BayesFactor, CombinedResult, bayes_factor, combine
+from sequince_ns.results.run import NestedSamplingSMCResult
 
 __all__ = [
     "BayesFactor",

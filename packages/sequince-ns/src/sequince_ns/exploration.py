@@ -13,11 +13,11 @@ from sequince.smc.targets import Target
 from sequince.steps.base import Step
 from sequince.steps.mutation import AdaptiveMutation
 from sequince.steps.resampling import Resample
-from sequince_ns.coordinates import Coordinates
-from sequince_ns.replenishing import SPARSE, Replenish
-from sequince_ns.schedules import QuantileThresholdSchedule
+from sequince_ns.nested.schedules import QuantileThresholdSchedule
+from sequince_ns.nested.steps import ShellSelection, SurvivorWeighting
+from sequince_ns.proposal.coordinates import Coordinates
+from sequince_ns.search.replenishing import SPARSE, Replenish
 from sequince_ns.stages import Start
-from sequince_ns.steps import ShellSelection, SurvivorWeighting
 
 _INITIAL_DRAWS_PER_SURVIVOR = 16
 _MOST_INITIAL_DRAWS = 1_000_000

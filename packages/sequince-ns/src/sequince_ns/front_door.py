@@ -20,20 +20,20 @@ from sequince.smc.state import ParticleState
 from sequince.steps.mutation import AdaptiveMutation
 from sequince.storage.files import PathLike
 from sequince_ns.blobs import CollectBlobs, WithBlobs
-from sequince_ns.coordinates import (
+from sequince_ns.exploration import exploration
+from sequince_ns.nested.shells import Shells
+from sequince_ns.nested.steps import LikelihoodConstrainedPrior
+from sequince_ns.posterior_pool import starting_pool
+from sequince_ns.proposal.coordinates import (
     Coordinates,
     proposal_coordinates,
     require_within_precision,
     require_within_reach,
 )
-from sequince_ns.exploration import exploration
-from sequince_ns.posterior_pool import starting_pool
 from sequince_ns.refinement import FEWEST_CALLS, ImportanceRound
-from sequince_ns.results import NestedSamplingSMCResult
+from sequince_ns.results.run import NestedSamplingSMCResult
 from sequince_ns.scouting import Mode, Scout, modes_found
-from sequince_ns.shells import Shells
 from sequince_ns.stages import PosteriorStep, RefinementTarget, Stages
-from sequince_ns.steps import LikelihoodConstrainedPrior
 
 _GROWTH_AFTER_DOUBT = 4
 _SCOUTING_SHARE = 0.1

@@ -14,7 +14,7 @@ from sequince.smc.context import StepContext
 from sequince.smc.state import Points
 from sequince.smc.targets import Target
 from sequince.statistics.covariance import cholesky, weighted_moments
-from sequince_ns.regression import in_units, regress
+from sequince_ns.proposal.regression import in_units, regress
 
 _LAYER = 500
 _USUAL = 0.9

@@ -11,8 +11,8 @@ from sequince.smc.results import SMCResult
 from sequince.smc.state import ParticleState, Points
 from sequince.smc.targets import Target
 from sequince.statistics import resamplers
+from sequince_ns.nested.shells import Shells
 from sequince_ns.scouting import Mode
-from sequince_ns.shells import Shells
 
 _FLATTENING = 0.3
 _LEAST_MODE_SHARE = 0.03

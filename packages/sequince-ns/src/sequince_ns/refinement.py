@@ -18,10 +18,10 @@ from sequince.smc.context import StepContext
 from sequince.smc.state import ParticleState, Points
 from sequince.steps.base import StepResult, record
 from sequince_ns.blobs import WithBlobs
-from sequince_ns.clustering import Clusters, fit_proposal
-from sequince_ns.importance_proposal import ImportanceProposal
+from sequince_ns.integration.rounds import Rounds, describe_round
 from sequince_ns.posterior_pool import pooled
-from sequince_ns.rounds import Rounds, describe_round
+from sequince_ns.proposal.clustering import Clusters, fit_proposal
+from sequince_ns.proposal.importance_proposal import ImportanceProposal
 from sequince_ns.stages import PosteriorStep
 
 FEWEST_CALLS = 1000

@@ -22,7 +22,7 @@ from sequince.smc.state import ParticleState
 from sequince.statistics.covariance import cholesky
 from sequince.steps.base import StepResult
 from sequince_ns.ground import Ground
-from sequince_ns.shells import Shells
+from sequince_ns.nested.shells import Shells
 from sequince_ns.stages import PosteriorStep
 
 _MOST_GENERATIONS = 150

@@ -16,7 +16,7 @@ from sequince.plots import Curves
 from sequince.results import Result
 from sequince.statistics.samples import Samples
 from sequince.weights import logsumexp, normalize
-from sequince_ns.shells import NestedSamplingLevel
+from sequince_ns.nested.shells import NestedSamplingLevel
 
 LARGEST_GAP = 4.5
 """Two estimates further apart than this many combined standard errors disagree."""

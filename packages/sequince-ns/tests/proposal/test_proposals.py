@@ -9,10 +9,10 @@ import scipy.stats as st
 
 from sequince.model.priors import log_standard_normal
 from sequince.model.transforms import IdentityTransform
-from sequince_ns.clustering import fit_proposal
-from sequince_ns.coordinates import Straighten
-from sequince_ns.screening import Screen, fit_screen
-from sequince_ns.untangling import Untangle, misfit
+from sequince_ns.proposal.clustering import fit_proposal
+from sequince_ns.proposal.coordinates import Straighten
+from sequince_ns.proposal.screening import Screen, fit_screen
+from sequince_ns.proposal.untangling import Untangle, misfit
 
 SIZE = 3000
 EVENLY = np.full(SIZE, 1 / SIZE)

@@ -16,7 +16,7 @@ import numpy as np
 
 from sequince.arrays.backend import Array
 from sequince.model.transforms import Bijection
-from sequince_ns.regression import in_units, regress
+from sequince_ns.proposal.regression import in_units, regress
 
 _FEWEST_PARAMETERS = 5
 """With fewer, few draws fail, and those are wanted for finding modes."""

@@ -12,7 +12,7 @@ import numpy as np
 from sequince.arrays.backend import Array
 from sequince.model.transforms import Bijection, Transform, compose
 from sequince.statistics.covariance import cholesky, weighted_moments
-from sequince_ns.tails import even_tails, unskew
+from sequince_ns.proposal.tails import even_tails, unskew
 
 _MOST_REMEDIES = 3
 _WORTHWHILE = 0.15

@@ -13,7 +13,7 @@ from sequince.arrays.backend import Array
 from sequince.model.transforms import Transform
 from sequince.proposals import mixture as mixtures
 from sequince.proposals.mixture import Components, Mixture
-from sequince_ns.importance_proposal import ImportanceProposal, log_density
+from sequince_ns.proposal.importance_proposal import ImportanceProposal, log_density
 
 Clusters: TypeAlias = dict[str, Any]
 """The particles of a fit, with their weights and labels. The next fit starts from these, and not

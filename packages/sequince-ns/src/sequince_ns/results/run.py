@@ -14,12 +14,12 @@ from sequince.errors import ResultError
 from sequince.model.priors import Prior
 from sequince.smc.results import SMCResult
 from sequince.storage.files import PathLike, read_tree, write_tree
-from sequince_ns.estimates import LARGEST_GAP, Estimate, WeightedSamples
-from sequince_ns.rounds import Rounds
-from sequince_ns.schedules import METADATA_KEY
-from sequince_ns.shells import NestedSamplingLevel, Shells
+from sequince_ns.integration.rounds import Rounds
+from sequince_ns.nested.schedules import METADATA_KEY
+from sequince_ns.nested.shells import NestedSamplingLevel, Shells
+from sequince_ns.nested.steps import StopReason
+from sequince_ns.results.estimates import LARGEST_GAP, Estimate, WeightedSamples
 from sequince_ns.stages import IN_NORMAL_COORDINATES
-from sequince_ns.steps import StopReason
 
 _FILE_KIND = "nested sampling result"
 _MOST_INFLATION = 4.0

@@ -26,7 +26,7 @@ from sequince.smc.targets import Target
 from sequince.steps.base import SMCStep, StepResult, UseTarget, normalize_weights, record
 from sequince.steps.mutation.base import REMAINING_IMPORTANCE
 from sequince.steps.resampling import Resample
-from sequince_ns.schedules import (
+from sequince_ns.nested.schedules import (
     METADATA_KEY,
     FixedThresholdSchedule,
     QuantileThresholdSchedule,

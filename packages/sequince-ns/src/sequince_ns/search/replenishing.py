@@ -24,10 +24,10 @@ from sequince.steps.base import HostStep, StepResult, normalize_weights, record
 from sequince.steps.mutation import Mutation
 from sequince.steps.mutation.base import REMAINING_IMPORTANCE
 from sequince.steps.resampling import Resample
-from sequince_ns.clustering import fit_proposal
-from sequince_ns.importance_proposal import ImportanceProposal
-from sequince_ns.screening import fit_screen
-from sequince_ns.steps import SurvivorWeighting
+from sequince_ns.nested.steps import SurvivorWeighting
+from sequince_ns.proposal.clustering import fit_proposal
+from sequince_ns.proposal.importance_proposal import ImportanceProposal
+from sequince_ns.proposal.screening import fit_screen
 
 _AMPLE = 0.75
 """The share of the survivors at which w is below c."""

@@ -14,7 +14,7 @@ from sequince.model.priors import log_standard_normal
 from sequince.model.transforms import Bijection
 from sequince.proposals import mixture as mixtures
 from sequince.proposals.mixture import Mixture
-from sequince_ns.screening import Screen
+from sequince_ns.proposal.screening import Screen
 
 _RADIAL_FRINGE = 0.08
 """The share of draws whose radius has a far heavier tail."""

@@ -23,7 +23,7 @@ from sequince.model.transforms import (
     PeriodicTransform,
     Transform,
 )
-from sequince_ns.untangling import Untangle, misfit
+from sequince_ns.proposal.untangling import Untangle, misfit
 
 _EDGE_WIDTH = 0.3
 _EDGE_MASS = 0.03

@@ -14,8 +14,8 @@ from sequince.steps.base import Step
 from sequince.steps.log import logging_steps
 from sequince.steps.mutation import make_mutation
 from sequince.steps.resampling import Resample
-from sequince_ns.schedules import ThresholdSchedule, as_schedule
-from sequince_ns.steps import LikelihoodConstrainedPrior, ShellSelection, SurvivorWeighting
+from sequince_ns.nested.schedules import ThresholdSchedule, as_schedule
+from sequince_ns.nested.steps import LikelihoodConstrainedPrior, ShellSelection, SurvivorWeighting
 
 
 def make_nested_sampling_smc(

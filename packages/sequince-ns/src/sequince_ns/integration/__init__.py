@@ -1,0 +1,1 @@
+"""How `sample` measures the mass that it has found, by importance sampling."""

@@ -1,0 +1,1 @@
+"""The distributions that `sample` draws from: mixtures, in warped coordinates."""

@@ -1,0 +1,1 @@
+"""What nested sampling returns, and its files."""

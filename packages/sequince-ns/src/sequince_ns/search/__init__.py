@@ -1,0 +1,1 @@
+"""How `sample` finds where the posterior mass is."""
