@@ -3,13 +3,14 @@
 import itertools
 import sys
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sequince.arrays.conversion import as_float_array
+from smcx import dates
 from sequince.errors import ArgumentError, DensityError
 
 Array: TypeAlias = Any
@@ -29,7 +30,7 @@ def as_array(name: str, value: ArrayLike) -> Array:
         raise ArgumentError(f"{name} must be an array of numbers; got None.")
     try:
         if not isinstance(value, np.ndarray | jax.Array):
-            value = np.asarray(value)
+            value = np.asarray(_with_gaps_marked(value))
         # Only a program that has imported pandas can hold its markers for a gap.
         pandas = sys.modules.get("pandas")
         if pandas and type(value) is np.ndarray and value.dtype == object:
@@ -40,6 +41,27 @@ def as_array(name: str, value: ArrayLike) -> Array:
     if is_usable and (type(value) is np.ndarray or isinstance(value, jax.Array)):
         return value
     return as_float_array(value, name)
+
+
+def _with_gaps_marked(value: Any) -> Any:
+    """Nested lists with NaN under each mask, and a row of NaN in place of a row that is lost."""
+    if isinstance(value, np.ma.MaskedArray):
+        return as_float_array(value, "A masked array")
+    if not isinstance(value, list | tuple) or set(map(type, value)) <= {float, int}:
+        return value
+    rows = [_with_gaps_marked(row) for row in value]
+    whole = next((row for row in rows if np.ndim(row)), None)
+    if whole is None:
+        return rows
+    gap = np.full(np.shape(whole), np.nan, np.float32)
+    return [gap if is_gap(row) else row for row in rows]
+
+
+def is_gap(value: Any) -> bool:
+    """Whether one marker, such as None or NaN, stands for a whole row."""
+    if value is None or value is getattr(sys.modules.get("pandas"), "NA", None):
+        return True
+    return not isinstance(value, list | tuple) and np.ndim(value) == 0 and bool(value != value)
 
 
 def as_series(name: str, value: ArrayLike, length: int | None = None) -> Array:
@@ -55,7 +77,86 @@ def as_series(name: str, value: ArrayLike, length: int | None = None) -> Array:
 
 
 def as_inputs(inputs: ArrayLike, length: int) -> Array:
-    return None if inputs is None else as_series("inputs", inputs, length)
+    """Inputs that have no emissions beside them, in the order of their dates if they have any."""
+    if inputs is None:
+        return None
+    rows, labels = as_series("inputs", inputs, length), dates.dates_of(inputs)
+    return rows if labels is None else rows[dates.in_order("inputs", labels)]
+
+
+class Timeline(NamedTuple):
+    """The times that a filter steps through, and the row of the emissions at each."""
+
+    labels: Any
+    """A pandas index."""
+    rows: Array
+    """-1 at a period that the emissions lack."""
+
+    @classmethod
+    def of(cls, emissions: ArrayLike, *, is_regular: bool = True) -> "Timeline | None":
+        """That of pandas emissions, or None. Only a regular one has the periods that they lack."""
+        if (given := dates.dates_of(emissions)) is None:
+            is_labelled = hasattr(emissions, "iloc")
+            return cls(emissions.index, np.arange(len(emissions))) if is_labelled else None
+        labels = given[dates.in_order("emissions", given)]
+        labels = dates.calendar(labels) if is_regular else labels
+        return cls(labels, given.get_indexer(labels))
+
+    def emissions(self, series: Array) -> Array:
+        series = series[self.rows]
+        if (is_absent := self.rows < 0).any():
+            series = series.astype(series.dtype if series.dtype.kind == "f" else float)
+            series[is_absent] = np.nan
+        return series
+
+    def matched(self, name: str, value: ArrayLike, array: Array, *, in_gaps: bool) -> Array:
+        """The row of `array`, which is `value` converted, for each time.
+
+        Rows go by label if they have the emissions' labels, and otherwise by position. Unless the
+        model reads them `in_gaps`, those of absent periods are arbitrary.
+        """
+        labels, is_given = dates.dates_of(value), self.rows >= 0
+        if labels is not None and self.labels.inferred_type != "integer":
+            dates.in_order(name, labels)
+            rows = labels.get_indexer(self.labels)
+        elif hasattr(value, "iloc") and _has_all(value.index, self.labels):
+            rows = value.index.get_indexer(self.labels)
+        elif len(array) == is_given.sum():
+            rows = self.rows
+        else:
+            return array
+        if (is_lacking := (rows < 0) & (is_given | in_gaps)).any():
+            raise ArgumentError(
+                f"{name} has no row for {self.labels[is_lacking.argmax()]}, and the model needs "
+                f"one for each period from the first emission to the last. {dates.BY_POSITION}"
+            )
+        return array[rows]
+
+
+def _has_all(index: Any, labels: Any) -> bool:
+    return len(index) == len(labels) and index.is_unique and set(index) == set(labels)
+
+
+def as_data(emissions: ArrayLike, inputs: ArrayLike = None) -> tuple[Array, Array]:
+    """The emissions and inputs (or None) of a model of callbacks, with a row for each time."""
+    series = as_series("emissions", emissions)
+    timeline = regular_or_driven(emissions, is_driven=inputs is not None)
+    if timeline is None:
+        return series, as_inputs(inputs, len(series))
+    series = timeline.emissions(series)
+    if inputs is not None:
+        inputs = timeline.matched("inputs", inputs, as_series("inputs", inputs), in_gaps=True)
+    return series, as_inputs(inputs, len(series))
+
+
+def regular_or_driven(emissions: ArrayLike, *, is_driven: bool) -> Timeline | None:
+    """Inputs that reach the transition may hold each step's length, so they allow uneven dates."""
+    try:
+        return Timeline.of(emissions)
+    except ArgumentError:
+        if not is_driven:
+            raise
+        return Timeline.of(emissions, is_regular=False)
 
 
 def with_series(run: Callable[..., R], *series: Array) -> R:

@@ -17,7 +17,7 @@ from smcx.particle.loop import (
     SummaryFn,
 )
 from smcx.tracing.keys import stage_sampler
-from smcx.tracing.returns import as_arrays, cloud_of, matching
+from smcx.tracing.returns import as_state, cloud_of, matching
 from smcx.tracing.staging import Callback, PyTree, describe
 
 
@@ -80,7 +80,7 @@ class _Custom(NamedTuple):
 
 
 def _checked(name: str, returned: Any) -> tuple[PyTree, ParticleFilterRecord]:
-    returned = as_arrays(name, returned)
+    returned = as_state(name, returned)
     match returned:
         case (carry, ParticleFilterRecord(particles, weights, ancestors, increment) as record):
             if (

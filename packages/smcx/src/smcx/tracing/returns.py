@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from sequince.errors import ArgumentError
+from smcx.tracing.precision import widened
 from smcx.tracing.staging import PyTree, describe, spec
 
 
@@ -23,24 +24,29 @@ def as_arrays(name: str, returned: Any) -> PyTree:
         raise ArgumentError(f"{name} must return arrays; got {returned!r:.200}.") from error
 
 
+def as_state(name: str, returned: Any) -> PyTree:
+    """`as_arrays`, in the precision of the call."""
+    return jax.tree.map(widened, as_arrays(name, returned))
+
+
 def matching(expected: PyTree, what: str) -> Callable[[str, Any], PyTree]:
     """A check that a callback keeps the structure, shapes and dtypes of `expected`."""
 
     def check(name: str, returned: Any) -> PyTree:
-        returned = as_arrays(name, returned)
-        if jax.tree.flatten(jax.tree.map(spec, returned)) != jax.tree.flatten(expected):
-            raise ArgumentError(
-                f"{name} must keep the structure, shapes and dtypes of {what}: expected "
-                f"{describe(expected)}; got {describe(returned)}."
-            )
-        return returned
+        for state in (as_arrays(name, returned), as_state(name, returned)):
+            if jax.tree.flatten(jax.tree.map(spec, state)) == jax.tree.flatten(expected):
+                return state
+        raise ArgumentError(
+            f"{name} must keep the structure, shapes and dtypes of {what}: expected "
+            f"{describe(expected)}; got {describe(state)}."
+        )
 
     return check
 
 
 def log_density(name: str, returned: Any) -> jax.Array:
     """A check that a callback returns one real number."""
-    value = as_arrays(name, returned)
+    value = as_state(name, returned)
     if not isinstance(value, jax.Array) or value.size != 1 or value.dtype.kind in "bc":
         raise ArgumentError(
             f"{name} must return one log density for one particle, shape (); got "
@@ -53,7 +59,7 @@ def cloud_of(count: int) -> Callable[[str, Any], PyTree]:
     """A check that a callback returns `count` particles."""
 
     def check(name: str, returned: Any) -> PyTree:
-        cloud = as_arrays(name, returned)
+        cloud = as_state(name, returned)
         leaves = jax.tree.leaves(cloud)
         if not leaves or any(leaf.shape[:1] != (count,) for leaf in leaves):
             raise ArgumentError(

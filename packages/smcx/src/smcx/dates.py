@@ -1,0 +1,113 @@
+"""Placing dated rows on their calendar, so that an absent period becomes a gap.
+
+Only a program that has imported pandas can hold its objects, so this module never imports it.
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sequince.errors import ArgumentError
+
+_DAY = np.timedelta64(1, "D")
+_MONTH_EDGE = 4
+"""A month's first or last business day is within this many days of its first or last day."""
+_REGULAR_SHARE = 0.25
+"""On a regular calendar, at least this share of the steps are the shortest one."""
+BY_POSITION = "To take each row as one step, pass values without their index, by .to_numpy()."
+
+
+def dates_of(value: Any) -> Any:
+    """The pandas index of dates, periods or durations that labels the rows of `value`, or None."""
+    if (pandas := sys.modules.get("pandas")) is None:
+        return None
+    index = value.index if isinstance(value, pandas.Series | pandas.DataFrame) else None
+    if getattr(value, "dims", None) and hasattr(value, "indexes"):  # xarray
+        index = value.indexes.get(value.dims[0])
+    if index is not None and index.inferred_type in ("date", "datetime", "string"):
+        try:
+            index = pandas.to_datetime(index, format="ISO8601")
+        except (TypeError, ValueError):
+            return None
+    if not isinstance(index, pandas.DatetimeIndex | pandas.PeriodIndex | pandas.TimedeltaIndex):
+        return None
+    return index
+
+
+def in_order(name: str, dates: Any) -> NDArray[np.intp]:
+    """The rows from the earliest date to the latest."""
+    if dates.hasnans:
+        raise ArgumentError(f"{name} has no date in row {dates.isna().argmax()}.")
+    if not dates.is_unique:
+        raise ArgumentError(
+            f"{name} has the date {dates[dates.duplicated()][0]} more than once. Put the readings "
+            f"of one date in one row. {BY_POSITION}"
+        )
+    return dates.argsort()
+
+
+def calendar(dates: Any) -> Any:
+    """Sorted `dates` with the periods that they lack. Uneven spacing is an error."""
+    pandas = sys.modules["pandas"]
+    is_period = isinstance(dates, pandas.PeriodIndex)
+    if len(dates) < 3 - is_period or (dates.freq is not None and not is_period):
+        return dates
+    counts, to_dates = _counted(dates)
+    steps = np.diff(counts)
+    step = dates.freq.n if is_period else steps.min()
+    if (steps == step).all() or _are_trading_days(dates):
+        return dates
+    if (steps % step).any() or (not is_period and np.mean(steps == step) < _REGULAR_SHARE):
+        usual = np.median(steps)
+        row = np.argmax((steps < usual) | (steps % usual != 0))
+        raise ArgumentError(
+            f"emissions are unevenly spaced: {dates[row]} is followed by {dates[row + 1]}, and the "
+            f"model takes equal steps. Resample them, or let the transition vary. {BY_POSITION}"
+        )
+    if (length := (counts[-1] - counts[0]) // step + 1) > 1000 * len(dates):
+        row = steps.argmax()
+        raise ArgumentError(
+            f"emissions jump from {dates[row]} to {dates[row + 1]}, so their {len(dates):,} rows "
+            f"span {length:,} periods. If that is meant, add the gaps by .asfreq(). {BY_POSITION}"
+        )
+    absent = np.setdiff1d(np.arange(counts[0], counts[-1], step), counts)
+    return dates.append(to_dates(absent)).sort_values()
+
+
+def _counted(dates: Any) -> tuple[NDArray[np.int64], Any]:
+    """Each date as a count of months, days or clock ticks, and the way back from such counts."""
+    pandas = sys.modules["pandas"]
+    if isinstance(dates, pandas.PeriodIndex):
+        return dates.asi8, lambda counts: pandas.PeriodIndex.from_ordinals(counts, freq=dates.freq)
+    if (wall := _daily_wall_times(dates)) is None:
+        ticks = dates.asi8 - dates.asi8[0]
+        return ticks, lambda counts: dates[0] + pandas.to_timedelta(counts, unit=dates.unit)
+
+    def local(times: Any) -> Any:
+        is_summer = np.ones(len(times), bool)
+        return pandas.DatetimeIndex(times).tz_localize(dates.tz, is_summer, "shift_forward")
+
+    days, months = (wall - wall[0]).days.to_numpy(), (12 * wall.year + wall.month).to_numpy()
+    is_end = wall.days_in_month - wall.day < _MONTH_EDGE
+    is_monthly = is_end.all() or wall.day.max() - wall.day.min() < _MONTH_EDGE
+    if not is_monthly or np.diff(days).min() < 28 - _MONTH_EDGE or len(set(months)) < len(months):
+        return days, lambda counts: local(wall[0] + counts * _DAY)
+    offset = pandas.offsets.MonthEnd(0) if wall.is_month_end.all() else 0 * _DAY
+    return months - months[0], lambda counts: local(
+        [wall[0] + pandas.DateOffset(months=int(count)) + offset for count in counts]
+    )
+
+
+def _daily_wall_times(dates: Any) -> Any:
+    """The local times, if all are at one time of day: a day is 23 or 25 hours as clocks change."""
+    if not isinstance(dates, sys.modules["pandas"].DatetimeIndex):
+        return None
+    wall = dates.tz_localize(None)
+    return wall if (wall - wall.normalize()).nunique() == 1 else None
+
+
+def _are_trading_days(dates: Any) -> bool:
+    wall = _daily_wall_times(dates.to_timestamp() if hasattr(dates, "to_timestamp") else dates)
+    return wall is not None and wall.dayofweek.max() < 5 and np.diff(wall).min() == _DAY

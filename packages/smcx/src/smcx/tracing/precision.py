@@ -1,0 +1,121 @@
+"""The one rule of precision: a plain call computes in float64 unless its data are float32.
+
+JAX narrows float64 unless `jax_enable_x64` is on, so a plain call turns that on while it lasts.
+Under the caller's own `jit`, `grad` or `vmap`, the caller's setting governs.
+
+Float32 is checked wherever it remains, as the caller's choice or in arrays that a callback closed
+over. Its numbers are moved by one rounding step, and if a log density then changes by more than a
+few hundredths, the result is NaN. A plain call turns that NaN into an error.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sequince.errors import ArgumentError
+from smcx.tracing.staging import PyTree, is_plain_call
+
+Result = TypeVar("Result")
+
+TOLERANCE = 0.02
+"""The most that rounding may change a log density, or a mean in standard deviations."""
+_EXACT_BITS = 12
+"""A float32 that ends in this many zero bits, such as 1 or 0.25, is taken not to be rounded."""
+
+is_checked = jax.make_user_context(True)
+"""Whether compiled code gives NaN where rounding hides the noise."""
+_is_widened = ContextVar("is_widened", default=False)
+
+
+def in_precision(run: Callable[[], Result], data: PyTree = None) -> Result:
+    """Call `run` in float64, unless the floats among the arrays of `data` are all float32.
+
+    If that takes turning `jax_enable_x64` on, the result's arrays come back as NumPy arrays, since
+    JAX would narrow its own at their first use.
+    """
+    if jax.config.jax_disable_jit:
+        # Callbacks are traced in any case, and the loops cannot run without compiling.
+        with jax.disable_jit(False):
+            return in_precision(run, data)
+    if jax.enable_x64.value or not is_plain_call() or _is_single(data):
+        return run()
+    token = _is_widened.set(True)
+    try:
+        # The caller's float32 constants now meet float64, through no fault of the caller's.
+        with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
+            return jax.tree.map(_to_numpy, run())
+    except TypeError as error:
+        if "float32" in str(error) or "int32" in str(error):
+            error.add_note(
+                "smcx computes in float64 unless the data are float32. Make the arrays that your "
+                "functions close over with NumPy, since jax.numpy makes them 32 bits wide."
+            )
+        raise
+    finally:
+        _is_widened.reset(token)
+
+
+def _is_single(data: PyTree) -> bool:
+    dtypes = {getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(data)}
+    return np.dtype(np.float32) in dtypes and np.dtype(np.float64) not in dtypes
+
+
+def _to_numpy(leaf: Any) -> Any:
+    is_numeric = isinstance(leaf, jax.Array) and isinstance(leaf.dtype, np.dtype)
+    return np.asarray(leaf)[()] if is_numeric else leaf
+
+
+def widened(array: jax.Array) -> jax.Array:
+    """What a callback returned, 64 bits wide if the caller never asked JAX for 32."""
+    if _is_widened.get() and array.dtype in (np.float32, np.int32):
+        return array.astype(np.float64 if array.dtype == np.float32 else np.int64)
+    return array
+
+
+def has_float32(tree: PyTree) -> bool:
+    return any(leaf.dtype == np.float32 for leaf in jax.tree.leaves(tree))
+
+
+def nudged(tree: PyTree, where: jax.Array | bool = True) -> PyTree:
+    """`tree`, with each float32 number that may have been rounded one step further from zero."""
+
+    def nudge(leaf: jax.Array) -> jax.Array:
+        if leaf.dtype != np.float32:
+            return leaf
+        bits = lax.bitcast_convert_type(leaf, np.int32)
+        is_rounded = (bits % 2**_EXACT_BITS != 0) | (jnp.abs(leaf) > 2**_EXACT_BITS)
+        is_moved = is_rounded & jnp.isfinite(leaf) & where
+        return lax.bitcast_convert_type(bits + is_moved.astype(np.int32), np.float32)
+
+    return jax.tree.map(nudge, tree)
+
+
+def is_unresolved(log_densities: jax.Array, after: jax.Array, weights: jax.Array) -> jax.Array:
+    """Whether nudging changed these log densities, of normalised `weights`, by too much.
+
+    A point z deviations out has z times the slope, so it is allowed z times the change.
+    """
+    size = jnp.abs(log_densities)
+    allowed = TOLERANCE * jnp.sqrt(1 + size) + 4 * np.finfo(np.float32).eps.item() * size
+    excess = jnp.abs(after - log_densities) / allowed
+    # A density of whole numbers is zero beside them, which says nothing about rounding.
+    return jnp.sum(jnp.where(jnp.isfinite(excess), weights * excess, 0)) > 1
+
+
+def is_finite_unchecked(run: Callable[[], Any]) -> bool:
+    """Whether the number that `run` gave as NaN was only refused by a check of rounding."""
+    with is_checked(False):
+        return not np.isnan(run())
+
+
+def unresolved_error(where: str) -> ArgumentError:
+    return ArgumentError(
+        f"float32 cannot resolve the model's noise {where}: rounding alone changes the result. "
+        "Pass the data as float64, and make the model's arrays with NumPy, since jax.numpy rounds "
+        "them to float32 unless jax_enable_x64 is on. Or subtract the data's offset."
+    )
