@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sequince.arrays.conversion import as_float_array
-from smcx import dates
 from sequince.errors import ArgumentError, DensityError
+from smcx import dates
 
 Array: TypeAlias = Any
 """A JAX or NumPy array."""
