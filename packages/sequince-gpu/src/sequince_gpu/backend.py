@@ -30,7 +30,7 @@ class CUDABackend:
     def __init__(self, number: int) -> None:
         self._cupy, self._number = runtime.cupy_with_device(number), number
 
-    def _on_device(self) -> Any:
+    def active(self) -> Any:
         # A Device remembers the one that it replaced, so threads cannot share it.
         return self._cupy.cuda.Device(self._number)
 
@@ -38,7 +38,7 @@ class CUDABackend:
         cupy = self._cupy
         if isinstance(array, cupy.ndarray) and array.device.id == self._number:
             return array
-        with self._on_device():
+        with self.active():
             if is_on_host(array):
                 return cupy.asarray(np.asarray(array))
             # PyTorch refuses to export a tensor that requires a gradient.
@@ -46,7 +46,7 @@ class CUDABackend:
             return cupy.asarray(shared)
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        with self._on_device() as device:
+        with self.active() as device:
             try:
                 return self._cupy.empty(shape, dtype)
             except MemoryError as error:
@@ -65,7 +65,7 @@ class CUDABackend:
         def launch() -> None:
             # CUDA refuses an empty grid.
             if size:
-                with self._on_device():
+                with self.active():
                     function(grid, (_THREADS,), values)
 
         return launch
@@ -82,7 +82,7 @@ class CUDABackend:
         )
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        return _Replay(self._cupy, self._on_device, work)
+        return _Replay(self._cupy, self.active, work)
 
 
 class _Replay:

@@ -9,7 +9,7 @@ The arrays' device chooses the back end. `docs/kernels.md` gives the subset of P
 """
 
 from sequince.kernels.backends import Backend, Kernel, backend_for, is_on_host, launch, read_only
-from sequince.kernels.source import fingerprint, helpers_of, outside_names
+from sequince.kernels.source import fingerprint, helpers_of, outside_names, substituted
 
 __all__ = [
     "Backend",
@@ -21,4 +21,5 @@ __all__ = [
     "launch",
     "outside_names",
     "read_only",
+    "substituted",
 ]

@@ -1,6 +1,7 @@
 """What a back end provides, and finding the one for an array."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, Protocol, TypeAlias
 
@@ -41,6 +42,9 @@ class Backend(Protocol):
 
         `work` makes the same launches at each call, and never reads from the device.
         """
+
+    def active(self) -> AbstractContextManager[object]:
+        """A context in which the arrays' own library computes on this device."""
 
 
 def _device_of(array: Any) -> tuple[str, int]:

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Callable
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 import numba
@@ -18,7 +18,7 @@ from sequince.arrays.backend import Array
 from sequince.errors import ArgumentError
 from sequince.kernels.backends import Kernel
 from sequince.kernels.random import multiply_wide
-from sequince.kernels.source import fingerprint, helpers_of
+from sequince.kernels.source import calls_numba, fingerprint, substituted
 
 # Kernels allocate nothing, so they do without reference counts, which cost more than a proposal.
 # There is no fast-math: fusing or reordering operations would make results depend on the CPU.
@@ -26,9 +26,8 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
 _CONTAINERS = numba.types.Array, numba.types.BaseTuple
 
-_registered: set[Any] = {multiply_wide}
+_helpers: dict[tuple[FunctionType, str], FunctionType] = {}
 _loops: dict[tuple[Any, ...], Callable[..., Any]] = {}
-_kernel: Any = None
 
 
 class CPUBackend:
@@ -46,13 +45,16 @@ class CPUBackend:
         if not isinstance(kernel, FunctionType):
             raise ArgumentError(f"A kernel must be a plain Python function; got {kernel!r}.")
         # Numba takes longer to find the types than a small launch takes to run.
-        key = kernel, *map(_kind_of, arguments)
+        key = kernel, fingerprint(kernel), *map(_kind_of, arguments)
         if (loop := _loops.get(key)) is None:
             loop = _loops[key] = compile_for(_loop_over(kernel), size, arguments)
         return functools.partial(loop, size, arguments)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         return work
+
+    def active(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
 
 
 def _kind_of(argument: Any) -> Any:
@@ -62,25 +64,33 @@ def _kind_of(argument: Any) -> Any:
         return numba.typeof(argument)
 
 
-def _each_item(size: int, arguments: tuple[Any, ...]) -> None:
+_kernel: Kernel
+
+
+def _each_item(size: int, arguments: tuple[object, ...]) -> None:
     for item in range(size):
-        _kernel(item, *arguments)
+        _kernel(item, *arguments)  # noqa: F821
 
 
-@functools.cache
-def _loop_over(kernel: Kernel) -> Any:
-    loop = FunctionType(_each_item.__code__, globals() | {"_kernel": kernel})
+def _loop_over(kernel: Kernel) -> FunctionType:
+    # A closure would do, but Numba pickles its contents into the key of its cache.
+    loop = FunctionType(_each_item.__code__, {"__name__": __name__, "_kernel": kernel})
     loop.__qualname__ = kernel.__qualname__
     return loop
 
 
-def compile_for(function: Any, *arguments: Any) -> Callable[..., Any]:
+def compile_for(function: Callable[..., Any], *arguments: object) -> Callable[..., Any]:
     """`function` and its helpers as machine code, for arguments of exactly these types.
 
     The result does not check its arguments' types, and does not keep its arrays alive.
+
+    >>> def double(x):
+    ...     return 2 * x
+    >>> compile_for(double, 1.0)(4.5)
+    9.0
     """
     try:
-        return _compile(function, tuple(map(numba.typeof, arguments)))
+        return _compile(function, fingerprint(function), tuple(map(numba.typeof, arguments)))
     except (numba.core.errors.NumbaError, ValueError) as error:
         raise ArgumentError(
             f"{function.__qualname__} cannot be compiled as a kernel for these arguments. {error}"
@@ -88,32 +98,57 @@ def compile_for(function: Any, *arguments: Any) -> Callable[..., Any]:
 
 
 @functools.cache
-def _compile(function: Any, signature: tuple[Any, ...]) -> Callable[..., Any]:
-    for helper in helpers_of(function)[1:]:
-        if helper not in _registered:
-            _register(helper)
+def _compile(function: FunctionType, version: str, signature: Any) -> Callable[..., Any]:
     # Numba's cache misses edits to helpers in other files, and two processes that add different
     # signatures to one entry can swap them. A name for each version and signature avoids both.
-    version = hashlib.sha256(f"{fingerprint(function)}{signature}{_OPTIONS}".encode()).hexdigest()
-    named = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
-    named.__qualname__ = f"{function.__qualname__.rpartition('.')[2].strip('<>')}_{version[:20]}"
+    entry = hashlib.sha256(f"{version}{signature}{_OPTIONS}".encode()).hexdigest()[:20]
+    named = _frozen(function, entry)
     # With nowhere to write, Numba raises RuntimeError; on a full disk, OSError.
     with contextlib.suppress(RuntimeError, OSError):
-        return numba.njit(signature, cache=True, **_OPTIONS)(named).get_overload(signature)
-    return numba.njit(signature, **_OPTIONS)(named).get_overload(signature)
+        compiled = numba.njit(cache=not calls_numba(function), **_OPTIONS)(named)
+        try:
+            return compiled.compile(signature)
+        except numba.core.errors.NumbaError:
+            raise
+        except Exception:
+            # A crash or a full disk can leave a cache file empty or garbled. This resets the entry.
+            compiled.recompile()
+            return compiled.compile(signature)
+    return numba.njit(**_OPTIONS)(named).compile(signature)
 
 
-def _register(helper: Any) -> None:
+def _frozen(function: FunctionType, version: str, callers: tuple[object, ...] = ()) -> FunctionType:
+    """A copy that calls today's helpers. Numba compiles a function once, whatever changes after."""
+
+    def substitute(value: Any) -> Any:
+        if not isinstance(value, FunctionType) or value is multiply_wide:
+            return value
+        if value in (chain := (*callers, function)):
+            raise ValueError(f"{value.__name__} calls itself.")
+        if (key := (value, fingerprint(value))) not in _helpers:
+            _helpers[key] = _registered(_frozen(value, key[1], chain))
+        return _helpers[key]
+
+    code, outside = function.__code__, substituted(function, substitute)
+    scope = outside | {"__name__": function.__module__}
+    cells = tuple(CellType(outside[name]) for name in code.co_freevars)
+    copy = FunctionType(code, scope, argdefs=function.__defaults__, closure=cells)
+    # The linker would merge two versions of a helper that had one name.
+    copy.__qualname__ = f"{function.__qualname__.rpartition('.')[2].strip('<>')}_{version}"
+    return copy
+
+
+def _registered(helper: FunctionType) -> FunctionType:
     # A call copies about ten words for each array, so helpers that take arrays are inlined.
-    def with_arrays(*types: Any) -> Any:
+    def with_arrays(*types: object) -> FunctionType | None:
         return helper if any(isinstance(kind, _CONTAINERS) for kind in types) else None
 
-    def without_arrays(*types: Any) -> Any:
+    def without_arrays(*types: object) -> FunctionType | None:
         return None if with_arrays(*types) else helper
 
     overload(helper, jit_options=_OPTIONS | {"forceinline": True}, strict=False)(with_arrays)
     overload(helper, jit_options=_OPTIONS, strict=False)(without_arrays)
-    _registered.add(helper)
+    return helper
 
 
 def _wide_multiply(typing_context: Any, left: Any, right: Any) -> Any:

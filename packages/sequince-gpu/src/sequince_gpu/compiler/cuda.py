@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sequince.errors import ArgumentError
-from sequince.kernels import Kernel, helpers_of, outside_names
+from sequince.kernels import Kernel, fingerprint, helpers_of, substituted
 from sequince.kernels.random import multiply_wide
 from sequince_gpu.errors import TranslationError
 from sequince_gpu.runtime import import_cupy
@@ -96,11 +96,15 @@ def type_of(argument: Any) -> ArgumentType:
     return ArgumentType(argument.dtype, argument.ndim, contiguous, small)
 
 
-@cache
 def translate(kernel: Kernel, types: tuple[ArgumentType, ...]) -> Source:
     """A CUDA kernel that takes the number of work items, then arguments of these types."""
     if not isinstance(kernel, FunctionType):
         raise ArgumentError(f"A kernel must be a plain Python function; got {kernel!r}.")
+    return _translate(kernel, fingerprint(kernel), types)
+
+
+@cache
+def _translate(kernel: Kernel, _version: str, types: tuple[ArgumentType, ...]) -> Source:
     import_cupy()
     from cupyx.jit import _compile, _cuda_types
 
@@ -139,9 +143,8 @@ def _device_functions(kernel: Kernel) -> dict[Any, Any]:
     modules = {id(np): import_cupy(), id(math): SimpleNamespace(**vars(math) | floats)}
     stand_ins = modules | {id(function): copy for function, copy in copies.items()}
     for function, copy in copies.items():
-        outside = outside_names(function).items()
         copy._func.__globals__.update(
-            {name: stand_ins.get(id(value), value) for name, value in outside},
+            substituted(function, lambda value: stand_ins.get(id(value), value)),
             _upper_half=_c_function("__umul64hi", np.uint64),
         )
     return copies

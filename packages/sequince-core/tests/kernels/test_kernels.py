@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from sequince import ArgumentError, MemoryLimitError, MissingDependencyError
-from sequince.kernels import backend_for, backends, fingerprint, helpers_of, launch
+from sequince.kernels import backend_for, fingerprint, helpers_of, launch
 
 
 def row_norm(row):
@@ -79,9 +79,9 @@ def test_bad_launches():
 
 
 def test_a_device_chooses_its_back_end_by_entry_point(monkeypatch):
-    class OnSecondGPU:
+    class OnGPU:
         def __dlpack_device__(self):
-            return 2, 1
+            return 2, 77
 
     installed = []
 
@@ -90,20 +90,53 @@ def test_a_device_chooses_its_back_end_by_entry_point(monkeypatch):
         return installed
 
     monkeypatch.setattr(importlib.metadata, "entry_points", entry_points)
-    monkeypatch.setattr(backends, "_load", backends._load.__wrapped__)
     with pytest.raises(MissingDependencyError, match="sequince-gpu"):
-        backend_for(OnSecondGPU())
+        backend_for(OnGPU())
     with pytest.raises(ArgumentError, match="one device"):
-        launch(scaled_norms, 1, OnSecondGPU(), np.zeros(1))
+        launch(scaled_norms, 1, OnGPU(), np.zeros(1))
     installed.append(types.SimpleNamespace(load=lambda: "device {}".format))
-    assert backend_for(OnSecondGPU()) == "device 1"
+    assert backend_for(OnGPU()) == "device 77"
+
+
+def module(source, **names):
+    made = types.ModuleType("settings")
+    vars(made).update(names)
+    exec(source, vars(made))
+    return made
+
+
+def test_a_launch_sees_every_change_to_a_constant_or_a_helper():
+    config = module("SCALE = 2.0", inner=module("SHIFT = 0.0"))
+    lib = module("POWER = 1\ndef helper(x):\n return x**POWER")
+    body = "out[item] = config.SCALE * lib.helper(3.0) + config.inner.SHIFT + TABLE[0]"
+    user = module(f"def kernel(item, out):\n {body}", config=config, lib=lib, TABLE=np.zeros(1))
+    changes = {
+        "pass": 6,
+        "config.SCALE = 5.0": 15,
+        "config.inner.SHIFT = 1.0": 16,
+        "lib.POWER = 2": 46,
+        "lib.helper = lambda x: -x": -14,
+        "TABLE[0] = 14": 0,
+    }
+    for change, expected in changes.items():
+        exec(change, vars(user))
+        launch(user.kernel, 1, out := np.full(1, np.nan))
+        assert out[0] == expected, change
+
+
+def test_a_helper_that_numba_compiled_can_be_replaced():
+    user = module("def kernel(item, out):\n out[item] = lib.helper()", lib=module(""))
+    for value in 1, 2:
+        user.lib.helper = numba.njit(eval(f"lambda: {value}"))
+        launch(user.kernel, 1, out := np.zeros(1))
+        assert out[0] == value
 
 
 SCRIPT = """
 import numpy, sequince.kernels
-from helper import value
+import helper
 def kernel(item, out):
-    out[item] = value()
+    out[item] = helper.value()
 sequince.kernels.launch(kernel, 1, out := numpy.zeros(1))
 print(out[0])
 """
@@ -123,6 +156,16 @@ def test_the_disk_cache_is_used_and_never_stale(tmp_path):
     assert "data loaded" in second
     assert "data saved" not in second
     assert [output.split()[-1] for output in (first, second, edited)] == ["1.0", "1.0", "2.0"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("suffix", "contents"), [("nbi", b""), ("nbc", b""), ("nbi", b"garbled")])
+def test_a_damaged_cache_file_is_replaced(tmp_path, suffix, contents):
+    run_script(tmp_path, 4)
+    (damaged,) = tmp_path.glob(f"cache/**/*.{suffix}")
+    damaged.write_bytes(contents)
+    assert run_script(tmp_path, 4).split()[-1] == "4.0"
+    assert "data loaded" in run_script(tmp_path, 4)
 
 
 @pytest.mark.slow
