@@ -40,7 +40,7 @@ def copies_sent(pool):
     tasks = []
     spy = SimpleNamespace(map=lambda work, more: tasks.extend(more) or pool.map(work, more))
     nested(lambda x: -0.5 * x @ x, pool=spy)
-    return sum(task.pickled_function is not None for task in tasks)
+    return sum(task.parcel is not None for task in tasks)
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_blobs_stay_in_line_if_a_noisy_likelihood_is_zero_at_its_second_call():
     [
         (lambda x: -x @ x, {"blobs": True}, "must return a tuple"),
         (lambda x: (-x @ x, "text"), {"blobs": True}, "real numbers"),
-        (lambda x: (-x @ x, x[x > 0]), {"blobs": True}, "one shape"),
+        (lambda x: (-x @ x, x[x > 0]), {"blobs": True}, "shape"),
         (lambda x: (of_batch(x)[0], x.T), {"blobs": True, "vectorized": True}, "a row for each"),
         (of_one, {}, "blobs=True"),
     ],

@@ -108,7 +108,7 @@ def test_a_run_that_outgrows_the_memory_stops_with_its_size_and_can_resume(monke
         return sample(lambda x: -0.5 * (x**2).sum(axis=1) / 1e-18, [st.norm()] * 4, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr("sequince.arrays.arguments._installed_memory", lambda: 300_000)
+        patch.setattr("sequince.arrays.arguments.memory_limit", lambda like: (300_000, ""))
         with pytest.raises(MemoryLimitError, match=r"levels in 4 dimensions needs about"):
             run()
     result = run()

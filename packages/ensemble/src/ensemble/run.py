@@ -29,7 +29,8 @@ from sequince.model.batched import BatchedLogDensity
 from sequince.model.pools import Pool
 from sequince.progress import progress_bar
 from sequince.statistics.samples import as_names
-from sequince.storage.files import CheckpointFolder, PathLike
+from sequince.storage.files import PathLike
+from sequince.storage.folders import CheckpointFolder
 
 _SECONDS_PER_BLOCK = 0.05
 

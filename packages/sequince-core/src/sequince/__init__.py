@@ -16,9 +16,11 @@ from sequince.errors import (
     ResultError,
     SequinceError,
     SequinceWarning,
+    WorkerError,
 )
+from sequince.loading import load
 from sequince.model.batched import BatchedLogDensity
-from sequince.model.pools import BatchEvaluator
+from sequince.model.evaluation import BatchEvaluator
 from sequince.model.priors import Prior
 from sequince.model.transforms import (
     AffineTransform,
@@ -87,6 +89,8 @@ __all__ = [
     "StepContext",
     "Target",
     "TemperedPosterior",
+    "WorkerError",
+    "load",
     "make_standard_bayesian_smc",
     "plots",
     "read_checkpoint",

@@ -30,7 +30,11 @@ class CheckpointError(SequinceError, ValueError):
 
 
 class MemoryLimitError(SequinceError, MemoryError):
-    """A request needs more memory than the machine has."""
+    """A request needs more memory than the machine, the job or the GPU has."""
+
+
+class WorkerError(SequinceError, RuntimeError):
+    """A pool's worker died, or cannot do its work."""
 
 
 class MissingDependencyError(SequinceError, ImportError):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from sequince.arrays.backend import Array, Key
-from sequince.model.pools import BatchEvaluator
+from sequince.model.evaluation import BatchEvaluator
 from sequince.model.priors import Prior
 from sequince.smc.context import StepContext
 from sequince.smc.state import ParticleState

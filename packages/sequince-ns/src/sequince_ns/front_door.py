@@ -12,7 +12,8 @@ from sequince.arrays.arguments import require_between, require_count, require_me
 from sequince.arrays.backend import Array
 from sequince.errors import ReliabilityWarning
 from sequince.model.batched import BatchedLogDensity
-from sequince.model.pools import BatchEvaluator, Pool
+from sequince.model.evaluation import BatchEvaluator
+from sequince.model.pools import Pool
 from sequince.model.priors import Prior, log_standard_normal
 from sequince.smc.context import StepContext
 from sequince.smc.results import SMCResult

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from sequince.errors import ArgumentError, CheckpointError
-from sequince.storage.files import CheckpointFolder, PathLike
+from sequince.storage.files import PathLike
+from sequince.storage.folders import CheckpointFolder
 from smcx import likelihood
 from smcx.data import Array, ArrayLike, as_array, as_inputs, as_series
 from smcx.display import brief

@@ -1,6 +1,6 @@
 """Saving an ensemble so that it resumes to the same bits, and the chain that grows beside it.
 
-A checkpoint is a `sequince.storage.files.CheckpointFolder` of kind "ensemble". Its head is what
+A checkpoint is a `sequince.storage.folders.CheckpointFolder` of kind "ensemble". Its head is what
 `export_state` returns, with an entry "run" that is None unless `run` wrote it, and then "warm_up"
 too. Each segment holds the fields of `History` for some consecutive recorded sweeps.
 """
@@ -21,7 +21,8 @@ from ensemble.state import EnsembleState, require_state
 from sequince.arrays.arguments import require_memory
 from sequince.arrays.backend import to_numpy
 from sequince.errors import CheckpointError
-from sequince.storage.files import CheckpointFolder, PathLike
+from sequince.storage.files import PathLike
+from sequince.storage.folders import CheckpointFolder
 
 KIND = "ensemble"
 _SAVED_ARRAYS = (

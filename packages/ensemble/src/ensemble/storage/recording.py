@@ -9,7 +9,7 @@ from ensemble.state import EnsembleState
 from ensemble.storage.checkpoints import export_state
 from ensemble.warm_up import WarmUp
 from sequince.arrays.backend import to_numpy
-from sequince.storage.files import CheckpointFolder
+from sequince.storage.folders import CheckpointFolder
 
 # A kill loses a fiftieth of the run's time, within these limits. A long run makes few files.
 _SHORTEST_INTERVAL, _SHARE_AT_RISK, _LONGEST_INTERVAL = 0.25, 0.02, 300.0

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from functools import cache
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
-import psutil
-
+from sequince.arrays.backend import Array
+from sequince.arrays.memory import memory_limit
 from sequince.errors import ArgumentError, MemoryLimitError
 
 T = TypeVar("T")
+
+_ALWAYS_FITS = 2**17
 
 
 def require_count(name: str, value: Any, minimum: int = 1) -> int:
@@ -36,6 +37,7 @@ def require_between(
 
 
 def require_callable(name: str, value: Any) -> None:
+    """Refuse what cannot be called."""
     if not callable(value):
         raise ArgumentError(f"{name} must be callable; got {type(value).__name__}.")
 
@@ -47,16 +49,18 @@ def choose(name: str, value: Any, options: Mapping[str, T]) -> T:
     raise ArgumentError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}.")
 
 
-def require_memory(num_bytes: float, request: str, remedy: str) -> None:
-    """Refuse a request that cannot fit, before the operating system kills the process for it."""
-    installed = _installed_memory()
-    if num_bytes > installed:
+def require_memory(num_bytes: float, request: str, remedy: str, like: Array | None = None) -> None:
+    """Refuse a request that cannot fit, before the operating system kills the process for it.
+
+    Args:
+        num_bytes: The size of the request.
+        request: What is asked for, as the subject of a sentence.
+        remedy: A sentence that says what to do.
+        like: An array on the device that must hold it. The default is the host.
+    """
+    # Asking for the limits takes microseconds, which would show in small calls.
+    if num_bytes > _ALWAYS_FITS and num_bytes > (limit := memory_limit(like))[0]:
         raise MemoryLimitError(
-            f"{request} needs about {num_bytes / 2**30:,.1f} GiB of memory, and this machine has "
-            f"{installed / 2**30:,.1f} GiB. {remedy}"
+            f"{request} needs about {num_bytes / 2**30:,.1f} GiB of memory, and {limit[1]} "
+            f"{limit[0] / 2**30:,.1f} GiB. {remedy}"
         )
-
-
-@cache
-def _installed_memory() -> int:
-    return psutil.virtual_memory().total

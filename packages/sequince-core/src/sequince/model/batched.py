@@ -7,8 +7,7 @@ from typing import Any
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_callable
 from sequince.arrays.backend import Array
-from sequince.errors import DensityError
-from sequince.model.densities import as_real_array, check_log_values
+from sequince.model.densities import as_values, check_log_values
 
 
 @dataclass(frozen=True)
@@ -58,19 +57,11 @@ class Vectorized:
         values[...] = one_value_each(self.function(positions), len(values), values)
 
     def scalar(self, point: Array) -> Array:
-        return one_value_each(self.function(point[None, :]), 1, backend.widen(point))[0]
+        return one_value_each(self.function(point[None, :]), 1, backend.widen(point[:1]))[0]
 
 
 def one_value_each(returned: Any, size: int, like: Array) -> Array:
     """What a vectorized function returned for `size` points, as an array beside `like`."""
     if type(returned) is type(like) and returned.dtype == like.dtype and returned.shape == (size,):
         return returned
-    values = as_real_array(returned, like, "The vectorized log density")
-    if values.shape == (size,):
-        return values
-    if size == 1 and values.ndim == 0:
-        return values[None]
-    raise DensityError(
-        f"The vectorized log density returned shape {tuple(values.shape)} for {size} points; "
-        f"expected ({size},). If it takes one point at a time, do not declare it vectorized."
-    )
+    return as_values(returned, like, "The vectorized log density")

@@ -8,7 +8,8 @@ from sequince import random
 from sequince.arrays import backend
 from sequince.errors import CheckpointError
 from sequince.smc.results import SMCResult
-from sequince.storage.files import CheckpointFolder, PathLike
+from sequince.storage.files import PathLike
+from sequince.storage.folders import CheckpointFolder
 
 _FOLDER_KIND = "SMC checkpoint"
 _WORK_PER_WRITE = 10
@@ -40,8 +41,9 @@ class CheckpointWriter:
     def claim(self, run_id: str, num_iterations: int) -> int:
         """Check that the folder is free for this run, and return how many iterations it holds."""
         self._saved = None
-        self._folder.create()
-        if not self._folder.exists():
+        with self._folder:
+            is_new = not self._folder.exists()
+        if is_new:
             self._folder = CheckpointFolder(self.path, _FOLDER_KIND)
             return 0
         head = self._folder.read_head()

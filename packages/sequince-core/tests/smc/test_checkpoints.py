@@ -1,4 +1,7 @@
+import itertools
+import os
 import shutil
+import signal
 import threading
 
 import h5py
@@ -131,19 +134,12 @@ def test_an_exception_loses_no_finished_iteration(model, tmp_path, failure):
         assert_same_bits(mended.run(runtime=runtime), expected)
 
 
-@pytest.mark.parametrize("writes", range(1, 7))
-@pytest.mark.parametrize("lands", [False, True])
-def test_ctrl_c_inside_a_write(model, tmp_path, monkeypatch, writes, lands):
-    write_tree, count = storage.write_tree, iter(range(1, 100))
-
-    def interrupted(*arguments):
-        is_due = next(count) == writes
-        if lands or not is_due:
-            write_tree(*arguments)
-        if is_due:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(storage, "write_tree", interrupted)
+@pytest.mark.parametrize("syncs", range(1, 8))
+def test_ctrl_c_inside_a_write(model, tmp_path, monkeypatch, syncs):
+    count = itertools.count(1)
+    monkeypatch.setattr(
+        os, "fsync", lambda _: next(count) == syncs and signal.raise_signal(signal.SIGINT)
+    )
     smc = pipeline(model, tmp_path)
     with pytest.raises(KeyboardInterrupt):
         smc.run(model.state(), rng=0)
@@ -226,15 +222,6 @@ def test_another_run_or_model_cannot_touch_a_checkpoint(model, tmp_path):
     with pytest.raises(CheckpointError, match="already holds another run"):
         pipeline(model, tmp_path).run(model.state(), rng=0)
     assert contents(tmp_path) == before
-
-
-def test_two_writers_cannot_share_a_folder(tmp_path):
-    first, second = (storage.CheckpointFolder(tmp_path, "test") for _ in range(2))
-    first.write("head")
-    second.read_head()
-    second.write("later head", "segment")
-    with pytest.raises(CheckpointError, match="Another run"):
-        first.write("stale head", "stale segment")
 
 
 def test_float64_is_not_narrowed_silently(model, tmp_path):

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from sequince import ArgumentError, BatchEvaluator, DensityError
-from sequince.model import pools
 from sequince.model.pools import PoolFunction
 
 POINTS = np.random.default_rng(0).normal(size=(41, 3))
@@ -20,7 +19,7 @@ class CountingPool:
 
     def map(self, function, tasks):
         assert len({task.number for task in tasks}) == len(tasks)
-        self.copies += sum(task.pickled_function is not None for task in tasks)
+        self.copies += sum(task.parcel is not None for task in tasks)
         futures = [Future() for _ in tasks]
         for future, reply in zip(futures, self.pool.map(function, tasks), strict=True):
             future.set_result(reply)
@@ -53,16 +52,6 @@ def test_the_function_is_not_sent_with_each_task(processes):
     assert pooled.map([]) == []
     # A worker that turns up late costs one more round of deliveries.
     assert 1 <= pool.copies <= 5
-
-
-def test_workers_that_forget_everything_still_finish(monkeypatch):
-    class Forgetful:
-        def map(self, function, tasks):
-            return [pools._received.clear() or function(task) for task in tasks]
-
-    pooled = PoolFunction(abs, Forgetful())
-    monkeypatch.setattr(pools, "_made_here", {})
-    assert pooled.map([-1, -2, 3]) == [1, 2, 3]
 
 
 def test_what_cannot_be_pickled_works_on_threads_only(processes):

@@ -1,0 +1,55 @@
+"""Opening whatever a Sequince library has saved."""
+
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from sequince.arrays.extras import import_optional
+from sequince.errors import CheckpointError
+from sequince.storage.files import PathLike, read_header
+from sequince.storage.folders import HEAD
+
+# For each kind of file or folder: the module, and its function of the path that reads one.
+_LOADERS = {
+    "samples": "sequince.results:SavedResult.load",
+    "SMC result": "sequince:SMCResult.load",
+    "SMC checkpoint": "sequince:read_checkpoint",
+
+    "nested sampling result": "sequince_ns:NestedSamplingSMCResult.load",
+
+    "ensemble": "ensemble:read_chain",
+}  # fmt: skip
+
+
+def load(path: PathLike) -> Any:
+    """Open a saved result or a checkpoint folder of any Sequince library, without the model.
+
+    Args:
+        path: A file that a result's `save` wrote, or a checkpoint folder. Its run may be going on.
+
+    Returns:
+        The result that was saved, or the run so far, as NumPy arrays.
+
+    Examples:
+        >>> import tempfile, numpy as np, sequince
+        >>> def log_normal(x): return -0.5 * (x**2).sum(axis=1)
+        >>> smc, _, _ = sequince.make_standard_bayesian_smc(log_normal, log_normal)
+        >>> start = sequince.ParticleState(np.random.default_rng(0).normal(size=(200, 2)))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     smc.run(start, rng=0).save(f"{folder}/result.h5")
+        ...     sequince.load(f"{folder}/result.h5").state.num_particles
+        200
+    """
+    path = Path(path).expanduser()
+    if path.is_dir() and not (path / HEAD).exists():
+        raise CheckpointError(f"There is no checkpoint at {path}: it has no {HEAD}.")
+    kind = read_header(path / HEAD if path.is_dir() else path)["kind"]
+    if path.name == HEAD or kind.endswith(" segment"):
+        raise CheckpointError(f"{path} is part of a checkpoint. Load its folder, {path.parent}.")
+    if kind not in _LOADERS:
+        raise CheckpointError(
+            f"{path} holds {kind!r} data, which this release cannot load. Upgrade sequince-core."
+        )
+    module, function = _LOADERS[kind].split(":")
+    package = module.partition(".")[0].replace("_", "-")
+    return attrgetter(function)(import_optional(module, "sequince-core", package))(path)

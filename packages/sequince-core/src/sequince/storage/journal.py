@@ -1,0 +1,133 @@
+"""A record of a density's calls, from which a resumed run takes its values without waiting."""
+
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from sequince.model.evaluation import BatchEvaluator, Evaluated, join
+from sequince.storage.folders import HEAD, JOURNAL, CheckpointFolder
+from sequince.storage.pacing import Pacer
+from sequince.storage.rechecking import Floats, require_unchanged
+
+_SEGMENT_BYTES = 2**20
+"""Calls wait in the head until they fill a segment, so that a slow run makes few files."""
+_SLOW_SECONDS = 1e-4
+"""A quicker call is as soon made again as stored."""
+_FIRST_SAVE_SECONDS = 1.0
+
+
+class CallJournal:
+    """The calls made since a checkpoint's head was written, kept in its subfolder `calls`.
+
+    A resumed run asks for the same points again, so a kill loses only the calls since the last
+    save, however long a sweep or a batch takes. Calls are looked up by their point, so a journal
+    that is out of date or incomplete does no harm. Use it in a `with` block inside the folder's:
+    leaving the block saves.
+
+    Args:
+        folder: The run's checkpoint folder.
+        name: The user's name for the density.
+    """
+
+    def __init__(self, folder: CheckpointFolder, name: str = "log_likelihood") -> None:
+        self._path, self._name = folder.path / JOURNAL, name
+        self._known: dict[bytes, list[Evaluated]] = defaultdict(list)
+        self._is_checked = False
+        self._pacer = Pacer()
+        self._start_anew()
+        if (self._path / HEAD).exists():
+            self._recent = self._folder.read_head()
+            for segment in [*self._folder.segments(), self._recent]:
+                for keys, values, blobs in segment:
+                    for row, key in enumerate(keys):
+                        blob = None if blobs is None else blobs[row : row + 1]
+                        self._known[key.tobytes()].append(Evaluated(values[row : row + 1], blob))
+        else:
+            self.clear()
+
+    def _start_anew(self) -> None:
+        self._folder = CheckpointFolder(self._path, "call journal")
+        self._recent: list[tuple[Any, ...]] = []
+        self._seconds_unsaved = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._save()
+
+    def evaluate(
+        self, density: Callable[[Floats], Floats], points: Floats, label: Sequence[float] = ()
+    ) -> Evaluated:
+        """The values and blobs of `points`, from the journal as far as it has them.
+
+        The first time that it has any, a few are evaluated again to check the density.
+
+        Args:
+            density: A `BatchEvaluator`, whose batch is saved piece by piece, or any function from
+                shape (n, d) to shape (n,).
+            points: A NumPy array of shape (n, d), with n at least 1.
+            label: Any other numbers that the values depend on.
+        """
+        keys = np.hstack([points, np.tile(label, (len(points), 1))], dtype=float)
+        pieces = list(self._replay(keys))
+        if pieces and not self._is_checked:
+            saved = join(pieces).values
+            require_unchanged(self._name, density, points[: len(saved)], saved)
+            self._is_checked = True
+        done, last = len(pieces), time.monotonic()
+        for piece in _pieces(density, points, done):
+            size, seconds = len(piece.values), time.monotonic() - last
+            if seconds >= _SLOW_SECONDS * size and (piece.values < np.inf).all():
+                self._recent.append((keys[done : done + size], *piece))
+                self._seconds_unsaved += seconds
+                if self._seconds_unsaved >= _FIRST_SAVE_SECONDS and self._pacer.due():
+                    self._save()
+            pieces.append(piece)
+            done, last = done + size, time.monotonic()
+        return join(pieces)
+
+    def _replay(self, keys: Floats) -> Iterator[Evaluated]:
+        for key in keys:
+            if not (calls := self._known.get(key.tobytes())):
+                return
+            yield calls.pop(0)
+
+    def _save(self) -> None:
+        if not self._seconds_unsaved:
+            return
+        with self._pacer.saving():
+            recent = _merge(self._recent)
+            size = sum(array.nbytes for part in recent for array in part if array is not None)
+            head, segment = (recent, None) if size < _SEGMENT_BYTES else ([], recent)
+            self._folder.write(head, segment)
+            self._recent, self._seconds_unsaved = head, 0.0
+
+    def clear(self) -> None:
+        """Forget the calls so far. Call it just after writing a head that includes their work."""
+        if self._path.exists():
+            (self._path / HEAD).unlink(missing_ok=True)
+            shutil.rmtree(self._path)
+        self._start_anew()
+
+
+def _pieces(density: Callable[[Floats], Floats], points: Floats, start: int) -> Iterator[Evaluated]:
+    if isinstance(density, BatchEvaluator):
+        yield from density.pieces(points, start)
+    elif start < len(points):
+        yield Evaluated(density(points[start:]), None)
+
+
+def _merge(records: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """One record for each width of key, since every array costs a file some time."""
+    groups = defaultdict(list)
+    for keys, *piece in records:
+        groups[keys.shape[1]].append((keys, Evaluated(*piece)))
+    return [
+        (np.concatenate([keys for keys, _ in group]), *join([piece for _, piece in group]))
+        for group in groups.values()
+    ]

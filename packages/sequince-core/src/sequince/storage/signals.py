@@ -1,0 +1,47 @@
+"""Stopping a run without losing work. Only the main thread hears signals."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+
+@contextmanager
+def exiting_on_sigterm() -> Iterator[None]:
+    """Make SIGTERM raise `SystemExit`, so that `finally` clauses save as they do on Ctrl-C.
+
+    A handler that the program has set is left in charge.
+    """
+    owner = os.getpid()
+
+    def leave(number: int, frame: object) -> None:
+        if os.getpid() != owner:
+            # A worker that was forked meanwhile must still die when its pool ends it.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        # Schedulers may send it twice, and the second must not cut the saving short.
+        signal.signal(number, signal.SIG_IGN)
+        raise SystemExit(128 + number)
+
+    with ExitStack() as stack:
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            _handle(stack, signal.SIGTERM, leave)
+        yield
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put Ctrl-C and SIGTERM off until the end, so that a write and its bookkeeping stay whole."""
+    with ExitStack() as afterwards, ExitStack() as stack:
+        for number in signal.SIGINT, signal.SIGTERM:
+            _handle(stack, number, lambda sent, _: afterwards.callback(signal.raise_signal, sent))
+        yield
+
+
+def _handle(stack: ExitStack, number: int, handler: Callable[[int, object], object]) -> None:
+    # None is a handler from outside Python, which could not be put back.
+    previous = signal.getsignal(number)
+    if previous is not None and threading.current_thread() is threading.main_thread():
+        stack.callback(signal.signal, number, previous)
+        signal.signal(number, handler)
