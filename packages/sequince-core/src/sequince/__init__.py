@@ -33,12 +33,9 @@ from sequince.pipelines.runner import SequentialMonteCarlo
 from sequince.pipelines.tempering import make_standard_bayesian_smc
 from sequince.proposals.moves import EnsembleMove
 from sequince.results import Result
-from sequince.smc.checkpoints import CheckpointWriter, read_checkpoint
-from sequince.smc.config import SMCConfig
-from sequince.smc.context import StepContext
-from sequince.smc.results import SMCResult
-from sequince.smc.state import ParticleState
-from sequince.smc.targets import Posterior, SequentialPosterior, Target, TemperedPosterior
+from sequince.smc import CheckpointWriter, ParticleState, SMCConfig, SMCResult, StepContext, Target
+from sequince.smc.checkpoints import read_checkpoint
+from sequince.smc.targets import Posterior, SequentialPosterior, TemperedPosterior
 from sequince.statistics.samples import Samples
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from sequince.arrays.extras import import_extra
 from sequince.errors import ArgumentError
 from sequince.pipelines.observations import as_observation
 from sequince.pipelines.runner import Iteration, SequentialMonteCarlo
-from sequince.smc.state import ParticleState
+from sequince.smc import ParticleState
 
 
 def compile_functional_iteration(

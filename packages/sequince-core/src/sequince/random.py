@@ -5,6 +5,7 @@ A key is a JAX key, or the generator of another library. Each function returns t
 
 import math
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import array_api_compat
@@ -75,7 +76,7 @@ def as_seed(rng: Any, name: str = "rng") -> int:
 
         return int(torch.randint(2**62, (), generator=rng, device=rng.device))
     try:
-        return require_count(name, rng, minimum=0)
+        return require_count(name, rng.item() if getattr(rng, "ndim", 1) == 0 else rng, minimum=0)
     except ArgumentError:
         raise ArgumentError(
             f"{name} must be a non-negative integer or a random generator; got {rng!r}."
@@ -107,8 +108,17 @@ def key_for_iteration(stream: int | Key, index: int, like: Array) -> Key:
     """
     if not isinstance(stream, int):
         return stream
+    if backend.library(like) == "cupy":
+        return import_module("cupy.random").default_rng(_WideSeed(stream, spawn_key=(index,)))
     seed = np.random.SeedSequence(stream, spawn_key=(index,)).generate_state(1, np.uint64)[0]
     return source(like).init_state(seed=int(seed) >> 1, generator=None)
+
+
+class _WideSeed(np.random.SeedSequence):
+    """CuPy asks for one 32-bit word, though cuRAND takes 63 bits. Iterations would share seeds."""
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        return super().generate_state(n_words, np.uint64) >> np.uint64(1)
 
 
 def export_stream(stream: int | Key) -> Any:

@@ -130,3 +130,16 @@ def test_tabulated_quantiles_hold_in_any_units(scale):
     distribution, z = st.exponnorm(1.5, scale=scale), np.linspace(-5, 5, 42)[:, None]
     found = distribution.cdf(Prior([distribution]).from_normal(z))
     np.testing.assert_allclose(found, st.norm.cdf(z), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "distribution", [st.vonmises(2), st.vonmises(kappa=0.5, loc=3, scale=2), st.wrapcauchy(0.3)]
+)
+def test_a_circular_prior_has_mass_one_on_the_line(distribution):
+    grid = np.linspace(-30, 30, 600_001)
+    assert np.exp(Prior([distribution])(grid[:, None])).sum() * 1e-4 == pytest.approx(1, abs=1e-4)
+
+
+def test_repeated_names_are_refused():
+    with pytest.raises(ArgumentError, match="distinct names"):
+        Prior({1: st.norm(), "1": st.norm()})

@@ -101,6 +101,15 @@ def test_a_cauchy_prior(as_prior_object):
     assert_near(smc.run(ParticleState(prior.sample(2000, 0)), rng=0), -2.640688)
 
 
+@pytest.mark.parametrize("mutation", ["random-walk", "adaptive", "minipcn"])
+def test_a_von_mises_prior_keeps_the_particles_on_one_turn(mutation):
+    prior = Prior([st.vonmises(0.5)])
+    smc, _, _ = make_standard_bayesian_smc(prior, lambda x: -3 * np.cos(x[:, 0]), mutation=mutation)
+    result = smc.run(ParticleState(prior.sample(2000, 0)), rng=0)
+    assert np.abs(result.state.particles).max() <= np.pi
+    assert_near(result, math.log(np.i0(2.5) / np.i0(0.5)), 0.05)
+
+
 @pytest.mark.parametrize(
     ("change", "exact"),
     [

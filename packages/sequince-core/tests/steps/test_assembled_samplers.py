@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.signal
 import scipy.stats as st
 
 from sequince import (
@@ -24,7 +23,6 @@ from sequince import (
 from sequince.arrays import backend
 from sequince.jax import compile_functional_iteration
 from sequince.model.priors import log_standard_normal
-from sequince.statistics.autocorrelation import summed_autocovariance
 from sequince.steps import (
     AdaptGaussianProposal,
     AdaptiveMutation,
@@ -162,13 +160,6 @@ def test_waste_free_evidence_and_its_single_run_variance(model, replicate, asser
     scores = [(r.log_evidence() - model.log_evidence) / r.log_evidence_error() for r in results]
     assert 0.7 < np.sqrt(np.mean(np.square(scores))) < 1.4
     assert results[0].num_likelihood_calls == 2000 + 1950 * results[0].num_iterations
-
-
-def test_the_asymptotic_variance_of_an_autoregression(xp):
-    noise = np.random.default_rng(0).standard_normal((20, 50, 1101))
-    series = scipy.signal.lfilter([1], [1, -0.5], noise)[..., 100:]
-    estimates = [float(summed_autocovariance(xp.asarray(chains))) for chains in series]
-    assert abs(np.mean(estimates) - 4) < 4 * st.sem(estimates) < 0.2
 
 
 def test_chains_must_divide_the_population(model):

@@ -5,6 +5,7 @@ This is the only numerical module that asks which library an array belongs to.
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any, TypeAlias, TypeVar
 
@@ -55,6 +56,11 @@ def is_traced(value: Any) -> bool:
 def device(array: Array) -> Any:
     """The `device=` argument for arrays that will meet `array`. JAX places them by itself."""
     return None if library(array) in ("numpy", "jax") else array.device
+
+
+def on_device(array: Any) -> AbstractContextManager[Any]:
+    """A context in which to compute on `array`. CuPy uses the current GPU, not the array's."""
+    return array.device if is_array(array) and library(array) == "cupy" else nullcontext()
 
 
 def asarray(values: Any, like: Array, dtype: Any = None) -> Array:

@@ -6,6 +6,7 @@ import numpy as np
 
 from sequince.arrays import backend
 from sequince.arrays.backend import Array
+from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
 
 
@@ -29,6 +30,11 @@ def as_float_array(values: Any, name: str) -> Array:
     if not xp.isdtype(values.dtype, ("real floating", "integral", "bool")):
         raise ArgumentError(f"{name} must hold real numbers; got dtype {values.dtype}.")
     return backend.widen(values)
+
+
+def as_host_array(values: Any, name: str) -> HostArray:
+    """A new float64 NumPy array, from data in any form and on any device."""
+    return np.array(backend.to_numpy(as_float_array(values, name)), dtype=float)
 
 
 def as_particles(values: Any, name: str = "particles") -> Array:

@@ -193,6 +193,9 @@ def _classify(label: Any, distribution: Any) -> tuple[type[_LocationScale] | Non
     family = type(getattr(distribution, "dist", distribution))
     if family in (type(scipy.stats.uniform), scipy.stats.Uniform):
         return _Uniform, _proper(label, lower, upper - lower)
+    if family is type(scipy.stats.vonmises):
+        # SciPy repeats this density along the whole line, where it would have infinite mass.
+        distribution = scipy.stats.vonmises_line(*distribution.args, **distribution.kwds)
     if family is type(scipy.stats.norm):
         return _Normal, _proper(label, distribution.mean(), distribution.std())
     if isinstance(distribution, scipy.stats.Normal):

@@ -15,6 +15,7 @@ from sequince.arrays.conversion import as_float_array
 from sequince.errors import ArgumentError, ConfigurationError
 from sequince.model.marginals import Marginal, group_marginals
 from sequince.model.transforms import LOG_ROOT_TWO_PI, Bijection, IdentityTransform, Transform
+from sequince.statistics.samples import as_names
 
 
 def log_standard_normal(points: Array) -> Array:
@@ -34,10 +35,10 @@ class Prior:
     def __init__(self, distributions: Iterable[Any] | Mapping[Any, Any]) -> None:
         if hasattr(distributions, "items"):
             labelled = list(distributions.items())
-            self.names = tuple(str(name) for name, _ in labelled)
+            self.names = as_names([name for name, _ in labelled], len(labelled))
         elif isinstance(distributions, Iterable) and not isinstance(distributions, str):
             labelled = list(enumerate(distributions))
-            self.names = _default_names(len(labelled))
+            self.names = as_names(None, len(labelled))
         else:
             labelled = []
         if not labelled:
@@ -98,7 +99,7 @@ class Prior:
         """Independent draws, as a NumPy array of shape (num_samples, d)."""
         size = require_count("num_samples", num_samples)
         require_memory(24 * size * self.ndim, f"{size:,} draws", "Ask for fewer.")
-        generator = np.random.default_rng(random.as_seed(rng))
+        generator = random.as_generator(rng, "rng")
         return self.from_normal(generator.standard_normal((size, self.ndim)))
 
     def _by_column(self, points: Array, pick: Callable[[Marginal], Any]) -> Array:
@@ -123,10 +124,7 @@ class _CubePrior(Prior):
         self, function: Callable[[Any], Any], ndim: int, names: Any, vectorized: bool
     ) -> None:
         require_callable("The prior transform", function)
-        ndim = require_count("ndim", ndim)
-        self.names = _default_names(ndim) if names is None else tuple(map(str, names))
-        if len(self.names) != ndim:
-            raise ArgumentError(f"names has {len(self.names)} entries for {ndim} parameters.")
+        self.names = as_names(names, require_count("ndim", ndim))
         self._function, self._vectorized = function, vectorized
 
     @property
@@ -175,6 +173,7 @@ class PriorTransform(Transform):
     """
 
     prior: Prior
+    saved_name = "PriorTransform"
     depends_on_particles: ClassVar[bool] = False
 
     def fit(self, particles: Array, weights: Array) -> Bijection:
@@ -197,7 +196,3 @@ class PriorTransform(Transform):
             return x, log_volume(x, z)
 
         return Bijection(forward, inverse)
-
-
-def _default_names(ndim: int) -> tuple[str, ...]:
-    return tuple(f"x{index}" for index in range(ndim))

@@ -43,6 +43,7 @@ def _no_volume_change(points: Array) -> Array:
 
 @dataclass(frozen=True)
 class IdentityTransform(Transform):
+    saved_name = "IdentityTransform"
     depends_on_particles: ClassVar[bool] = False
 
     def fit(self, particles: Array, weights: Array) -> Bijection:

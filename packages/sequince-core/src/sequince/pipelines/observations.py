@@ -11,7 +11,7 @@ from sequince.arrays import backend
 from sequince.arrays.backend import Array
 from sequince.arrays.conversion import as_float_array
 from sequince.errors import ArgumentError, CheckpointError
-from sequince.smc.results import SMCResult
+from sequince.smc import SMCResult
 
 
 def unseen_observations(observations: Any, result: SMCResult) -> Iterator[Any]:

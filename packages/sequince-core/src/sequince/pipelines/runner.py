@@ -23,14 +23,18 @@ from sequince.errors import (
 from sequince.model.runs import running
 from sequince.pipelines.observations import checksum, unseen_observations
 from sequince.progress import progress_bar
-from sequince.smc.checkpoints import CheckpointWriter, restore_checkpoint
-from sequince.smc.config import Callback, SMCConfig
-from sequince.smc.context import StepContext
-from sequince.smc.results import SMCResult
-from sequince.smc.state import ParticleState
+from sequince.smc import (
+    Callback,
+    CheckpointWriter,
+    ParticleState,
+    SMCConfig,
+    SMCResult,
+    StepContext,
+)
+from sequince.smc.checkpoints import restore_checkpoint
 from sequince.smc.targets import SAVED_CACHE
 from sequince.steps.base import Step, StepResult, describe, normalize_weights
-from sequince.steps.control import Group
+from sequince.steps.control import Group, StopIf
 from sequince.steps.log import LogStep
 from sequince.storage.files import PathLike
 
@@ -69,7 +73,6 @@ class SequentialMonteCarlo:
     def config(self) -> SMCConfig:
         return self._config
 
-    @running()
     def run(
         self,
         state: ParticleState | None = None,
@@ -91,8 +94,10 @@ class SequentialMonteCarlo:
         `warn`, the result's warnings are not also raised as `ReliabilityWarning`.
         """
         limit = _iteration_limit(num_steps)
-        result = self._begin(state, rng, metadata, runtime, functional=False)
-        result = self._drive(result, self.functional_iteration, observations, limit, progress)
+        start = getattr(runtime, "state", state)
+        with running(), backend.on_device(getattr(start, "particles", None)):
+            result = self._begin(state, rng, metadata, runtime, functional=False)
+            result = self._drive(result, self.functional_iteration, observations, limit, progress)
         return _announce(result) if warn else result
 
     def run_functional(
@@ -156,6 +161,11 @@ class SequentialMonteCarlo:
     def _describe(self) -> list[str]:
         steps = (describe(step) for step in self._steps.inner if not isinstance(step, LogStep))
         return [*steps, f"auto_normalize={self.config.auto_normalize}"]
+
+    def _plan(self, observations: Iterable[Any] | None) -> float:
+        if observations is None:
+            return math.inf if self._steps.contains(StopIf) else 0
+        return len(observations) if isinstance(observations, Sized) else 0
 
     def _initialize(
         self,
@@ -231,8 +241,7 @@ class SequentialMonteCarlo:
         progress: bool,
     ) -> SMCResult:
         writers = self.config.checkpoint_writers
-        given = len(observations) if isinstance(observations, Sized) else 0
-        result = replace(result, num_observations=given, saved_shortfall=None)
+        result = replace(result, planned_iterations=self._plan(observations), saved_shortfall=None)
         self.last_result = result
         if result.complete:
             for writer in writers:

@@ -7,8 +7,7 @@ from sequince.model.densities import LogDensity
 from sequince.model.transforms import Transform
 from sequince.pipelines.runner import SequentialMonteCarlo
 from sequince.proposals.moves import EnsembleMove
-from sequince.smc.checkpoints import CheckpointWriter
-from sequince.smc.config import Callback
+from sequince.smc import Callback, CheckpointWriter
 from sequince.smc.targets import TemperedPosterior
 from sequince.statistics.resamplers import Resampler
 from sequince.steps.base import Step

@@ -1,1 +1,23 @@
 """What a run of sequential Monte Carlo works on: its state, context, target and result."""
+
+from sequince.smc.checkpoints import CheckpointWriter
+from sequince.smc.config import Callback, SMCConfig, Step, StepResult
+from sequince.smc.context import StepContext
+from sequince.smc.results import SMCResult
+from sequince.smc.state import ParticleState, Points
+from sequince.smc.targets import Target, current_target, power
+
+__all__ = [
+    "Callback",
+    "CheckpointWriter",
+    "ParticleState",
+    "Points",
+    "SMCConfig",
+    "SMCResult",
+    "Step",
+    "StepContext",
+    "StepResult",
+    "Target",
+    "current_target",
+    "power",
+]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from sequince_ns import NestedSamplingSMCResult
 
 _FILE_KIND = "SMC result"
+_PRIVATE_MARK = re.compile(r"^_+|(?<![\w'])_+(?=\w+[(=,)\]])")
 _CURVES = {
     "temperature": "temperature",
     "num_observed": "observations",
@@ -53,8 +55,8 @@ class SMCResult(Result):
     """Shared with the later results of the same run, which append to it. Read `outputs`."""
     saved_names: tuple[str, ...] | None = None
     saved_shortfall: str | None = None
-    num_observations: int = 0
-    """How many `observations` the run was given, if they have a length."""
+    planned_iterations: float = 0
+    """The number of `observations`; infinite if a `StopIf` is to end the run; zero if unknown."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -85,7 +87,9 @@ class SMCResult(Result):
 
     def log_normalizing_constant(self) -> float:
         """The log mass of the current target, relative to that of the initial particles."""
-        return float(self.context.log_normalizer) + float(weights.logsumexp(self.state.log_weights))
+        with backend.on_device(self.state.particles):
+            unsettled = weights.logsumexp(self.state.log_weights)
+        return float(self.context.log_normalizer) + float(unsettled)
 
     def log_evidence(self, *, partial: bool = False) -> float:
         """The log evidence. With `partial`, a suspended run gives that of its current target."""
@@ -95,15 +99,16 @@ class SMCResult(Result):
     def log_evidence_error(self, *, partial: bool = False) -> float:
         """The standard error of `log_evidence()`, estimated from this run alone."""
         self._require_posterior(partial)
-        _, unsettled = self.state.genealogy.reweighted(
-            self.state.weights - 1 / self.state.num_particles
-        )
-        return math.sqrt(max(float(self.context.log_normalizer_variance + unsettled), 0.0))
+        with backend.on_device(self.state.particles):
+            errors = self.state.weights - 1 / self.state.num_particles
+            _, unsettled = self.state.genealogy.reweighted(errors)
+        return math.sqrt(max(float(self.context.log_normalizer_variance) + float(unsettled), 0.0))
 
     def posterior_samples(self, *, partial: bool = False) -> tuple[Array, Array]:
         """The particles, and weights that sum to one."""
         self._require_posterior(partial)
-        return backend.private_copy(self.state.particles), self.state.weights
+        with backend.on_device(self.state.particles):
+            return backend.private_copy(self.state.particles), self.state.weights
 
     def as_samples(self, *, partial: bool = False) -> Samples:
         particles, shares = self.posterior_samples(partial=partial)
@@ -175,10 +180,7 @@ class SMCResult(Result):
         plain = {name: part for name, part in tree.items() if name != "placement"}
         state, context = plain.pop("state"), plain.pop("context")
         if "saved_shortfall" not in plain:
-            # Format 1 had one field for the reasons that `partial` waives and those it does not.
-            reason = plain["saved_refusal"] or ""
-            if reason.startswith(("Tempering stopped", "The run has used")):
-                plain |= {"saved_refusal": None, "saved_shortfall": reason.split(". Resume")[0]}
+            plain |= _changes_since_format_1(plain)
         owner = None if state["log_likelihood"] is None else SAVED_CACHE
         return cls(
             state=ParticleState.from_fields(state | {"cache_owner": owner}),
@@ -198,12 +200,12 @@ class SMCResult(Result):
         return self.saved_refusal
 
     def _shortfall(self) -> str | None:
-        if not self.complete and self.num_iterations < self.num_observations:
-            return f"The run has used {self.num_iterations} of {self.num_observations} observations"
         target = self.context.target
-        return (
-            target.shortfall(self.context) if isinstance(target, Target) else self.saved_shortfall
-        )
+        if isinstance(target, Target) and (reason := target.shortfall(self.context)):
+            return reason
+        if not self.complete and self.num_iterations < self.planned_iterations:
+            return f"The run was suspended after {self.num_iterations} iterations, before its end"
+        return self.saved_shortfall
 
     def _require_posterior(self, partial: bool) -> None:
         if refusal := self._refusal():
@@ -226,6 +228,16 @@ class SMCResult(Result):
         if self.warnings:
             parts.append("see .warnings")
         return f"SMCResult({', '.join(parts)})"
+
+
+def _changes_since_format_1(tree: dict[str, Any]) -> dict[str, Any]:
+    # It kept the underscores of private names, and one field for both kinds of refusal.
+    changes: dict[str, Any] = {"pipeline": [_PRIVATE_MARK.sub("", s) for s in tree["pipeline"]]}
+    if (reason := tree["saved_refusal"] or "").startswith(
+        ("Tempering stopped", "The run has used")
+    ):
+        changes |= {"saved_refusal": None, "saved_shortfall": reason.split(". Resume")[0]}
+    return changes
 
 
 def _find_records(outputs: Any, name: str) -> Iterator[dict[str, Any]]:

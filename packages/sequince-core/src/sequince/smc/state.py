@@ -44,16 +44,17 @@ class ParticleState(Record):
     static_fields = ("cache_owner",)
 
     def __init__(self, particles: Any, log_weights: Any = None) -> None:
-        particles = as_particles(particles)
-        self.__dict__.update(
-            particles=particles,
-            log_weights=_as_log_weights(log_weights, particles),
-            log_prior=None,
-            log_likelihood=None,
-            **Genealogy.start(particles.shape[0], particles)._asdict(),
-            metadata={},
-            cache_owner=None,
-        )
+        with backend.on_device(particles):
+            particles = as_particles(particles)
+            self.__dict__.update(
+                particles=particles,
+                log_weights=_as_log_weights(log_weights, particles),
+                log_prior=None,
+                log_likelihood=None,
+                **Genealogy.start(particles.shape[0], particles)._asdict(),
+                metadata={},
+                cache_owner=None,
+            )
 
     @property
     def num_particles(self) -> int:

@@ -129,9 +129,10 @@ class Target(ABC):
         _require_unchanged("log_prior", saved.log_prior, fresh.log_prior)
         _require_unchanged("log_likelihood", saved.log_likelihood, fresh.log_likelihood)
 
-    def describe(self) -> str:
-        """What a checkpoint can tell of this target without calling it."""
-        return type(self).__name__
+    @property
+    def variant(self) -> str:
+        """What a checkpoint records of this target beyond its name, without calling it."""
+        return ""
 
 
 def _require_unchanged(name: str, saved: Array, fresh: Array) -> None:
@@ -202,8 +203,9 @@ class TemperedPosterior(Target):
             _require_unchanged("log_proposal", saved[1], values)
         return state, context.with_metadata(proposal_probe=saved or (probes, values))
 
-    def describe(self) -> str:
-        return super().describe() + ("" if self.log_proposal is None else " from a proposal")
+    @property
+    def variant(self) -> str:
+        return "" if self.log_proposal is None else " from a proposal"
 
     def path(self, points: Points) -> tuple[Array, Array]:
         """The log density at β = 0, and its derivative in β."""

@@ -1,7 +1,6 @@
 """Posterior samples in one form, whichever sampler made them."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
@@ -12,7 +11,7 @@ from sequince import random
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_count, require_memory
 from sequince.arrays.backend import Array
-from sequince.arrays.conversion import as_float_array
+from sequince.arrays.conversion import as_float_array, as_host_array
 from sequince.arrays.types import Seed
 from sequince.errors import ArgumentError
 from sequince.statistics import resamplers
@@ -38,9 +37,8 @@ class Samples:
 
     def __post_init__(self) -> None:
         names = getattr(self.values, "columns", None) if self.names is None else self.names
-        values, weights = backend.to_numpy(as_float_array(self.values, "values")), self.weights
-        if weights is not None:
-            weights = backend.to_numpy(as_float_array(weights, "weights")).astype(float)
+        values = backend.to_numpy(as_float_array(self.values, "values"))
+        weights = None if self.weights is None else as_host_array(self.weights, "weights")
         if values.ndim not in (2, 3) or 0 in values.shape:
             raise ArgumentError(
                 "values must have shape (sample, parameter) or (step, chain, parameter), and not "
@@ -149,7 +147,7 @@ def as_names(names: Any, ndim: int) -> tuple[str, ...]:
     if names is None:
         return tuple(f"x{index}" for index in range(ndim))
     texts = tuple(map(str, names if np.iterable(names) and not isinstance(names, str) else [names]))
-    if len(texts) != ndim or max(Counter(texts).values()) > 1:
+    if len(texts) != ndim or len(set(texts)) < ndim:
         raise ArgumentError(f"names must be {ndim} distinct names; got {names!r}.")
     return texts
 

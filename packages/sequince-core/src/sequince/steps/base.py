@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
 from sequince import weights
 from sequince.arrays import backend
@@ -19,13 +19,9 @@ from sequince.arrays.arguments import require_callable
 from sequince.arrays.backend import Key
 from sequince.errors import ArgumentError, ConfigurationError
 from sequince.model.densities import check_log_values
-from sequince.smc.config import SMCConfig
+from sequince.smc import ParticleState, SMCConfig, SMCResult, StepContext, Target
 from sequince.smc.config import Step as Step
 from sequince.smc.config import StepResult as StepResult
-from sequince.smc.context import StepContext
-from sequince.smc.results import SMCResult
-from sequince.smc.state import ParticleState
-from sequince.smc.targets import Target
 
 
 class SMCStep(ABC):
@@ -84,10 +80,12 @@ class UseTarget(SMCStep):
     """Makes `target` the one that mutations preserve. Weighting steps derive from this."""
 
     target: Target
+    target_type: ClassVar[type] = Target
 
     def __post_init__(self) -> None:
-        if not isinstance(self.target, Target):
-            raise ArgumentError(f"target must be a Target; got {type(self.target).__name__}.")
+        if not isinstance(self.target, self.target_type):
+            expected, given = self.target_type.__name__, type(self.target).__name__
+            raise ArgumentError(f"{type(self).__name__} takes a {expected}; got {given}.")
 
     def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
         return *self.target.cached(state, context), key, None
@@ -150,16 +148,16 @@ def normalize_weights(
 
 
 def describe(setting: Any) -> str:
-    """A step's class and dataclass fields, as text that is the same in every process."""
+    """A step's name and dataclass fields, as text that is the same in every process."""
     if isinstance(setting, _CallableStep):
         function = setting.function
-        return getattr(function, "__name__", None) or describe(function)
+        return getattr(function, "__name__", "").lstrip("_") or describe(function)
     if isinstance(setting, Target):
-        return setting.describe()
+        return saved_name(setting) + setting.variant
     if dataclasses.is_dataclass(setting):
         fields = (field.name for field in dataclasses.fields(setting) if field.compare)
-        listed = ", ".join(f"{name}={describe(getattr(setting, name))}" for name in fields)
-        return f"{type(setting).__name__}({listed})"
+        listed = (f"{name.lstrip('_')}={describe(getattr(setting, name))}" for name in fields)
+        return f"{saved_name(setting)}({', '.join(listed)})"
     if isinstance(setting, dict):
         return "{" + ", ".join(sorted(f"{k}: {describe(v)}" for k, v in setting.items())) + "}"
     if isinstance(setting, list | tuple):
@@ -169,7 +167,11 @@ def describe(setting: Any) -> str:
     if isinstance(setting, Real):
         return repr(float(setting)).removesuffix(".0")
     if backend.is_array(setting):
-        digest = hashlib.sha256(backend.to_numpy(setting).tobytes()).hexdigest()
-        return f"array {digest[:12]}"
-    is_hooked_step = isinstance(setting, SMCStep)
-    return "function" if callable(setting) and not is_hooked_step else type(setting).__name__
+        return f"array {hashlib.sha256(backend.to_numpy(setting).tobytes()).hexdigest()[:12]}"
+    is_function = callable(setting) and not isinstance(setting, SMCStep)
+    return "function" if is_function else saved_name(setting)
+
+
+def saved_name(setting: object) -> str:
+    """What checkpoints call a class: its own `saved_name`, which outlives a rename, or its name."""
+    return vars(type(setting)).get("saved_name", type(setting).__name__.lstrip("_"))

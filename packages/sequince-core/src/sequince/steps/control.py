@@ -1,5 +1,6 @@
 """Steps that stop a run, or that decide when and how often other steps run."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -11,10 +12,7 @@ from sequince.arrays import backend
 from sequince.arrays.arguments import require_callable, require_count
 from sequince.arrays.backend import Array, Key
 from sequince.errors import ArgumentError
-from sequince.smc.config import SMCConfig
-from sequince.smc.context import StepContext
-from sequince.smc.results import SMCResult
-from sequince.smc.state import ParticleState
+from sequince.smc import ParticleState, SMCConfig, SMCResult, StepContext
 from sequince.steps.base import SMCStep, Step, StepResult, as_step
 
 Predicate: TypeAlias = Callable[[ParticleState, StepContext], Array]
@@ -29,71 +27,27 @@ def apply_functional_if(
     zeros for arrays, so `apply` is traced even when it is skipped.
     """
     _require_scalar(predicate)
-    xp = backend.namespace(state.particles)
-    is_jax = backend.library(state.particles) == "jax"
-    if is_jax and backend.is_traced(predicate):
-        return _staged_if(predicate, apply, (state, context, key))
+    carry, is_staged = (state, context, key), backend.is_traced(predicate)
     # With the value at hand, acai.cond would only compile the branch again at every call.
-    if predicate:
-        return apply(state, context, key)
-    if is_jax:
-        return (
-            state,
-            context,
-            key,
-            _trace_output(apply, (state, context, key)).filled(xp.zeros_like),
-        )
-    return state, context, key, None
-
-
-class _OutputShape:
-    """The structure of a step's output on JAX, with leaves that are not arrays set aside."""
-
-    def __init__(self) -> None:
-        self._structure: Any = None
-        self._leaves: list[Any] = []
-
-    def split(self, output: Any) -> list[Array]:
-        import jax
-
-        leaves, self._structure = jax.tree.flatten(output)
-        self._leaves = [
-            jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if backend.is_array(leaf) else leaf
-            for leaf in leaves
-        ]
-        return [leaf for leaf in leaves if backend.is_array(leaf)]
-
-    def filled(self, make: Callable[[Any], Array]) -> Any:
-        import jax
-
-        leaves = [make(x) if isinstance(x, jax.ShapeDtypeStruct) else x for x in self._leaves]
-        return jax.tree.unflatten(self._structure, leaves)
-
-
-def _trace_output(apply: Step, carry: tuple[Any, ...]) -> _OutputShape:
+    if not is_staged and predicate:
+        return apply(*carry)
+    if backend.library(state.particles) != "jax":
+        return *carry, None
     import jax
 
-    shape = _OutputShape()
-    jax.eval_shape(lambda held: shape.split(apply(*held)[3]), carry)
-    return shape
+    slot, templates = object(), []
 
-
-def _staged_if(predicate: Array, apply: Step, carry: tuple[Any, ...]) -> StepResult:
-    import jax
-
-    shape = _OutputShape()
-
-    # One trace serves both the branch and the shape of its placeholder.
+    # One trace serves both the branch and its placeholder. Leaves such as text go round it.
     @jax.jit
     def applied(held: tuple[Any, ...]) -> tuple[Any, list[Array]]:
         *after, output = apply(*held)
-        return tuple(after), shape.split(output)
+        templates.append(jax.tree.map(lambda x: slot if backend.is_array(x) else x, output))
+        return tuple(after), list(filter(backend.is_array, jax.tree.leaves(output)))
 
-    zeros = [jax.numpy.zeros_like(array) for array in applied.eval_shape(carry)[1]]
-    after, arrays = acai.cond(predicate, applied, lambda held: (held, zeros), carry, xp=jax.numpy)
-    remaining = iter(arrays)
-    state, context, key = after
-    return state, context, key, shape.filled(lambda _: next(remaining))
+    arrays = [jax.numpy.zeros_like(array) for array in applied.eval_shape(carry)[1]]
+    if is_staged:
+        carry, arrays = acai.cond(predicate, applied, lambda h: (h, arrays), carry, xp=jax.numpy)
+    return *carry, jax.tree.map(lambda x: arrays.pop(0) if x is slot else x, templates[-1])
 
 
 def _require_scalar(predicate: Array) -> None:
@@ -135,8 +89,9 @@ class StopIf(SMCStep):
 class Wrapper(SMCStep):
     """A step made of other steps, to which it passes every hook."""
 
+    @abstractmethod
     def wrapped(self) -> Sequence[Step]:
-        raise NotImplementedError
+        """The steps inside. It is called once, on construction, so it may check the settings."""
 
     @cached_property
     def inner(self) -> tuple[SMCStep, ...]:
@@ -145,6 +100,11 @@ class Wrapper(SMCStep):
     def __post_init__(self) -> None:
         if not self.inner:
             raise ArgumentError("steps must hold at least one step.")
+
+    def contains(self, kind: type) -> bool:
+        """Whether a step of this class is inside, at any depth."""
+        nested = (step.contains(kind) for step in self.inner if isinstance(step, Wrapper))
+        return any(isinstance(step, kind) for step in self.inner) or any(nested)
 
     def validate_functional_configuration(self, config: SMCConfig, state: ParticleState) -> None:
         for step in self.inner:

@@ -6,8 +6,7 @@ from sequince.arrays import backend
 from sequince.arrays.arguments import require_callable
 from sequince.arrays.backend import Key
 from sequince.errors import DensityError
-from sequince.smc.context import StepContext
-from sequince.smc.state import ParticleState
+from sequince.smc import ParticleState, StepContext
 from sequince.steps.base import HostStep, StepResult, record
 from sequince.steps.proposal import Proposal, propose, relocate
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 from sequince.arrays.arguments import require_count
 from sequince.arrays.backend import Key
-from sequince.smc.context import StepContext
-from sequince.smc.state import ParticleState
+from sequince.smc import ParticleState, StepContext
 from sequince.steps.base import HostStep, Step, StepResult, as_step
 
 

@@ -13,9 +13,7 @@ from sequince.arrays.backend import Array, Key
 from sequince.errors import ArgumentError
 from sequince.model.densities import as_log_values, as_real_array
 from sequince.proposals.scaling import random_walk_scale
-from sequince.smc.context import StepContext
-from sequince.smc.state import ParticleState
-from sequince.smc.targets import Target, current_target
+from sequince.smc import ParticleState, StepContext, Target, current_target
 from sequince.statistics.covariance import cholesky, weighted_moments
 from sequince.steps.base import SMCStep, StepResult, record
 

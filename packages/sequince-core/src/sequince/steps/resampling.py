@@ -9,10 +9,7 @@ from sequince.arrays import backend
 from sequince.arrays.arguments import require_between, require_count, require_memory
 from sequince.arrays.backend import Array, Key
 from sequince.errors import ConfigurationError
-from sequince.smc.config import SMCConfig
-from sequince.smc.context import StepContext
-from sequince.smc.results import SMCResult
-from sequince.smc.state import ParticleState
+from sequince.smc import ParticleState, SMCConfig, SMCResult, StepContext
 from sequince.statistics.resamplers import Resampler, as_resampler
 from sequince.steps.base import SMCStep, StepResult, normalize_weights, record
 from sequince.steps.control import apply_if

@@ -13,10 +13,7 @@ from sequince.arrays import backend
 from sequince.arrays.arguments import require_count
 from sequince.arrays.backend import Array, Key
 from sequince.errors import ArgumentError
-from sequince.smc.context import StepContext
-from sequince.smc.results import SMCResult
-from sequince.smc.state import ParticleState, Points
-from sequince.smc.targets import current_target
+from sequince.smc import ParticleState, Points, SMCResult, StepContext, current_target
 from sequince.statistics.autocorrelation import summed_autocovariance
 from sequince.statistics.resamplers import Resampler, as_resampler
 from sequince.steps.base import Step, StepResult, normalize_weights, record

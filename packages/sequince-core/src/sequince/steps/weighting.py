@@ -12,12 +12,11 @@ from sequince import weights
 from sequince.arrays import backend
 from sequince.arrays.arguments import choose, require_between, require_callable, require_count
 from sequince.arrays.backend import Array, Key
-from sequince.arrays.conversion import as_float_array
+from sequince.arrays.conversion import as_host_array
 from sequince.errors import ArgumentError, CheckpointError
 from sequince.model.densities import as_log_values
-from sequince.smc.context import StepContext
-from sequince.smc.state import ParticleState
-from sequince.smc.targets import SequentialPosterior, TemperedPosterior, power
+from sequince.smc import ParticleState, StepContext, power
+from sequince.smc.targets import SequentialPosterior, TemperedPosterior
 from sequince.steps.base import SMCStep, StepResult, UseTarget, record
 
 
@@ -44,9 +43,7 @@ class Tempering(UseTarget):
     """Raises the temperature β of a `TemperedPosterior`. Subclasses say to what."""
 
     target: TemperedPosterior
-
-    def __post_init__(self) -> None:
-        _require_target(self, TemperedPosterior)
+    target_type = TemperedPosterior
 
     @abstractmethod
     def next_temperature(
@@ -80,9 +77,7 @@ class FixedTempering(Tempering):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        values = np.array(
-            backend.to_numpy(as_float_array(self.temperatures, "temperatures")), float
-        )
+        values = as_host_array(self.temperatures, "temperatures")
         # A ladder built by adding can end a rounding error short of one.
         values[np.isclose(values, 1, rtol=0, atol=1e-12)] = 1
         is_ordered = values.ndim == 1 and values.size > 0 and np.all(np.diff(values) > 0)
@@ -153,12 +148,13 @@ class DataTempering(UseTarget):
     """
 
     target: SequentialPosterior
+    target_type = SequentialPosterior
     batch_size: int = 1
     _: KW_ONLY
     ess_ratio: float | None = 0.5
 
     def __post_init__(self) -> None:
-        _require_target(self, SequentialPosterior)
+        super().__post_init__()
         require_count("batch_size", self.batch_size)
         if self.ess_ratio is not None:
             require_between("ess_ratio", self.ess_ratio, 0, 1)
@@ -210,10 +206,3 @@ class DataTempering(UseTarget):
 
     def status(self, context: StepContext) -> dict[str, float]:
         return {"num_observed": int(context.metadata["num_observed"])}
-
-
-def _require_target(step: UseTarget, kind: type) -> None:
-    if not isinstance(step.target, kind):
-        raise ArgumentError(
-            f"{type(step).__name__} takes a {kind.__name__}; got {type(step.target).__name__}."
-        )

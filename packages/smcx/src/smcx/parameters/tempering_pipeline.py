@@ -24,7 +24,7 @@ from sequince.pipelines.tempering import make_standard_bayesian_smc
 from sequince.smc.targets import power
 from sequince.steps import Group, StepResult
 from sequince.steps.mutation import Space
-from sequince.steps.mutation.per_chain import ChainKernel, PerChainMutation, Transition
+from sequince.steps.mutation.per_chain import MarkovKernel, PerChainMutation, Transition
 from smcx.data import Array
 from smcx.particle.resampling import Scheme
 from smcx.tracing import keys
@@ -55,14 +55,14 @@ class _CallbackMutation(PerChainMutation):
     init: Callback = field(compare=False)
     step: Callback = field(compare=False)
 
-    def kernel(self, space: Space, like: Array) -> ChainKernel:
+    def kernel(self, space: Space, like: Array) -> MarkovKernel:
         temperature = space.context.metadata["temperature"]
 
         def step(key: Array, state: PyTree) -> Transition:
             state, rate = self.step(jax.random.key_data(key), state, temperature)
             return Transition(state, entry(state, "position"), rate)
 
-        return ChainKernel(lambda position: self.init(position, temperature), step)
+        return MarkovKernel(lambda position: self.init(position, temperature), step)
 
 
 @jax.tree_util.register_dataclass

@@ -8,20 +8,22 @@ from sequince.steps.mutation.adapters import (
 )
 from sequince.steps.mutation.adaptive import AdaptiveMutation
 from sequince.steps.mutation.base import Mutation, Reference
-from sequince.steps.mutation.chains import Chains, Space
+from sequince.steps.mutation.chains import Chains, Decision, Space
 from sequince.steps.mutation.ensemble import EnsembleMutation
 from sequince.steps.mutation.factory import make_mutation
 from sequince.steps.mutation.metropolis import MetropolisHastings, RandomWalk
-from sequince.steps.mutation.per_chain import PerChainMutation
+from sequince.steps.mutation.per_chain import MarkovKernel, PerChainMutation, Transition
 from sequince.steps.mutation.sweeps import SweepingMutation
 
 __all__ = [
     "AdaptiveMutation",
     "BlackJAXMutation",
     "Chains",
+    "Decision",
     "EmceeMutation",
     "EnsembleMutation",
     "ErynMutation",
+    "MarkovKernel",
     "MetropolisHastings",
     "MiniPCNMutation",
     "Mutation",
@@ -30,5 +32,6 @@ __all__ = [
     "Reference",
     "Space",
     "SweepingMutation",
+    "Transition",
     "make_mutation",
 ]

@@ -17,13 +17,12 @@ from sequince.arrays.backend import Array, Key
 from sequince.arrays.extras import import_extra
 from sequince.errors import ArgumentError, ConfigurationError, MissingDependencyError
 from sequince.proposals.scaling import random_walk_scale
-from sequince.smc.context import StepContext
-from sequince.smc.state import ParticleState, Points
+from sequince.smc import ParticleState, Points, StepContext
 from sequince.statistics.covariance import cholesky, student_t_moments
 from sequince.steps.base import HostStep, StepResult
 from sequince.steps.mutation.base import Reference
 from sequince.steps.mutation.chains import Chains, Space
-from sequince.steps.mutation.per_chain import ChainKernel, PerChainMutation, Transition
+from sequince.steps.mutation.per_chain import MarkovKernel, PerChainMutation, Transition
 from sequince.steps.mutation.sweeps import SweepingMutation
 
 _BLACKJAX_ALGORITHMS = dict.fromkeys(("random-walk", "mala", "hmc", "nuts"))
@@ -82,7 +81,7 @@ class BlackJAXMutation(PerChainMutation):
         factory = getattr(blackjax, self.algorithm)
         return factory(log_density, inverse_mass_matrix=masses, **defaults | given)
 
-    def kernel(self, space: Space, like: Array) -> ChainKernel:
+    def kernel(self, space: Space, like: Array) -> MarkovKernel:
         algorithm = self._algorithm(lambda position: space.evaluate(position[None])[1][0], like)
 
         def step(key: Key, state: Any) -> Transition:
@@ -90,7 +89,7 @@ class BlackJAXMutation(PerChainMutation):
             calls = getattr(info, "num_integration_steps", 1)
             return Transition(state, state.position, info.acceptance_rate, calls)
 
-        return ChainKernel(algorithm.init, step)
+        return MarkovKernel(algorithm.init, step)
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,17 +176,19 @@ class EnsembleAdapter(HostStep, SweepingMutation):
         def log_density(position: Any) -> Any:
             points, values, calls = space.evaluate(backend.asarray(position, like))
             evaluated.append((np.array(position), points, values, calls))
-            return _on_host(values)
+            return backend.to_numpy(values).astype(float)
 
         seed, key = random.host_seed(key, like)
         advance = self.sampler(log_density, like.shape, seed % 2**32)
 
         def sweep(chains: Chains, position: Any, key: Key) -> tuple[Chains, Any, Key]:
             evaluated.clear()
-            after = advance(position.copy(), _on_host(chains.log_density))
+            after = advance(position.copy(), backend.to_numpy(chains.log_density).astype(float))
             return _look_up(chains, position, after, evaluated), after, key
 
-        chains, _, key = self.repeat(sweep, chains, _on_host(like), key, reference)
+        chains, _, key = self.repeat(
+            sweep, chains, backend.to_numpy(like).astype(float), key, reference
+        )
         return chains, {}, key
 
 
@@ -293,10 +294,6 @@ def _seeded_global_generator(seed: int) -> Iterator[None]:
         yield
     finally:
         np.random.set_state(saved)  # noqa: NPY002
-
-
-def _on_host(array: Array) -> Any:
-    return np.array(backend.to_numpy(array), dtype=float)
 
 
 def _refuse_block(mutation: SweepingMutation) -> None:

@@ -25,8 +25,7 @@ from sequince.errors import ArgumentError
 from sequince.proposals import mixture as mixtures
 from sequince.proposals.mixture import Mixture
 from sequince.proposals.scaling import random_walk_scale
-from sequince.smc.context import StepContext
-from sequince.smc.state import ParticleState
+from sequince.smc import ParticleState, StepContext
 from sequince.statistics.covariance import cholesky
 from sequince.steps.mutation.base import Reference
 from sequince.steps.mutation.chains import Chains, Decision, Space
@@ -81,11 +80,11 @@ class AdaptiveMutation(SweepingMutation):
         components, mixture, key = _fit(tuning, others, reference, key)
         whitener = xp.linalg.inv(cholesky(mixtures.pooled_covariance(components))) / units.T
         mixing = Mixing(chains, reference, whitener)
-        kernel = _Kernel(space, mixture, others, units, mixing, self.target_acceptance)
+        sweeper = _Sweeper(space, mixture, others, units, mixing, self.target_acceptance)
         draws, key = random.uniform(key, chains.log_density.shape, others)
-        labels = kernel.locate(backend.contiguous(chains.position.T) / units, draws)
+        labels = sweeper.locate(backend.contiguous(chains.position.T) / units, draws)
         chains, (_, proposals), key = self.repeat(
-            kernel.sweep, chains, (labels, tuning["proposals"]), key, reference, mixing
+            sweeper.sweep, chains, (labels, tuning["proposals"]), key, reference, mixing
         )
         # The halves take turns, and each starts from its own last fit.
         fits = [tuning["fits"][1], components]
@@ -165,7 +164,9 @@ class _Labels(NamedTuple):
     log_density: Array
 
 
-class _Kernel:
+class _Sweeper:
+    """Makes the sweeps of one half, with a mixture fitted to the other."""
+
     def __init__(
         self,
         space: Space,

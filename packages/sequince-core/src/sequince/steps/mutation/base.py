@@ -14,10 +14,7 @@ from sequince.arrays.arguments import require_count
 from sequince.arrays.backend import Array, Key
 from sequince.errors import ArgumentError
 from sequince.model.transforms import Bijection, Transform, as_transform
-from sequince.smc.context import StepContext
-from sequince.smc.results import SMCResult
-from sequince.smc.state import ParticleState, Points
-from sequince.smc.targets import current_target
+from sequince.smc import ParticleState, Points, SMCResult, StepContext, current_target
 from sequince.steps.base import SMCStep, StepResult, record
 from sequince.steps.mutation.chains import Chains, Space
 

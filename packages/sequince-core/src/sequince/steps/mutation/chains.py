@@ -11,9 +11,7 @@ from sequince import random
 from sequince.arrays import backend
 from sequince.arrays.backend import Array, Key
 from sequince.model.transforms import Bijection
-from sequince.smc.context import StepContext
-from sequince.smc.state import Points
-from sequince.smc.targets import Target
+from sequince.smc import Points, StepContext, Target
 
 
 class Chains(NamedTuple):

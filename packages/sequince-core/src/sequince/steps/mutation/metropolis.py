@@ -1,5 +1,6 @@
 """Metropolis-Hastings with a Gaussian random walk, or with the user's own proposal."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ from sequince import random
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_between, require_callable
 from sequince.arrays.backend import Array, Key
-from sequince.arrays.conversion import as_float_array
+from sequince.arrays.conversion import as_host_array
 from sequince.errors import ArgumentError, ConfigurationError
 from sequince.proposals.scaling import random_walk_scale
 from sequince.statistics.covariance import cholesky, weighted_moments
@@ -125,17 +126,12 @@ class RandomWalk(SweepingMutation):
 
 
 def _checked_covariance(values: Any) -> Any:
-    covariance = np.array(backend.to_numpy(as_float_array(values, "covariance")), dtype=float)
+    covariance = as_host_array(values, "covariance")
     square = covariance if covariance.ndim > 1 else np.diag(np.atleast_1d(covariance))
-    try:
-        if (
-            square.ndim == 2
-            and np.isfinite(np.linalg.cholesky(square)).all()
-            and np.allclose(square, square.T, atol=0)
-        ):
+    with contextlib.suppress(np.linalg.LinAlgError):
+        is_definite = square.ndim == 2 and np.isfinite(np.linalg.cholesky(square)).all()
+        if is_definite and np.allclose(square, square.T, atol=0):
             return covariance
-    except np.linalg.LinAlgError:
-        pass
     raise ArgumentError(
         f"covariance must be symmetric and positive definite; got {covariance.tolist()}."
     )

@@ -22,7 +22,7 @@ class Transition(NamedTuple):
     num_calls: Array | int = 1
 
 
-class ChainKernel(NamedTuple):
+class MarkovKernel(NamedTuple):
     init: Callable[[Array], Any]
     """From a position to the kernel's own state, which is any PyTree."""
     step: Callable[[Key, Any], Transition]
@@ -33,7 +33,7 @@ class PerChainMutation(SweepingMutation):
     """Maps a kernel over the particles. Subclasses implement `kernel`."""
 
     @abstractmethod
-    def kernel(self, space: Space, like: Array) -> ChainKernel:
+    def kernel(self, space: Space, like: Array) -> MarkovKernel:
         """A kernel that preserves the density of `space`, for positions such as `like`."""
 
     def move(
