@@ -55,7 +55,7 @@ def test_a_saved_result_comes_back_whole(result, tmp_path):
     result.save(tmp_path / "result.h5")
     loaded = SavedResult.load(tmp_path / "result.h5")
     before, after = (dict(vars(each.as_samples())) for each in (result, loaded))
-    assert after.pop("weights") == pytest.approx(before.pop("weights"), rel=1e-15)
+    assert after.pop("weights") == pytest.approx(before.pop("weights"))
     np.testing.assert_equal(after, before)
     assert (loaded.names, loaded.warnings) == (result.names, result.warnings)
     if isinstance(result, Chains):

@@ -5,6 +5,7 @@ from typing import Any
 
 from sequince import random
 from sequince.arrays.extras import import_extra
+from sequince.arrays.types import Seed
 from sequince.errors import ArgumentError
 from sequince.pipelines.observations import as_observation
 from sequince.pipelines.runner import Iteration, SequentialMonteCarlo
@@ -14,7 +15,7 @@ from sequince.smc import ParticleState
 def compile_functional_iteration(
     smc: SequentialMonteCarlo,
     state: ParticleState,
-    key: Any,
+    key: Seed,
     *,
     metadata: Mapping[str, Any] | None = None,
     observation: Any = None,

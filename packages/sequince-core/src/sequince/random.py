@@ -14,24 +14,23 @@ from orng.functional import create_functional_backend
 
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_count
-from sequince.arrays.backend import Array, Key
-from sequince.arrays.types import Seed
+from sequince.arrays.types import AnyArray, AnyKey, Array, Key, Seed
 from sequince.errors import ArgumentError
 
 _FEWEST_FOR_BOX_MULLER = 1500
 
 
-def uniform(key: Key, shape: tuple[int, ...], like: Array) -> tuple[Array, Key]:
+def uniform(key: AnyKey, shape: tuple[int, ...], like: AnyArray) -> tuple[AnyArray, AnyKey]:
     """Draws from [0, 1), with the dtype and device of `like`."""
     return _draw(source(like).random, key, like, size=shape)
 
 
-def normal(key: Key, shape: tuple[int, ...], like: Array) -> tuple[Array, Key]:
+def normal(key: AnyKey, shape: tuple[int, ...], like: AnyArray) -> tuple[AnyArray, AnyKey]:
     """Standard normal draws, with the dtype and device of `like`."""
     return _draw(source(like).normal, key, like, size=shape, loc=0.0, scale=1.0)
 
 
-def proposal_noise(key: Key, shape: tuple[int, ...], like: Array) -> tuple[Array, Key]:
+def proposal_noise(key: AnyKey, shape: tuple[int, ...], like: AnyArray) -> tuple[AnyArray, AnyKey]:
     """Like `normal`, with single-precision digits, in under half the time on a CPU.
 
     That is ample for a proposal whose Hastings term relies only on the noise's symmetry.
@@ -42,19 +41,19 @@ def proposal_noise(key: Key, shape: tuple[int, ...], like: Array) -> tuple[Array
         values, key = normal(key, shape, single)
         return xp.astype(values, like.dtype), key
     # NumPy's own sampler is scalar code, while the functions of Box and Muller are vectorised.
-    (radii, angles), key = uniform(key, (2, (size + 1) // 2), single)
-    radii, angles = np.sqrt(-2 * np.log(1 - radii)), angles * (2 * math.pi)
-    values = np.concatenate([radii * np.cos(angles), radii * np.sin(angles)], dtype=like.dtype)
-    return values[:size].reshape(shape), key
+    draws, key = uniform(key, (2, (size + 1) // 2), single)
+    radii, angles = xp.sqrt(-2 * xp.log(1 - draws[0])), draws[1] * (2 * math.pi)
+    pairs = xp.concat([radii * xp.cos(angles), radii * xp.sin(angles)], dtype=like.dtype)
+    return pairs[:size].reshape(shape), key
 
 
-def log_uniform(key: Key, shape: tuple[int, ...], like: Array) -> tuple[Array, Key]:
+def log_uniform(key: AnyKey, shape: tuple[int, ...], like: AnyArray) -> tuple[AnyArray, AnyKey]:
     """Logarithms of uniform draws. They are always finite."""
     values, key = uniform(key, shape, like)
     return backend.namespace(like).log1p(-values), key
 
 
-def host_seed(key: Key, like: Array) -> tuple[int, Key]:
+def host_seed(key: AnyKey, like: AnyArray) -> tuple[int, AnyKey]:
     """A seed for a library that has its own generator."""
     values, key = uniform(key, (3,), like)
     return int.from_bytes((backend.to_numpy(values) * 2**16).astype("<u2").tobytes(), "little"), key
@@ -121,7 +120,7 @@ class _WideSeed(np.random.SeedSequence):
         return super().generate_state(n_words, np.uint64) >> np.uint64(1)
 
 
-def export_stream(stream: int | Key) -> Any:
+def export_stream(stream: Any) -> Any:
     """A random state as plain data."""
     if isinstance(stream, int):
         return stream
@@ -143,7 +142,7 @@ def import_stream(data: Any) -> int | Key:
     return jax.random.wrap_key_data(words, impl=data["implementation"])
 
 
-def _draw(method: Any, key: Key, like: Array, **arguments: Any) -> tuple[Array, Key]:
+def _draw(method: Any, key: AnyKey, like: AnyArray, **arguments: Any) -> tuple[AnyArray, AnyKey]:
     if backend.library(like) != "jax":
         values, key = method(key, dtype=_dtype(like), **arguments)
         return backend.asarray(values, like), key
@@ -151,7 +150,7 @@ def _draw(method: Any, key: Key, like: Array, **arguments: Any) -> tuple[Array, 
     return method(quick, dtype=like.dtype, **arguments)[0], key
 
 
-def split_quick(key: Key) -> tuple[Key, Key]:
+def split_quick(key: Any) -> tuple[Any, Any]:
     """From a JAX key, one for drawing many numbers, and the next key of the caller's own kind."""
     import jax
 
@@ -173,7 +172,7 @@ def _is_jax_key(value: Any) -> bool:
     return _is_typed(value) or (value.ndim == 1 and value.dtype == np.uint32)
 
 
-def _is_typed(key: Key) -> bool:
+def _is_typed(key: Array) -> bool:
     import jax
 
     return jax.numpy.issubdtype(key.dtype, jax.dtypes.prng_key)

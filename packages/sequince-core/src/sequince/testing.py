@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sequince.arrays import backend
-from sequince.arrays.backend import Array
+from sequince.arrays.types import Array, HostArray
 
 _CRITICAL_SCORE = 4.5
 """With 30 replicates and five statistics, a correct kernel exceeds this once in 2,000 tests."""
@@ -27,12 +27,12 @@ class KnownTarget:
     correlation: float = 0.6
 
     @property
-    def mixing(self) -> Any:
+    def mixing(self) -> HostArray:
         """scale × A."""
         lags = np.abs(np.subtract.outer(np.arange(self.ndim), np.arange(self.ndim)))
         return self.scale * np.linalg.cholesky(self.correlation**lags)
 
-    def draw(self, size: int, seed: Any) -> Any:
+    def draw(self, size: int, seed: int | list[int] | np.random.Generator) -> HostArray:
         normal = np.random.default_rng(seed).standard_normal((size, self.ndim))
         return (2 * np.expm1(normal / 2) if self.skewed else normal) @ self.mixing.T
 
@@ -52,7 +52,11 @@ class KnownTarget:
 
 
 def invariance_score(
-    move: Callable[[Any, int], Array], target: KnownTarget, *, size: int = 400, replicates: int = 30
+    move: Callable[[HostArray, int], Array],
+    target: KnownTarget,
+    *,
+    size: int = 400,
+    replicates: int = 30,
 ) -> float:
     """How many standard errors the moments of exact draws are shifted by `move(points, seed)`.
 
@@ -62,7 +66,7 @@ def invariance_score(
     for seed in range(replicates):
         before = target.draw(size, [seed, size])
         after = backend.to_numpy(move(before.copy(), seed)).astype(float)
-        if not np.isfinite(target.log_density(after)).all():
+        if not np.isfinite(backend.to_numpy(target.log_density(after))).all():
             return np.inf
         if np.isclose(after, before, rtol=1e-5, atol=0).all(axis=1).mean() > 0.9:
             raise AssertionError(
@@ -73,7 +77,9 @@ def invariance_score(
     return float(np.max(np.abs(np.mean(shifts, axis=0)) / errors))
 
 
-def assert_invariant(move: Callable[[Any, int], Array], target: KnownTarget, **sizes: int) -> None:
+def assert_invariant(
+    move: Callable[[HostArray, int], Array], target: KnownTarget, **sizes: int
+) -> None:
     """Raise `AssertionError` if `invariance_score` shows that `move` changes the target."""
     if not (score := invariance_score(move, target, **sizes)) < _CRITICAL_SCORE:
         raise AssertionError(
@@ -81,6 +87,6 @@ def assert_invariant(move: Callable[[Any, int], Array], target: KnownTarget, **s
         )
 
 
-def _moments(normal: Any) -> Any:
+def _moments(normal: Any) -> HostArray:
     first, neighbours = normal[:, 0], normal * np.roll(normal, 1, axis=1)
     return np.array([part.mean() for part in (normal, normal**2, first, first**2, neighbours)])

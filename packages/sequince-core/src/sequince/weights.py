@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from sequince.arrays import backend
-from sequince.arrays.backend import Array
 from sequince.arrays.fused import fusable
+from sequince.arrays.types import AnyArray, Array
 
 _LOG_ESS_TOLERANCE = 1e-4
 _MAX_SEARCH_STEPS = 60
 
 
-def _shifted(log_weights: Array) -> tuple[Array, Array]:
+def _shifted(log_weights: AnyArray) -> tuple[AnyArray, AnyArray]:
     """Log weights less the largest (zeros, if all are -inf), and the largest."""
     xp = backend.namespace(log_weights)
     peak = xp.max(log_weights, axis=-1, keepdims=True)
@@ -21,13 +21,13 @@ def _shifted(log_weights: Array) -> tuple[Array, Array]:
     return xp.where(is_empty, 0.0, log_weights) - xp.where(is_empty, 0.0, peak), peak
 
 
-def relative_weights(log_weights: Array) -> Array:
+def relative_weights(log_weights: AnyArray) -> AnyArray:
     """Weights scaled so that the largest is one."""
     return backend.namespace(log_weights).exp(_shifted(log_weights)[0])
 
 
 @fusable
-def log_normalize(log_weights: Array) -> tuple[Array, Array]:
+def log_normalize(log_weights: AnyArray) -> tuple[AnyArray, AnyArray]:
     """Log weights that sum to one, and the log of their former sum.
 
     Weights that are all zero come back equal, with a log sum of -inf.
@@ -39,18 +39,18 @@ def log_normalize(log_weights: Array) -> tuple[Array, Array]:
     return shifted - log_sum, (peak + log_sum)[..., 0]
 
 
-def logsumexp(log_weights: Array) -> Array:
+def logsumexp(log_weights: AnyArray) -> AnyArray:
     return log_normalize(log_weights)[1]
 
 
-def normalize(log_weights: Array) -> Array:
+def normalize(log_weights: AnyArray) -> AnyArray:
     """Weights that sum to one."""
     weights = relative_weights(log_weights)
     return weights / backend.namespace(weights).sum(weights, axis=-1, keepdims=True)
 
 
 @fusable
-def ess(log_weights: Array) -> Array:
+def ess(log_weights: AnyArray) -> AnyArray:
     """The effective sample size (Σw)² / Σw²."""
     xp = backend.namespace(log_weights)
     weights = relative_weights(log_weights)
@@ -62,7 +62,7 @@ class _Search(NamedTuple):
     high: Array
     guess: Array
     miss: Array
-    count: Array
+    steps: Array
 
 
 @np.errstate(all="ignore")
@@ -97,7 +97,7 @@ def temperature_increment(
         guess = xp.minimum(guess, log_limit)
         is_done = (xp.abs(miss) < _LOG_ESS_TOLERANCE) | (low == log_limit)
         guess = xp.where(is_done, search.guess, guess)
-        return _Search(low, high, guess, xp.where(is_done, 0.0, miss), search.count + 1)
+        return _Search(low, high, guess, xp.where(is_done, 0.0, miss), search.steps + 1)
 
     # The search is in log δ, because a likelihood of -1e300 needs a δ near 1e-300.
     log_limit = xp.log(limit)
@@ -108,6 +108,6 @@ def temperature_increment(
     first = xp.where(first > lowest, first, xp.minimum(lowest / 2, log_limit))
     start = _Search(lowest, log_limit + 9, first, xp.ones_like(lowest), backend.integer(0, gaps))
     found = backend.while_loop(
-        lambda search: (search.miss != 0) & (search.count < _MAX_SEARCH_STEPS), improve, start, gaps
+        lambda search: (search.miss != 0) & (search.steps < _MAX_SEARCH_STEPS), improve, start, gaps
     )
     return xp.where(found.guess == log_limit, limit, xp.exp(found.guess))

@@ -12,8 +12,10 @@ from typing import Any, TypeAlias, TypeVar
 import array_api_compat
 import numpy as np
 
+from sequince.arrays import types
 from sequince.arrays.fused import fusable
 from sequince.arrays.records import register_with_jax
+from sequince.arrays.types import AnyArray, HostArray
 
 Array: TypeAlias = Any
 Key: TypeAlias = Any
@@ -22,7 +24,7 @@ Carry = TypeVar("Carry")
 _libraries: dict[type, tuple[str, Any]] = {}
 
 
-def _identify(array: Array) -> tuple[str, Any]:
+def _identify(array: types.Array) -> tuple[str, Any]:
     # The library's own look-up costs several microseconds, as much as an operation on 1,000 values.
     if (known := _libraries.get(type(array))) is None:
         xp = array_api_compat.array_namespace(array)
@@ -33,12 +35,12 @@ def _identify(array: Array) -> tuple[str, Any]:
     return known
 
 
-def library(array: Array) -> str:
+def library(array: types.Array) -> str:
     """One of "numpy", "jax", "torch", "cupy" and "array_api_strict"."""
     return _identify(array)[0]
 
 
-def namespace(array: Array) -> Any:
+def namespace(array: types.Array) -> Any:
     """The array API namespace of `array`."""
     return _identify(array)[1]
 
@@ -53,7 +55,7 @@ def is_traced(value: Any) -> bool:
     return jax is not None and isinstance(value, jax.core.Tracer)
 
 
-def device(array: Array) -> Any:
+def device(array: types.Array) -> Any:
     """The `device=` argument for arrays that will meet `array`. JAX places them by itself."""
     return None if library(array) in ("numpy", "jax") else array.device
 
@@ -63,54 +65,54 @@ def on_device(array: Any) -> AbstractContextManager[Any]:
     return array.device if is_array(array) and library(array) == "cupy" else nullcontext()
 
 
-def asarray(values: Any, like: Array, dtype: Any = None) -> Array:
+def asarray(values: Any, like: AnyArray, dtype: Any = None) -> AnyArray:
     """`values` in the library and on the device of `like`, and by default in its dtype."""
     dtype = like.dtype if dtype is None else dtype
     return namespace(like).asarray(values, dtype=dtype, device=device(like))
 
 
-def integer(value: Any, like: Array) -> Array:
+def integer(value: Any, like: AnyArray) -> AnyArray:
     """A 32-bit integer array beside `like`."""
     return asarray(value, like, namespace(like).int32)
 
 
-def flag(value: Any, like: Array) -> Array:
+def flag(value: Any, like: AnyArray) -> AnyArray:
     """A Boolean array beside `like`."""
     return asarray(value, like, namespace(like).bool)
 
 
-def full(shape: int | tuple[int, ...], value: float, like: Array) -> Array:
+def full(shape: int | tuple[int, ...], value: float, like: AnyArray) -> AnyArray:
     shape = (shape,) if isinstance(shape, int) else shape
     return namespace(like).full(shape, value, dtype=like.dtype, device=device(like))
 
 
-def arange(size: int, like: Array) -> Array:
+def arange(size: int, like: AnyArray) -> AnyArray:
     return namespace(like).arange(size, device=device(like))
 
 
-def identity(size: int, like: Array) -> Array:
+def identity(size: int, like: AnyArray) -> AnyArray:
     return namespace(like).eye(size, dtype=like.dtype, device=device(like))
 
 
-def count(mask: Array) -> Array:
+def count(mask: AnyArray) -> AnyArray:
     """The number of true entries, as a 32-bit integer."""
     xp = namespace(mask)
     return integer(xp.count_nonzero(mask), mask)
 
 
-def widen(array: Array) -> Array:
+def widen(array: AnyArray) -> AnyArray:
     """`array` in float64, unless JAX has that type turned off."""
     xp = namespace(array)
     return xp.astype(array, xp.result_type(float) if library(array) == "jax" else xp.float64)
 
 
-def contiguous(array: Array) -> Array:
+def contiguous(array: AnyArray) -> AnyArray:
     """`array` laid out row by row, where the library has such a notion."""
     xp = namespace(array)
     return xp.reshape(xp.reshape(array, (-1,)), array.shape)
 
 
-def to_numpy(array: Array) -> Any:
+def to_numpy(array: Any) -> HostArray:
     """`array` on the host. It may share memory with the original."""
     match library(array):
         case "torch":
@@ -122,31 +124,31 @@ def to_numpy(array: Array) -> Any:
     return np.asarray(array)
 
 
-def largest(array: Array) -> float:
+def largest(array: types.Array) -> float:
     """The maximum, on the host. It is NaN if any entry is."""
     # Launching a JAX operation takes longer than reading the array.
     array = to_numpy(array) if library(array) == "jax" else array
     return float(namespace(array).max(array))
 
 
-def from_numpy(array: Any, like: Array) -> Array:
+def from_numpy(array: Any, like: AnyArray) -> AnyArray:
     """A host array moved beside `like`, keeping its own dtype."""
     return namespace(like).asarray(array, device=device(like))
 
 
-def placement(array: Array) -> dict[str, str]:
+def placement(array: types.Array) -> dict[str, str]:
     """Where `array` lives, in a form that can be saved and given to `example_array`."""
     name = library(array)
     return {"library": name, "device": str(array.device) if name == "torch" else ""}
 
 
-def example_array(library: str, device: str) -> Array:
+def example_array(library: str, device: str) -> types.Array:
     """An array in a saved `placement`, for use as `like`."""
     module = import_module("jax.numpy" if library == "jax" else library)
     return module.zeros(1, device=device) if device else module.zeros(1)
 
 
-def special(name: str, array: Array) -> Array:
+def special(name: str, array: AnyArray) -> AnyArray:
     """Apply a function of `scipy.special`, such as "ndtr" or "ndtri"."""
     modules = {"jax": "jax.scipy.special", "torch": "torch.special", "cupy": "cupyx.scipy.special"}
     if (module := modules.get(library(array))) is not None:
@@ -155,31 +157,31 @@ def special(name: str, array: Array) -> Array:
 
 
 @fusable
-def take_rows(array: Array, indices: Array) -> Array:
+def take_rows(array: AnyArray, indices: types.Array) -> AnyArray:
     return namespace(array).take(array, indices, axis=0)
 
 
 @fusable
-def where_rows(mask: Array, new: Array, old: Array) -> Array:
+def where_rows(mask: types.Array, new: Any, old: Any) -> types.Array:
     """The rows of `new` where `mask` holds, and of `old` elsewhere."""
     if new.ndim == 1:
         return namespace(new).where(mask, new, old)
     if library(new) == "numpy" and new.flags.c_contiguous and old.flags.c_contiguous:
         # NumPy would start its inner loop anew for each short row, which takes twice as long.
         chosen = old.copy()
-        rows = np.flatnonzero(mask)
+        rows = np.flatnonzero(to_numpy(mask))
         whole_row = np.dtype((np.void, new[0].nbytes))
         chosen.view(whole_row)[rows, 0] = new.view(whole_row)[rows, 0]
         return chosen
     return namespace(new).where(mask[:, None], new, old)
 
 
-def sum_rows(array: Array) -> Array:
+def sum_rows(array: types.Array) -> types.Array:
     """The sum over the last axis but one, as a product, which NumPy and XLA do faster."""
     return full(array.shape[-2], 1.0, array) @ array
 
 
-def choose_columns(stacked: Array, labels: Array) -> Array:
+def choose_columns(stacked: types.Array, labels: types.Array) -> types.Array:
     """From shape (K, d, n), column j of `stacked[labels[j]]` for each j."""
     xp = namespace(stacked)
     size, ndim, num_columns = stacked.shape
@@ -194,7 +196,7 @@ def choose_columns(stacked: Array, labels: Array) -> Array:
     return xp.reshape(xp.take(xp.reshape(stacked, (-1,)), flat), (ndim, num_columns))
 
 
-def sum_by_label(labels: Array, values: Array, num_labels: int) -> Array:
+def sum_by_label(labels: types.Array, values: types.Array, num_labels: int) -> types.Array:
     """Entry k is the sum of the values whose label is k."""
     xp = namespace(values)
     match library(values):
@@ -205,7 +207,7 @@ def sum_by_label(labels: Array, values: Array, num_labels: int) -> Array:
     return xp.astype(xp.bincount(labels, values, minlength=num_labels), values.dtype, copy=False)
 
 
-def offspring_indices(first_slots: Array, fertile: Array, size: int) -> Array:
+def offspring_indices(first_slots: types.Array, fertile: types.Array, size: int) -> types.Array:
     """The parent of each of `size` slots, in linear time.
 
     Parent i fills the slots from `first_slots[i]` (the running sum of the offspring counts before
@@ -224,15 +226,16 @@ def offspring_indices(first_slots: Array, fertile: Array, size: int) -> Array:
     slots = first_slots[parents]
     if library(slots) == "cupy":
         # Without weights CuPy keeps a whole histogram for each block of threads: gigabytes, here.
-        counts = sum_by_label(slots, xp.ones_like(slots, dtype=xp.float64), size).astype(xp.int64)
+        counts = sum_by_label(slots, xp.ones_like(slots, dtype=xp.float64), size)
+        counts = xp.astype(counts, xp.int64)
     else:
         counts = xp.bincount(slots, minlength=size)
     return parents[xp.cumulative_sum(counts[:size]) - 1]
 
 
 def evaluate_where(
-    function: Callable[[Array], Array], points: Array, mask: Array
-) -> tuple[Array, Array]:
+    function: Callable[[types.Array], types.Array], points: types.Array, mask: types.Array
+) -> tuple[types.Array, types.Array]:
     """`function` on the rows of `points` where `mask` holds, -inf elsewhere; and the rows used.
 
     `function` gets an array of its own, never an empty one, and no row outside the mask (except
@@ -247,13 +250,13 @@ def evaluate_where(
         padded = xp.where(mask[:, None], points, points[xp.argmax(mask)])
         return xp.where(mask, function(padded), -np.inf), integer(size, points)
     (rows,) = xp.nonzero(mask)
-    values = full(size, -np.inf, points)
+    values: Any = full(size, -np.inf, points)
     if rows.shape[0]:
         values[mask] = function(xp.take(points, rows, axis=0))
     return values, integer(rows.shape[0], points)
 
 
-def private_copy(array: Array) -> Array:
+def private_copy(array: Any) -> Any:
     """A row-major array that a user's function can write to without harm."""
     match library(array):
         case "jax":
@@ -267,7 +270,10 @@ def private_copy(array: Array) -> Array:
 
 
 def while_loop(
-    condition: Callable[[Carry], Array], body: Callable[[Carry], Carry], carry: Carry, like: Array
+    condition: Callable[[Carry], types.Array | bool],
+    body: Callable[[Carry], Carry],
+    carry: Carry,
+    like: types.Array | None,
 ) -> Carry:
     """A loop that is staged if `like` is traced.
 
@@ -282,7 +288,7 @@ def while_loop(
 
 
 def scan(
-    body: Callable[[Carry], tuple[Carry, Any]], carry: Carry, length: int, like: Array
+    body: Callable[[Carry], tuple[Carry, Any]], carry: Carry, length: int, like: types.Array
 ) -> tuple[Carry, Any]:
     """Apply `body` `length` times and stack its outputs. It is staged if `like` is traced."""
     if is_traced(like):

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from sequince.arrays import backend
-from sequince.arrays.backend import Array
-from sequince.arrays.types import HostArray
+from sequince.arrays.types import Array, HostArray
 from sequince.errors import ArgumentError
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from sequince.arrays import backend
-from sequince.arrays.backend import Array
+from sequince.arrays.types import Array
 
 
 def memory_limit(like: Array | None = None) -> tuple[float, str]:

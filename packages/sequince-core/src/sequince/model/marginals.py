@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sequince.arrays import backend
-from sequince.arrays.backend import Array
+from sequince.arrays.types import AnyArray, Array, HostArray
 from sequince.errors import ArgumentError, ConfigurationError
 from sequince.model.transforms import LOG_ROOT_TWO_PI
 
@@ -156,7 +156,7 @@ class _QuantileTable:
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             self._inverse = NumericalInverseHermite(scaled, domain=domain, u_resolution=1e-10)
 
-    def __call__(self, probabilities: Array) -> Array:
+    def __call__(self, probabilities: HostArray) -> HostArray:
         return self._unit * self._inverse.ppf(np.interp(probabilities, self._span, [0, 1]))
 
 
@@ -215,14 +215,14 @@ def _just_inside(lower: Any, upper: Any) -> tuple[Any, Any]:
     return np.nextafter(lower, upper) + 1e-290, np.nextafter(upper, lower) - 1e-290
 
 
-def _probit(probabilities: Array) -> Array:
+def _probit(probabilities: AnyArray) -> AnyArray:
     xp = backend.namespace(probabilities)
     limits = xp.finfo(probabilities.dtype)
     inside = xp.clip(probabilities, float(limits.smallest_normal), 1 - float(limits.eps) / 2)
     return backend.special("ndtri", inside)
 
 
-def _on_host(array: Array) -> Any:
+def _on_host(array: Array) -> HostArray:
     if backend.is_traced(array):
         raise ConfigurationError(
             "Only uniform and normal priors can be traced, as the functional driver and BlackJAX "

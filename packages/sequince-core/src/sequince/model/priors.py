@@ -10,18 +10,19 @@ import numpy as np
 from sequince import random
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_callable, require_count, require_memory
-from sequince.arrays.backend import Array
 from sequince.arrays.conversion import as_float_array
+from sequince.arrays.types import AnyArray, Array, HostArray, Seed
 from sequince.errors import ArgumentError, ConfigurationError
 from sequince.model.marginals import Marginal, group_marginals
 from sequince.model.transforms import LOG_ROOT_TWO_PI, Bijection, IdentityTransform, Transform
 from sequince.statistics.samples import as_names
 
 
-def log_standard_normal(points: Array) -> Array:
+def log_standard_normal(points: AnyArray) -> AnyArray:
     """The log density of independent standard normal coordinates."""
     ndim = points.shape[1]
-    return (points * points) @ backend.full(ndim, -0.5, points) - ndim * LOG_ROOT_TWO_PI
+    squares = backend.namespace(points).square(points)
+    return squares @ backend.full(ndim, -0.5, points) - ndim * LOG_ROOT_TWO_PI
 
 
 class Prior:
@@ -83,26 +84,26 @@ class Prior:
     def __repr__(self) -> str:
         return f"Prior({', '.join(self.names)})"
 
-    def __call__(self, points: Array) -> Array:
+    def __call__(self, points: AnyArray) -> AnyArray:
         """The log density at (n, d) points."""
         terms = self._by_column(points, lambda marginal: marginal.log_density)
         return terms @ backend.full(self.ndim, 1.0, terms)
 
-    def from_normal(self, normal: Array) -> Array:
+    def from_normal(self, normal: AnyArray) -> AnyArray:
         """Map (n, d) standard normal points to prior points, quantile by quantile."""
         return self._by_column(normal, lambda marginal: marginal.from_normal)
 
-    def to_normal(self, points: Array) -> Array:
+    def to_normal(self, points: AnyArray) -> AnyArray:
         return self._by_column(points, lambda marginal: marginal.to_normal)
 
-    def sample(self, num_samples: int, rng: Any) -> Array:
+    def sample(self, num_samples: int, rng: Seed) -> HostArray:
         """Independent draws, as a NumPy array of shape (num_samples, d)."""
         size = require_count("num_samples", num_samples)
         require_memory(24 * size * self.ndim, f"{size:,} draws", "Ask for fewer.")
         generator = random.as_generator(rng, "rng")
         return self.from_normal(generator.standard_normal((size, self.ndim)))
 
-    def _by_column(self, points: Array, pick: Callable[[Marginal], Any]) -> Array:
+    def _by_column(self, points: Any, pick: Callable[[Marginal], Any]) -> Any:
         points = as_float_array(points, "points")
         if points.ndim != 2 or points.shape[1] != self.ndim:
             raise ArgumentError(
@@ -136,7 +137,7 @@ class _CubePrior(Prior):
         # Nothing is known of the function, and most such functions stretch the cube into a box.
         return tuple(range(self.ndim))
 
-    def from_normal(self, normal: Array) -> Array:
+    def from_normal(self, normal: Any) -> Any:
         # Quantile functions are infinite on the faces of the cube.
         cube = np.clip(backend.special("ndtr", normal), 1e-300, math.nextafter(1, 0))
         if self._vectorized:
@@ -157,7 +158,7 @@ class _CubePrior(Prior):
             )
         return points
 
-    def _by_column(self, points: Array, pick: Callable[[Marginal], Any]) -> Array:
+    def _by_column(self, points: Any, pick: Callable[[Marginal], Any]) -> Any:
         raise ConfigurationError(
             "A prior made from a transform has no density or inverse. Pass it to "
             "sequince_ns.sample, or give the pipeline a log_prior function."

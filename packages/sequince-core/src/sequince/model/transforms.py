@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import numpy as np
 
 from sequince.arrays import backend
-from sequince.arrays.backend import Array
+from sequince.arrays.types import Array
 from sequince.errors import ArgumentError
 from sequince.statistics.covariance import cholesky, weighted_moments
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from sequince.arrays import backend
-from sequince.arrays.backend import Array
 from sequince.arrays.conversion import as_float_array
+from sequince.arrays.types import Array
 from sequince.errors import ArgumentError, CheckpointError
 from sequince.smc import SMCResult
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from sequince import random
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_callable, require_count
-from sequince.arrays.backend import Array, Key
+from sequince.arrays.types import Array, Key, Seed
 from sequince.errors import (
     ArgumentError,
     CheckpointError,
@@ -77,7 +77,7 @@ class SequentialMonteCarlo:
         self,
         state: ParticleState | None = None,
         *,
-        rng: Any = None,
+        rng: Seed | None = None,
         metadata: Mapping[str, Any] | None = None,
         observations: Iterable[Any] | None = None,
         num_steps: int | None = None,
@@ -104,7 +104,7 @@ class SequentialMonteCarlo:
         self,
         state: ParticleState | None = None,
         *,
-        random_state: Any = None,
+        random_state: Seed | None = None,
         metadata: Mapping[str, Any] | None = None,
         observations: Iterable[Any] | None = None,
         num_steps: int | None = None,
@@ -197,7 +197,7 @@ class SequentialMonteCarlo:
     def _begin(
         self,
         state: Any,
-        rng: Any,
+        rng: Seed | None,
         metadata: Mapping[str, Any] | None,
         runtime: SMCResult | None,
         *,

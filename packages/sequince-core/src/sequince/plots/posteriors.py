@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sequince.arrays.backend import Array
 from sequince.arrays.extras import import_extra
+from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
 from sequince.plots.figures import (
     AS_SPELLED,
@@ -93,14 +93,14 @@ class _Grid(NamedTuple):
     is_whole: bool
 
 
-def _num_bins(points: Array) -> int:
+def _num_bins(points: HostArray) -> int:
     """Fewer for few distinct points, whose noise would look like structure."""
     rows = np.ascontiguousarray(points).view((np.void, points[0].nbytes))
     shares = np.unique(rows, return_counts=True)[1] / len(points)
     return int(np.clip(3.2 * (shares @ shares) ** (-1 / 3), _FEWEST_BINS, _MOST_BINS))
 
 
-def _grid(columns: list[Array], bins: int) -> _Grid:
+def _grid(columns: list[HostArray], bins: int) -> _Grid:
     """The range and number of bins for one parameter. Whole numbers get equally many each."""
     ends = np.array([np.quantile(c, [0.001, 0.999], method="inverted_cdf") for c in columns])
     low, high = float(ends.min()), float(ends.max())

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from sequince.arrays.arguments import choose
-from sequince.arrays.backend import Array, to_numpy
+from sequince.arrays.backend import to_numpy
 from sequince.arrays.conversion import as_float_array
 from sequince.arrays.extras import import_extra
+from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
 from sequince.plots.figures import add_legend, chosen_columns, stacked_panels
 from sequince.statistics.samples import as_names, weighted_quantiles
@@ -25,7 +26,7 @@ _CLOUDS = {
 _LEVELS = np.array([0.025, 0.25, 0.5, 0.75, 0.975])
 _SCORES = np.array([[NormalDist().inv_cdf(level)] for level in _LEVELS])
 
-_States = tuple[Any, Callable[[int], Array]]
+_States = tuple[Any, Callable[[int], HostArray]]
 """The states' names, and a function from one's index to its quantiles, shape (level, time)."""
 
 
@@ -100,7 +101,7 @@ def _particles(result: Any, kind: str) -> _States:
         for entry in np.ndindex(leaf.shape[2:]):
             columns[f"{name}{list(entry) or ''}"] = leaf[..., *entry]
 
-    def quantiles_of(index: int) -> Array:
+    def quantiles_of(index: int) -> HostArray:
         # Time by time, since a history can fill most of the memory.
         clouds = zip(list(columns.values())[index], log_weights, strict=True)
         return np.transpose([_quantiles(*cloud) for cloud in clouds])
@@ -108,7 +109,7 @@ def _particles(result: Any, kind: str) -> _States:
     return list(columns), quantiles_of
 
 
-def _quantiles(values: Array, log_weights: Array) -> Array:
+def _quantiles(values: HostArray, log_weights: HostArray) -> HostArray:
     if not np.isfinite(peak := log_weights.max()):
         return _LEVELS * np.nan
     return weighted_quantiles(
@@ -120,7 +121,7 @@ def _noun(kind: str) -> str:
     return kind if kind == "observation" else "state"
 
 
-def _require_one_series(array: Array) -> None:
+def _require_one_series(array: HostArray) -> None:
     if array.ndim != 2:
         raise ArgumentError(
             "bands draws one series, and this result holds a batch. Pick one first: "
@@ -128,7 +129,7 @@ def _require_one_series(array: Array) -> None:
         )
 
 
-def _aligned(times: Any, data: Any, length: int) -> tuple[str, Array, Array]:
+def _aligned(times: Any, data: Any, length: int) -> tuple[str, HostArray, HostArray]:
     """The label and values of the time axis, and the data in columns."""
     if times is None:
         times = data.index if hasattr(data, "iloc") else np.arange(length)

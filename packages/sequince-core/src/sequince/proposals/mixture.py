@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from sequince.arrays import backend
-from sequince.arrays.backend import Array
+from sequince.arrays.types import Array
 from sequince.statistics.covariance import cholesky
 
 Components: TypeAlias = dict[str, Any]
@@ -43,9 +43,9 @@ class Mixture(NamedTuple):
     whiteners: Array
     log_peaks: Array
     """The log of each component's weight over its volume."""
-    sharpness: Array
+    sharpness: Array | float = 2.0
     """p."""
-    inner_power: Array
+    inner_power: Array | float = 1.0
     """k."""
 
     def whiten(self, points: Array) -> Array:
@@ -249,9 +249,7 @@ def _with_unit_radius(components: Components) -> Mixture:
     weights = components["weights"] / xp.sum(components["weights"])
     factors = cholesky(components["covariances"])
     log_peaks = xp.log(weights) - xp.sum(xp.log(xp.linalg.diagonal(factors)), axis=1)
-    return Mixture(
-        weights, components["means"], factors, xp.linalg.inv(factors), log_peaks, None, None
-    )
+    return Mixture(weights, components["means"], factors, xp.linalg.inv(factors), log_peaks)
 
 
 def _expectation(mixture: Mixture, points: Array) -> tuple[Array, Array, Array]:

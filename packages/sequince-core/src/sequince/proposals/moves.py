@@ -1,10 +1,10 @@
 """A proposal that is built from other points: where ensemble MCMC and the SMC pipelines meet."""
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from sequince.arrays.backend import Array
+from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
 
 
@@ -12,7 +12,9 @@ from sequince.errors import ArgumentError
 class EnsembleMove(Protocol):
     """Every move of `ensemble` is one, and any one can be the `mutation` of a pipeline."""
 
-    def propose(self, rng: np.random.Generator, walkers: Array, others: Array) -> tuple[Any, Any]:
+    def propose(
+        self, rng: np.random.Generator, walkers: HostArray, others: HostArray
+    ) -> tuple[HostArray, HostArray | float]:
         """Proposals for `walkers`, shape (n, d), and log q(x | y) - log q(y | x) for each.
 
         The arrays are NumPy's. A walker's proposal may depend on itself and on `others`, but not on
@@ -21,8 +23,8 @@ class EnsembleMove(Protocol):
 
 
 def checked_proposals(
-    move: EnsembleMove, rng: np.random.Generator, walkers: Array, others: Array
-) -> tuple[Array, Array]:
+    move: EnsembleMove, rng: np.random.Generator, walkers: HostArray, others: HostArray
+) -> tuple[HostArray, HostArray]:
     """`move.propose`, as arrays of the right shapes."""
     returned = move.propose(rng, walkers, others)
     try:

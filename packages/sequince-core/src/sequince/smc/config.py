@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
-from sequince.arrays.backend import Key
+from sequince.arrays.types import Key
 from sequince.smc.checkpoints import CheckpointWriter
 from sequince.smc.context import StepContext
 from sequince.smc.results import SMCResult

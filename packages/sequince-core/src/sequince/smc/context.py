@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from sequince.arrays import backend
-from sequince.arrays.backend import Array
 from sequince.arrays.records import Record
+from sequince.arrays.types import Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,13 +56,13 @@ class StepContext(Record):
         """A copy with these metadata entries replaced. Earlier contexts are unaffected."""
         return self.replace(metadata=self.metadata | entries)
 
-    def count_calls(self, calls: Array) -> Self:
+    def count_calls(self, calls: Array | int) -> Self:
         return self.replace(likelihood_calls=self.likelihood_calls + calls)
 
-    def request_stop(self, when: Array = True) -> Self:
+    def request_stop(self, when: Array | bool = True) -> Self:
         """End the run once this iteration has finished."""
         return self.replace(stop_requested=self.stop_requested | when)
 
-    def request_stop_immediately(self, when: Array = True) -> Self:
+    def request_stop_immediately(self, when: Array | bool = True) -> Self:
         """End the run, and skip the remaining steps of this iteration."""
         return self.request_stop(when).replace(stop_immediately=self.stop_immediately | when)

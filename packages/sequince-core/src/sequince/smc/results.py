@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from sequince import random, weights
 from sequince.arrays import backend
-from sequince.arrays.backend import Array, Key
 from sequince.arrays.extras import member_export
+from sequince.arrays.types import Array
 from sequince.errors import ResultError
 from sequince.model.priors import Prior
 from sequince.results import Curves, Result
@@ -42,7 +42,8 @@ class SMCResult(Result):
 
     state: ParticleState
     context: StepContext
-    random_state: int | Key
+    random_state: Any
+    """An integer, a JAX key, or in a loaded result that key's plain data."""
     num_iterations: int
     num_likelihood_calls: int
     run_id: str
@@ -111,7 +112,7 @@ class SMCResult(Result):
             return backend.private_copy(self.state.particles), self.state.weights
 
     def as_samples(self, *, partial: bool = False) -> Samples:
-        particles, shares = self.posterior_samples(partial=partial)
+        particles, shares = map(backend.to_numpy, self.posterior_samples(partial=partial))
         return Samples(
             particles,
             self.names,

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Self
 
 from sequince import weights
 from sequince.arrays import backend
-from sequince.arrays.backend import Array
 from sequince.arrays.conversion import as_float_array, as_particles
 from sequince.arrays.records import Record
+from sequince.arrays.types import Array
 from sequince.errors import ArgumentError
 from sequince.statistics.genealogy import Genealogy
 

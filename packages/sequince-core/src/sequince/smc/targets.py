@@ -10,8 +10,8 @@ import numpy as np
 
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_callable
-from sequince.arrays.backend import Array
 from sequince.arrays.conversion import as_float_array
+from sequince.arrays.types import AnyArray, Array
 from sequince.errors import ArgumentError, CheckpointError, ConfigurationError, DensityError
 from sequince.model.densities import LogDensity, as_log_values, as_real_array
 from sequince.smc.context import StepContext
@@ -227,7 +227,7 @@ class TemperedPosterior(Target):
         return None if temperature == 1 else reason
 
 
-def power(log_values: Array, exponent: Array) -> Array:
+def power(log_values: AnyArray, exponent: Array) -> AnyArray:
     """exponent × log_values, with 0⁰ = 1."""
     return exponent * backend.namespace(log_values).where(exponent > 0, log_values, 0.0)
 

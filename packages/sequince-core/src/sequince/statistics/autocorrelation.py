@@ -1,10 +1,10 @@
 """Geyer's (1992) initial monotone sum, from which autocorrelation times of chains follow."""
 
 from sequince.arrays import backend
-from sequince.arrays.backend import Array
+from sequince.arrays.types import AnyArray
 
 
-def summed_autocovariance(deviations: Array) -> Array:
+def summed_autocovariance(deviations: AnyArray) -> AnyArray:
     """The variance times the autocorrelation time, shape (...), from (..., chain, step).
 
     Pass deviations from the mean of all the chains, so that chains which stay apart raise the sum.

@@ -1,19 +1,21 @@
 """Means, covariances and their factors, for fitting proposals to a population."""
 
+from typing import Any
+
 from sequince.arrays import backend
-from sequince.arrays.backend import Array
+from sequince.arrays.types import AnyArray
 
 
-def weighted_moments(points: Array, weights: Array) -> tuple[Array, Array]:
+def weighted_moments(points: AnyArray, weights: AnyArray) -> tuple[AnyArray, AnyArray]:
     """The mean and covariance of (n, d) points, under weights that sum to one."""
     # Measured from one of them, copies of a point have a covariance of exactly zero.
-    offsets = points - points[0, :]
-    shift = weights @ offsets
+    offsets: Any = points - points[0, :]
+    shift: Any = weights @ offsets
     centred = offsets - shift
-    return points[0, :] + shift, (centred.T * weights) @ centred
+    return shift + points[0, :], (centred.T * weights) @ centred
 
 
-def cholesky(covariances: Array) -> Array:
+def cholesky(covariances: AnyArray) -> AnyArray:
     """Lower factors of (..., d, d) covariances, which may be singular.
 
     Each variance is raised in proportion, by the rounding error of a long sum.
@@ -28,7 +30,7 @@ def cholesky(covariances: Array) -> Array:
     return xp.linalg.cholesky(covariances + lift * backend.identity(ndim, covariances))
 
 
-def student_t_moments(points: Array, weights: Array) -> tuple[Array, Array, Array]:
+def student_t_moments(points: AnyArray, weights: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
     """The location, scatter and degrees of freedom that match the points' first four moments."""
     xp = backend.namespace(points)
     ndim = points.shape[1]

@@ -11,7 +11,7 @@ Families die out under resampling. When few remain, each particle founds a new o
 from typing import NamedTuple
 
 from sequince.arrays import backend
-from sequince.arrays.backend import Array
+from sequince.arrays.types import Array
 
 _FEWEST_FAMILIES = 0.025
 """The effective number of families, as a fraction of the particles, at which they restart."""

@@ -9,19 +9,19 @@ before each particle's interval gives its first slot in the output, with no sear
 """
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from sequince import random
 from sequince.arrays import backend
 from sequince.arrays.arguments import choose
-from sequince.arrays.backend import Array, Key
 from sequince.arrays.fused import fusable
+from sequince.arrays.types import AnyArray, AnyKey, Array, Key
 
 Resampler: TypeAlias = Callable[[Key, Array, int], tuple[Array, Key]]
 
 
 @fusable
-def systematic(key: Key, weights: Array, num_samples: int) -> tuple[Array, Key]:
+def systematic(key: AnyKey, weights: AnyArray, num_samples: int) -> tuple[AnyArray, AnyKey]:
     """Evenly spaced points with one random offset."""
     before = _mass_before(weights) * num_samples
     offset, key = random.uniform(key, (), before)
@@ -29,7 +29,7 @@ def systematic(key: Key, weights: Array, num_samples: int) -> tuple[Array, Key]:
 
 
 @fusable
-def stratified(key: Key, weights: Array, num_samples: int) -> tuple[Array, Key]:
+def stratified(key: AnyKey, weights: AnyArray, num_samples: int) -> tuple[AnyArray, AnyKey]:
     """One independent point in each of `num_samples` equal strata."""
     xp = backend.namespace(weights)
     before = _mass_before(weights) * num_samples
@@ -38,14 +38,14 @@ def stratified(key: Key, weights: Array, num_samples: int) -> tuple[Array, Key]:
     return _indices(_points_before(before, xp.take(offsets, strata)), weights, num_samples), key
 
 
-def multinomial(key: Key, weights: Array, num_samples: int) -> tuple[Array, Key]:
+def multinomial(key: AnyKey, weights: AnyArray, num_samples: int) -> tuple[AnyArray, AnyKey]:
     """Independent points."""
     draws = backend.integer(num_samples, weights)
     slots, key = _independent_points_before(key, _mass_before(weights), draws, num_samples)
     return _indices(slots, weights, num_samples), key
 
 
-def residual(key: Key, weights: Array, num_samples: int) -> tuple[Array, Key]:
+def residual(key: AnyKey, weights: AnyArray, num_samples: int) -> tuple[AnyArray, AnyKey]:
     """The whole part of each expected count, and independent points for the remainder."""
     xp = backend.namespace(weights)
     wide = backend.widen(weights)
@@ -86,8 +86,8 @@ def _points_before(positions: Array, offsets: Array) -> Array:
 
 
 def _independent_points_before(
-    key: Key, positions: Array, num_points: Array, capacity: int
-) -> tuple[Array, Key]:
+    key: AnyKey, positions: Array, num_points: Array, capacity: int
+) -> tuple[Array, AnyKey]:
     xp = backend.namespace(positions)
     # Scaled sums of exponential gaps are sorted uniform draws.
     log_uniforms, key = random.log_uniform(key, (capacity + 1,), positions)
@@ -97,5 +97,5 @@ def _independent_points_before(
     return xp.minimum(below, num_points), key
 
 
-def _indices(first_slots: Array, weights: Array, num_samples: int) -> Array:
+def _indices(first_slots: Array, weights: Array, num_samples: int) -> Any:
     return backend.offspring_indices(first_slots, weights > 0, num_samples)

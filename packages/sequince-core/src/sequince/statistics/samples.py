@@ -10,9 +10,8 @@ import numpy as np
 from sequince import random
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_count, require_memory
-from sequince.arrays.backend import Array
 from sequince.arrays.conversion import as_float_array, as_host_array
-from sequince.arrays.types import Seed
+from sequince.arrays.types import HostArray, Seed
 from sequince.errors import ArgumentError
 from sequince.statistics import resamplers
 
@@ -21,13 +20,13 @@ from sequince.statistics import resamplers
 class Samples:
     """What the exports and plots read. Arrays of any library are brought to the host."""
 
-    values: Array
+    values: HostArray
     """Shape (sample, parameter), or for Markov chains (step, chain, parameter)."""
     names: Any = None
     """One for each parameter; by default a data frame's columns, or x0, x1 and so on."""
-    weights: Array | None = None
+    weights: HostArray | None = None
     """Shape (sample,), in any scale. None means equal, as Markov chains always are."""
-    statistics: Mapping[str, Array] = field(default_factory=dict)
+    statistics: Mapping[str, Any] = field(default_factory=dict)
     """Arrays with the leading axes of `values`. The known ones are "log_likelihood" and "lp", the
     log density. An entry that is None is dropped."""
     figures: Mapping[str, float | int | str] = field(default_factory=dict)
@@ -74,7 +73,7 @@ class Samples:
     def pooled(self) -> "Samples":
         """The same in float64 and shape (sample, parameter), without burn-in."""
 
-        def flat(array: Array) -> Array:
+        def flat(array: HostArray) -> HostArray:
             return array[self.burn_in :].reshape(-1, *array.shape[self.values.ndim - 1 :])
 
         return replace(
@@ -97,7 +96,7 @@ class Samples:
         statistics = {name: array[rows] for name, array in pooled.statistics.items()}
         return replace(pooled, values=pooled.values[rows], weights=None, statistics=statistics)
 
-    def quantiles(self, levels: Any) -> Array:
+    def quantiles(self, levels: Any) -> HostArray:
         """Shape (level, parameter)."""
         return weighted_quantiles(self.pooled().values, self.weights, levels)
 
@@ -137,7 +136,7 @@ def samples_of(result: Sampled, names: Any = None) -> Samples:
     return result.as_samples() if names is None else replace(result.as_samples(), names=names)
 
 
-def weighted_quantiles(values: Array, weights: Array | None, levels: Any) -> Array:
+def weighted_quantiles(values: HostArray, weights: HostArray | None, levels: Any) -> HostArray:
     """Along the first axis, the smallest value with at least each level of the weight up to it."""
     return np.quantile(values, levels, axis=0, weights=weights, method="inverted_cdf")
 
@@ -152,7 +151,7 @@ def as_names(names: Any, ndim: int) -> tuple[str, ...]:
     return texts
 
 
-def _describe(values: Array, weights: Array | None, quantiles: Array) -> list[str]:
+def _describe(values: HostArray, weights: HostArray | None, quantiles: HostArray) -> list[str]:
     """With enough digits to show three of the standard deviation, however far from zero."""
     if weights is not None:
         values, weights = values[weights > 0], weights[weights > 0]

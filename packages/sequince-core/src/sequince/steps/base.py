@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 from sequince import weights
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_callable
-from sequince.arrays.backend import Key
+from sequince.arrays.types import Key
 from sequince.errors import ArgumentError, ConfigurationError
 from sequince.model.densities import check_log_values
 from sequince.smc import ParticleState, SMCConfig, SMCResult, StepContext, Target

@@ -10,7 +10,7 @@ import acai
 
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_callable, require_count
-from sequince.arrays.backend import Array, Key
+from sequince.arrays.types import Array, Key
 from sequince.errors import ArgumentError
 from sequince.smc import ParticleState, SMCConfig, SMCResult, StepContext
 from sequince.steps.base import SMCStep, Step, StepResult, as_step
@@ -147,11 +147,10 @@ class Group(Wrapper):
         return self.steps
 
     def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
-        outputs = []
+        outputs, xp = [], backend.namespace(state.particles)
         for step in self.inner:
-            state, context, key, output = apply_if(
-                ~context.stop_immediately, step, state, context, key
-            )
+            goes_on = xp.logical_not(context.stop_immediately)
+            state, context, key, output = apply_if(goes_on, step, state, context, key)
             outputs.append(output)
         return state, context, key, tuple(outputs)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_callable
-from sequince.arrays.backend import Key
+from sequince.arrays.types import Key
 from sequince.errors import DensityError
 from sequince.smc import ParticleState, StepContext
 from sequince.steps.base import HostStep, StepResult, record

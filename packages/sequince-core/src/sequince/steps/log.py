@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sequince.arrays.arguments import require_count
-from sequince.arrays.backend import Key
+from sequince.arrays.types import Key
 from sequince.smc import ParticleState, StepContext
 from sequince.steps.base import HostStep, Step, StepResult, as_step
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_between, require_callable
-from sequince.arrays.backend import Array, Key
+from sequince.arrays.types import Array, Key
 from sequince.errors import ArgumentError
 from sequince.model.densities import as_log_values, as_real_array
 from sequince.proposals.scaling import random_walk_scale

@@ -7,7 +7,7 @@ from functools import partial
 
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_between, require_count, require_memory
-from sequince.arrays.backend import Array, Key
+from sequince.arrays.types import Array, Key
 from sequince.errors import ConfigurationError
 from sequince.smc import ParticleState, SMCConfig, SMCResult, StepContext
 from sequince.statistics.resamplers import Resampler, as_resampler

@@ -11,7 +11,7 @@ from typing import Any
 
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_count
-from sequince.arrays.backend import Array, Key
+from sequince.arrays.types import Array, Key
 from sequince.errors import ArgumentError
 from sequince.smc import ParticleState, Points, SMCResult, StepContext, current_target
 from sequince.statistics.autocorrelation import summed_autocovariance

@@ -11,8 +11,8 @@ import numpy as np
 from sequince import weights
 from sequince.arrays import backend
 from sequince.arrays.arguments import choose, require_between, require_callable, require_count
-from sequince.arrays.backend import Array, Key
 from sequince.arrays.conversion import as_host_array
+from sequince.arrays.types import Array, Key
 from sequince.errors import ArgumentError, CheckpointError
 from sequince.model.densities import as_log_values
 from sequince.smc import ParticleState, StepContext, power

@@ -13,8 +13,8 @@ import numpy as np
 from sequince import random
 from sequince.arrays import backend
 from sequince.arrays.arguments import choose, require_between
-from sequince.arrays.backend import Array, Key
 from sequince.arrays.extras import import_extra
+from sequince.arrays.types import Array, HostArray, Key
 from sequince.errors import ArgumentError, ConfigurationError, MissingDependencyError
 from sequince.proposals.scaling import random_walk_scale
 from sequince.smc import ParticleState, Points, StepContext
@@ -145,7 +145,8 @@ class MiniPCNMutation(SweepingMutation):
         return chains, {}, key
 
 
-Advance = Callable[[Any, Any], Any]
+HostDensity = Callable[[HostArray], HostArray]
+Advance = Callable[[HostArray, HostArray], HostArray]
 """From NumPy positions and their log densities, to the positions one sweep later."""
 
 
@@ -163,9 +164,7 @@ class EnsembleAdapter(HostStep, SweepingMutation):
         _refuse_block(self)
 
     @abstractmethod
-    def sampler(
-        self, log_density: Callable[[Any], Any], shape: tuple[int, int], seed: int
-    ) -> Advance: ...
+    def sampler(self, log_density: HostDensity, shape: tuple[int, ...], seed: int) -> Advance: ...
 
     def move(
         self, chains: Chains, space: Space, reference: Reference, key: Key
@@ -173,7 +172,7 @@ class EnsembleAdapter(HostStep, SweepingMutation):
         like = chains.position
         evaluated: list[tuple[Any, Points, Array, Array]] = []
 
-        def log_density(position: Any) -> Any:
+        def log_density(position: HostArray) -> HostArray:
             points, values, calls = space.evaluate(backend.asarray(position, like))
             evaluated.append((np.array(position), points, values, calls))
             return backend.to_numpy(values).astype(float)
@@ -192,7 +191,7 @@ class EnsembleAdapter(HostStep, SweepingMutation):
         return chains, {}, key
 
 
-def _look_up(chains: Chains, before: Any, after: Any, evaluated: list[Any]) -> Chains:
+def _look_up(chains: Chains, before: HostArray, after: HostArray, evaluated: list[Any]) -> Chains:
     """The chains at `after`, with the density values that their proposals were given."""
     like = chains.position
     xp = backend.namespace(like)
@@ -226,9 +225,7 @@ class EmceeMutation(EnsembleAdapter):
                 "5-d normal to 0.7. Use DEMove or StretchMove."
             )
 
-    def sampler(
-        self, log_density: Callable[[Any], Any], shape: tuple[int, int], seed: int
-    ) -> Advance:
+    def sampler(self, log_density: HostDensity, shape: tuple[int, ...], seed: int) -> Advance:
         import emcee
 
         # DEMove lists every pair of walkers, which takes memory in proportion to their square.
@@ -238,7 +235,7 @@ class EmceeMutation(EnsembleAdapter):
         )
         sampler.random_state = np.random.RandomState(seed).get_state()
 
-        def advance(position: Any, values: Any) -> Any:
+        def advance(position: HostArray, values: HostArray) -> HostArray:
             state = emcee.State(position, log_prob=values)
             return sampler.run_mcmc(state, 1, store=False, skip_initial_state_check=True).coords
 
@@ -255,15 +252,13 @@ class ErynMutation(EnsembleAdapter):
         if np.lib.NumpyVersion(np.__version__) >= "2.4.0" and version("eryn") == "1.2.6":
             raise MissingDependencyError('Eryn 1.2.6 needs an older NumPy: pip install "numpy<2.4"')
 
-    def sampler(
-        self, log_density: Callable[[Any], Any], shape: tuple[int, int], seed: int
-    ) -> Advance:
+    def sampler(self, log_density: HostDensity, shape: tuple[int, ...], seed: int) -> Advance:
         from eryn.ensemble import EnsembleSampler
         from eryn.prior import ProbDistContainer, uniform_dist
         from eryn.state import State
 
         # Eryn multiplies a rejected value by zero, so -inf would leave NaN and freeze the walker.
-        def finite(values: Any) -> Any:
+        def finite(values: HostArray) -> HostArray:
             return np.maximum(values, -1e300)
 
         # The density has the prior in it already, so Eryn's own is flat.
@@ -276,7 +271,7 @@ class ErynMutation(EnsembleAdapter):
         stream = np.random.RandomState(seed)
         sampler.random_state = stream.get_state()
 
-        def advance(position: Any, values: Any) -> Any:
+        def advance(position: HostArray, values: HostArray) -> HostArray:
             state = State(position[None, :, None, :], log_like=finite(values)[None])
             with _seeded_global_generator(stream.randint(2**31)):
                 after = next(sampler.sample(state, store=False, skip_initial_state_check=True))

@@ -20,7 +20,7 @@ import numpy as np
 
 from sequince import random
 from sequince.arrays import backend
-from sequince.arrays.backend import Array, Key
+from sequince.arrays.types import Array, Key
 from sequince.errors import ArgumentError
 from sequince.proposals import mixture as mixtures
 from sequince.proposals.mixture import Mixture
@@ -191,7 +191,7 @@ class _Sweeper:
         return xp.astype(backend.sum_rows(passed), self._index_dtype)
 
     def locate(
-        self, points: Array, draws: Array, known: Array = None, where: Array = None
+        self, points: Array, draws: Array, known: Array | None = None, where: Array | None = None
     ) -> _Labels:
         """Label the points: `known` where `where` holds, and elsewhere a draw given the point."""
         whitened = self._mixture.whiten(points)

@@ -11,7 +11,7 @@ import numpy as np
 from sequince import weights
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_count
-from sequince.arrays.backend import Array, Key
+from sequince.arrays.types import Array, Key
 from sequince.errors import ArgumentError
 from sequince.model.transforms import Bijection, Transform, as_transform
 from sequince.smc import ParticleState, Points, SMCResult, StepContext, current_target

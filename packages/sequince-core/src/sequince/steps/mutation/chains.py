@@ -9,7 +9,7 @@ import numpy as np
 
 from sequince import random
 from sequince.arrays import backend
-from sequince.arrays.backend import Array, Key
+from sequince.arrays.types import Array, Key
 from sequince.model.transforms import Bijection
 from sequince.smc import Points, StepContext, Target
 
@@ -27,7 +27,7 @@ class Chains(NamedTuple):
     unmixed: Array
     """Whether the sweeps ran out before the chains had forgotten their start."""
 
-    def counted(self, calls: Array, sweeps: int, acceptance: Array) -> "Chains":
+    def counted(self, calls: Array | int, sweeps: int, acceptance: Array | float) -> "Chains":
         return self._replace(
             calls=self.calls + calls,
             sweeps=self.sweeps + sweeps,
@@ -71,7 +71,7 @@ class Space:
         return points, self.target.log_density(points, self.context) + log_volume, calls
 
     def metropolis(
-        self, chains: Chains, proposed: Array, log_hastings: Array, key: Key
+        self, chains: Chains, proposed: Array, log_hastings: Array | float, key: Key
     ) -> tuple[Chains, Decision, Key]:
         """Accept or reject a proposal for each chain. `log_hastings` is log q(x|y) - log q(y|x)."""
         xp = backend.namespace(proposed)
@@ -86,7 +86,7 @@ class Space:
         accepted = evaluated & (log_density > to_beat)
         if backend.is_traced(accepted):
             # Compiled code cannot raise, so a bad value is kept for the host's check to find.
-            accepted = (accepted | _is_invalid(points)) & ~_is_invalid(chains.points)
+            accepted = (accepted | xp.logical_not(_is_valid(points))) & _is_valid(chains.points)
 
         choose = partial(backend.where_rows, accepted)
         points = Points(*map(choose, points, chains.points))
@@ -101,5 +101,5 @@ class Space:
         return chains.counted(calls, 1, rate), Decision(evaluated, accepted), key
 
 
-def _is_invalid(points: Points) -> Array:
-    return ~((points.log_prior < math.inf) & (points.log_likelihood < math.inf))
+def _is_valid(points: Points) -> Array:
+    return (points.log_prior < math.inf) & (points.log_likelihood < math.inf)

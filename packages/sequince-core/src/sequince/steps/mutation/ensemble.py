@@ -7,7 +7,7 @@ import numpy as np
 
 from sequince import random
 from sequince.arrays import backend
-from sequince.arrays.backend import Key
+from sequince.arrays.types import Key
 from sequince.errors import ArgumentError
 from sequince.proposals.moves import EnsembleMove, checked_proposals
 from sequince.statistics import resamplers

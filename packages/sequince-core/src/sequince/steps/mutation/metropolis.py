@@ -9,8 +9,8 @@ import numpy as np
 from sequince import random
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_between, require_callable
-from sequince.arrays.backend import Array, Key
 from sequince.arrays.conversion import as_host_array
+from sequince.arrays.types import Array, Key
 from sequince.errors import ArgumentError, ConfigurationError
 from sequince.proposals.scaling import random_walk_scale
 from sequince.statistics.covariance import cholesky, weighted_moments

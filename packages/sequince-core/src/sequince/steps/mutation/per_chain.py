@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sequince import random
 from sequince.arrays import backend
-from sequince.arrays.backend import Array, Key
+from sequince.arrays.types import Array, Key
 from sequince.steps.mutation.base import Reference
 from sequince.steps.mutation.chains import Chains, Space
 from sequince.steps.mutation.sweeps import SweepingMutation

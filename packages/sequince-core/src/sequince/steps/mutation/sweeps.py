@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_between, require_count
-from sequince.arrays.backend import Array, Key
+from sequince.arrays.types import Array, Key
 from sequince.statistics.covariance import cholesky, weighted_moments
 from sequince.steps.mutation.base import Mutation, Reference
 from sequince.steps.mutation.chains import Chains
@@ -73,7 +73,9 @@ class SweepingMutation(Mutation):
             # The draws stay, so that a key gives the same run under both drivers.
             sweep = partial(call_rewritten, sweep, draws=False)
 
-        def sweep_until(stop: Array, start: tuple[Chains, Any, Key]) -> tuple[Chains, Any, Key]:
+        def sweep_until(
+            stop: Array | int, start: tuple[Chains, Any, Key]
+        ) -> tuple[Chains, Any, Key]:
             return backend.while_loop(
                 lambda held: held[0].sweeps < stop, lambda held: sweep(*held), start, like
             )
@@ -114,7 +116,7 @@ class Mixing:
     Both measures are squared changes, on a scale where independent draws average one.
     """
 
-    def __init__(self, start: Chains, reference: Reference, whitener: Array = None) -> None:
+    def __init__(self, start: Chains, reference: Reference, whitener: Array | None = None) -> None:
         self._xp = xp = backend.namespace(start.position)
         _, covariance = weighted_moments(reference.position, reference.weights)
         factor = cholesky(covariance)
