@@ -17,7 +17,7 @@ def on_host(values: Any, name: str) -> Array:
     if isinstance(values, list | tuple) and {getattr(row, "dtype", None) for row in values} == {
         np.dtype(np.float32)
     }:
-        return as_float_array(values, name).astype(np.float32)
+        return np.asarray(as_float_array(values, name), np.float32)
     if not is_on_host(values):
         values = backend_for(values).asarray(values)
     return backend.to_numpy(as_float_array(values, name))

@@ -67,7 +67,12 @@ class _Search(NamedTuple):
 
 @np.errstate(all="ignore")
 def temperature_increment(
-    log_weights: Array, log_ratios: Array, limit: Array, ess_ratio: float, *, conditional: bool
+    log_weights: Array,
+    log_ratios: Array,
+    limit: Array | float,
+    ess_ratio: float,
+    *,
+    conditional: bool,
 ) -> Array:
     """The δ ≤ `limit` at which weights times exp(δ log_ratios) keep `ess_ratio` of their ESS.
 

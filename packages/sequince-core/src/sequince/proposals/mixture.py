@@ -131,7 +131,9 @@ def favour_best(weights: Array, log_likelihood: Array, ndim: int) -> tuple[Array
     return order, weights + backend.asarray(ahead * extra / extra.sum(), weights)
 
 
-def refine(components: Components, points: Array, weights: Array, distinct: Array) -> Components:
+def refine(
+    components: Components, points: Array, weights: Array, distinct: Array | float
+) -> Components:
     """One step of expectation maximisation for a Student-t mixture, which outliers cannot wreck.
 
     `weights` sum to one, and `distinct` is the number of different points.
@@ -209,7 +211,7 @@ def reassign_spare(components: Components, direction: Array) -> tuple[Components
 
 
 def with_radial_law(
-    components: Components, points: Array, weights: Array, distinct: Array
+    components: Components, points: Array, weights: Array, distinct: Array | float
 ) -> Mixture:
     """The mixture whose log radii have the mean and variance of the points'."""
     xp = backend.namespace(points)

@@ -8,16 +8,17 @@ A scheme places `num_samples` points along the running sum of the weights. Count
 before each particle's interval gives its first slot in the output, with no search per slot.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Protocol
 
 from sequince import random
 from sequince.arrays import backend
 from sequince.arrays.arguments import choose
 from sequince.arrays.fused import fusable
-from sequince.arrays.types import AnyArray, AnyKey, Array, Key
+from sequince.arrays.types import AnyArray, AnyKey, Array
 
-Resampler: TypeAlias = Callable[[Key, Array, int], tuple[Array, Key]]
+
+class Resampler(Protocol):
+    def __call__(self, key: AnyKey, weights: AnyArray, size: int, /) -> tuple[AnyArray, AnyKey]: ...
 
 
 @fusable
