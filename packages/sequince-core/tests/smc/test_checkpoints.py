@@ -154,7 +154,7 @@ def test_resuming_a_finished_run_returns_it_and_writes_nothing(model, tmp_path):
     expected = smc.run(model.state(), rng=0)
     before, model.calls = contents(tmp_path), 0
     assert_same_bits(smc.run(runtime=smc.resume_from(tmp_path)), expected)
-    assert model.calls <= 8
+    assert model.calls <= 8 + 2 * model.ndim
     assert contents(tmp_path) == before
 
 
@@ -198,7 +198,7 @@ def flip_a_value(file):
         ("head.h5", lambda path: path.write_text("notes"), "not a Sequince file"),
         ("head.h5", edit(lambda file: file.attrs.clear()), "did not write it"),
         ("head.h5", edit(lambda file: file.attrs.update(format_version=99)), "Upgrade"),
-        ("head.h5", edit(lambda file: file.attrs.update(kind="chain")), "holds 'chain'"),
+        ("head.h5", edit(lambda file: file.attrs.update(kind="chain")), "expected 'chain"),
         ("head.h5", edit(flip_a_value), "checksum"),
     ],
 )

@@ -69,8 +69,6 @@ class Stages:
             IN_NORMAL_COORDINATES: True,
         }
         if not (writers and writers[0].exists()):
-            for writer in writers:
-                writer.claim("", 0)
             state, metadata = start(rng)
             return smc.run(
                 state, rng=rng, metadata=metadata | identity, progress=self.progress, warn=False

@@ -100,7 +100,7 @@ class Density:
                 if deadline and time.monotonic() > deadline:
                     break
         except Exception as error:
-            self._fail(error, points[len(values)])
+            self.fail(error, points[len(values)])
         if self._read_only and sent.tobytes() != points.tobytes():
             raise DensityError(WROTE_TO_ARGUMENT)
         return values, stack_blobs(blobs) if has_blobs else None
@@ -132,7 +132,7 @@ class Density:
                     returned, blobs = split_blob(returned, self.name, axis=1)
                 values[...] = as_values(returned, values, self.name)
         except Exception as error:
-            self._fail(error, points)
+            self.fail(error, points)
         if blobs is None or not self.has_blobs:
             return Evaluated(values, None)
         blobs = as_real_array(blobs, values, f"{self.name}, as its blob,")
@@ -143,7 +143,8 @@ class Density:
             )
         return Evaluated(values, blobs)
 
-    def _fail(self, error: Exception, argument: Array) -> NoReturn:
+    def fail(self, error: Exception, argument: Array) -> NoReturn:
+        """Raise what the function raised for `argument`, a point or a batch, and show it."""
         if self._read_only and argument.ndim == 2 and "is read-only" in str(error):
             raise DensityError(WROTE_TO_ARGUMENT) from error
         explain_failure(error, self.name, argument)

@@ -4,7 +4,8 @@ import itertools
 import math
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -31,7 +32,7 @@ from sequince.smc import (
     SMCResult,
     StepContext,
 )
-from sequince.smc.checkpoints import restore_checkpoint
+from sequince.smc.checkpoints import Checkpoints, restore_checkpoint
 from sequince.smc.targets import SAVED_CACHE
 from sequince.steps.base import Step, StepResult, describe, normalize_weights
 from sequince.steps.control import Group, StopIf
@@ -95,9 +96,12 @@ class SequentialMonteCarlo:
         """
         limit = _iteration_limit(num_steps)
         start = getattr(runtime, "state", state)
-        with running(), backend.on_device(getattr(start, "particles", None)):
-            result = self._begin(state, rng, metadata, runtime, functional=False)
-            result = self._drive(result, self.functional_iteration, observations, limit, progress)
+        with (
+            running(),
+            backend.on_device(getattr(start, "particles", None)),
+            self._begin(state, rng, metadata, runtime, functional=False) as begun,
+        ):
+            result = self._drive(*begun, self.functional_iteration, observations, limit, progress)
         return _announce(result) if warn else result
 
     def run_functional(
@@ -117,9 +121,9 @@ class SequentialMonteCarlo:
         `iteration` is `functional_iteration` after `jax.jit` or `compile_functional_iteration`.
         """
         limit = _iteration_limit(num_steps)
-        result = self._begin(state, random_state, metadata, runtime, functional=True)
         iteration = iteration or self.functional_iteration
-        result = self._drive(result, iteration, observations, limit, progress)
+        with self._begin(state, random_state, metadata, runtime, functional=True) as begun:
+            result = self._drive(*begun, iteration, observations, limit, progress)
         return _announce(result), result.random_state
 
     def functional_iteration(
@@ -194,6 +198,7 @@ class SequentialMonteCarlo:
         context = context.replace(metadata=dict(entries), functional=functional, target=None)
         return self._steps.initialize_functional_state_and_context(state, context)
 
+    @contextmanager
     def _begin(
         self,
         state: Any,
@@ -202,21 +207,30 @@ class SequentialMonteCarlo:
         runtime: SMCResult | None,
         *,
         functional: bool,
+    ) -> Iterator[tuple[SMCResult, Checkpoints]]:
+        saved = None if runtime is None else self.resume_from(runtime)
+        with ExitStack() as stack:
+            checkpoints = Checkpoints(self.config.checkpoint_writers, saved, stack)
+            # The calls that check a saved model are not recorded: it may turn out to have changed.
+            if saved is not None:
+                result = self._continue(saved, state, functional)
+            checkpoints.record_calls()
+            if saved is None:
+                result = self._start(state, rng, metadata, functional)
+            yield result, checkpoints
+
+    def _start(
+        self, state: Any, rng: Any, metadata: Mapping[str, Any] | None, functional: bool
     ) -> SMCResult:
-        if runtime is not None:
-            return self._continue(self.resume_from(runtime), state, functional)
         stream = None
         if isinstance(state, ParticleState):
             name = "random_state" if functional else "rng"
             stream = random.start_stream(rng, state.particles, name)
             if state.cache_owner is SAVED_CACHE:
                 state = state.replace(particles=state.particles)
-        run_id = uuid.uuid4().hex
-        for writer in self.config.checkpoint_writers:
-            writer.claim(run_id, 0)
         state, context = self._initialize(state, metadata, None, functional=functional)
         calls = int(context.likelihood_calls)
-        return SMCResult(state, context, stream, 0, calls, run_id, self._describe())
+        return SMCResult(state, context, stream, 0, calls, uuid.uuid4().hex, self._describe())
 
     def _continue(
         self, saved: SMCResult, given: ParticleState | None, functional: bool
@@ -235,25 +249,20 @@ class SequentialMonteCarlo:
     def _drive(
         self,
         result: SMCResult,
+        checkpoints: Checkpoints,
         iteration: Iteration,
         observations: Iterable[Any] | None,
         limit: int | None,
         progress: bool,
     ) -> SMCResult:
-        writers = self.config.checkpoint_writers
         result = replace(result, planned_iterations=self._plan(observations), saved_shortfall=None)
         self.last_result = result
         if result.complete:
-            for writer in writers:
-                if not writer.exists():
-                    writer.write(result)
+            checkpoints.save(result, is_changed=False)
             return result
         unseen = unseen_observations(observations, result)
-        for writer in writers:
-            writer.claim(result.run_id, result.num_iterations)
         try:
-            for writer in writers:
-                writer.write(result)
+            checkpoints.update(result)
             with progress_bar(progress, unit="iterations", initial=result.num_iterations) as bar:
                 for observation in itertools.islice(unseen, limit):
                     result = self.last_result = self._advance(result, iteration, observation)
@@ -262,15 +271,13 @@ class SequentialMonteCarlo:
                     if not bar.disable:
                         bar.set_postfix(self._steps.status(result.context), refresh=False)
                         bar.update()
+                    checkpoints.update(result)
                     if result.complete:
                         break
-                    for writer in writers:
-                        writer.update(result)
         finally:
             doubts = tuple(dict.fromkeys(self._steps.diagnose(result)))
             result = self.last_result = replace(result, warnings=doubts)
-            for writer in writers:
-                writer.finish(result)
+            checkpoints.save(result)
         return result
 
     def _advance(self, result: SMCResult, iteration: Iteration, observation: Any) -> SMCResult:

@@ -58,6 +58,8 @@ class SMCResult(Result):
     saved_shortfall: str | None = None
     planned_iterations: float = 0
     """The number of `observations`; infinite if a `StopIf` is to end the run; zero if unknown."""
+    outside: dict[str, Any] = field(default_factory=dict)
+    """From a checkpoint: for each density, points where it was -inf, to check it by."""
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,12 +13,13 @@ from sequince.arrays import backend
 from sequince.arrays.arguments import require_callable
 from sequince.arrays.conversion import as_float_array
 from sequince.arrays.types import AnyArray, Array
-from sequince.errors import ArgumentError, CheckpointError, ConfigurationError, DensityError
-from sequince.model.densities import LogDensity, as_log_values, as_real_array
+from sequince.errors import ArgumentError, ConfigurationError, DensityError
+from sequince.model.densities import LogDensity, as_real_array, call_density
+from sequince.smc.calls import call_likelihood, is_recording, note_outside, recheck
 from sequince.smc.context import StepContext
 from sequince.smc.state import ParticleState, Points
 
-_POINTS_TO_RECHECK = 8
+_PROPOSAL_PROBES = 8
 _LEAST_PLAUSIBLE_CONSTANT = -1e6
 
 
@@ -49,18 +51,16 @@ class Target(ABC):
         return None
 
     def prior_at(self, particles: Array) -> Array:
-        returned = self.log_prior(backend.private_copy(particles))
-        return as_log_values(returned, particles, "log_prior")
+        values = call_density(self.log_prior, backend.private_copy(particles), "log_prior")
+        return note_outside("log_prior", particles, values)
 
     def likelihood_at(
         self, particles: Array, mask: Array, context: StepContext
     ) -> tuple[Array, Array]:
         """The log likelihood where `mask` holds, -inf elsewhere, and the number of calls."""
-
-        def checked(batch: Array) -> Array:
-            return as_log_values(self.log_likelihood(batch), batch, "log_likelihood")
-
-        return backend.evaluate_where(checked, particles, mask)
+        likelihood = partial(call_likelihood, self.log_likelihood)
+        values, calls = backend.evaluate_where(likelihood, particles, mask)
+        return note_outside("log_likelihood", particles, values, mask), calls
 
     def evaluate(self, particles: Array, context: StepContext) -> tuple[Points, Array]:
         """Both densities, and the number of calls. The likelihood skips points of zero prior."""
@@ -98,6 +98,10 @@ class Target(ABC):
         state, context = self.cached(state, context)
         if not backend.is_traced(state.log_likelihood):
             self._check_start(state, context)
+            if context.functional and is_recording():
+                # Compiled proposals are never seen, so these stand for the ones outside the prior.
+                centre = backend.namespace(state.particles).mean(state.particles, axis=0)
+                self.prior_at(centre + 1.5 * (state.particles - centre))
         return state, context
 
     def _check_start(self, state: ParticleState, context: StepContext) -> None:
@@ -123,30 +127,16 @@ class Target(ABC):
         return points.log_prior
 
     def _recheck(self, state: ParticleState, context: StepContext) -> None:
-        rows = np.unique(np.linspace(0, state.num_particles - 1, _POINTS_TO_RECHECK).astype(int))
-        saved = state.take(backend.from_numpy(rows, state.particles)).points
-        fresh, _ = self.evaluate(saved.particles, context)
-        _require_unchanged("log_prior", saved.log_prior, fresh.log_prior)
-        _require_unchanged("log_likelihood", saved.log_likelihood, fresh.log_likelihood)
+        def likelihood(particles: Array) -> Array:
+            return self.evaluate(particles, context)[0].log_likelihood
+
+        recheck("log_prior", self.prior_at, state.particles, state.log_prior)
+        recheck("log_likelihood", likelihood, state.particles, state.log_likelihood)
 
     @property
     def variant(self) -> str:
         """What a checkpoint records of this target beyond its name, without calling it."""
         return ""
-
-
-def _require_unchanged(name: str, saved: Array, fresh: Array) -> None:
-    old, new = backend.to_numpy(saved), backend.to_numpy(fresh)
-    eps = float(np.finfo(old.dtype).eps)
-    # Another batch size, or compilation, changes the order of sums and so the last digits.
-    same = np.isclose(new, old, rtol=256 * eps, atol=math.sqrt(eps) * 10)
-    if not same.all():
-        row = int(np.argmin(same))
-        raise CheckpointError(
-            f"{name} has changed since the checkpoint was written: at one saved point it was "
-            f"{old[row]} and is now {new[row]}. Restore the model, or start a new run with "
-            "another checkpoint path."
-        )
 
 
 SAVED_CACHE: Any = "saved"
@@ -182,8 +172,9 @@ class TemperedPosterior(Target):
     def log_start_density(self, points: Points) -> Array:
         if self.log_proposal is None:
             return points.log_prior
-        returned = self.log_proposal(backend.private_copy(points.particles))
-        return as_log_values(returned, points.particles, "log_proposal")
+        sent = backend.private_copy(points.particles)
+        values = call_density(self.log_proposal, sent, "log_proposal")
+        return note_outside("log_proposal", points.particles, values)
 
     def prepare(
         self, state: ParticleState, context: StepContext
@@ -191,17 +182,16 @@ class TemperedPosterior(Target):
         state, context = super().prepare(state, context)
         if self.log_proposal is None:
             return state, context
+
+        def start_density(particles: Array) -> Array:
+            return self.log_start_density(Points(particles, None, None))
+
+        if saved := context.metadata.get("proposal_probe"):
+            recheck("log_proposal", start_density, *saved)
+            return state, context
         # The particles do not carry this density, so a few values are kept to check it by.
-        saved = context.metadata.get("proposal_probe")
-        probes = (
-            saved[0]
-            if saved
-            else state.particles[: min(_POINTS_TO_RECHECK, state.num_particles), :]
-        )
-        values = self.log_start_density(Points(probes, None, None))
-        if saved:
-            _require_unchanged("log_proposal", saved[1], values)
-        return state, context.with_metadata(proposal_probe=saved or (probes, values))
+        probes = state.particles[: min(_PROPOSAL_PROBES, state.num_particles), :]
+        return state, context.with_metadata(proposal_probe=(probes, start_density(probes)))
 
     @property
     def variant(self) -> str:
@@ -262,7 +252,10 @@ class SequentialPosterior(Target):
         seen, entering = context.metadata["num_observed"], context.metadata["num_entering"]
         discount = seen, context.metadata["entering_power"]
         most = len(self.observations)
-        return self.likelihood_of_rows(particles, mask, 0 * seen, seen + entering, most, discount)
+        values, calls = self.likelihood_of_rows(
+            particles, mask, 0 * seen, seen + entering, most, discount
+        )
+        return note_outside("log_likelihood", particles, values, mask), calls
 
     def likelihood_of_rows(
         self,
@@ -298,9 +291,10 @@ class SequentialPosterior(Target):
                     f"log_likelihood returned shape {tuple(terms.shape)}; expected "
                     f"{(batch.shape[0], size)}, one term for each particle and observation."
                 )
-            return as_log_values(xp.sum(power(terms, powers), axis=1), batch, "log_likelihood")
+            return xp.sum(power(terms, powers), axis=1)
 
-        return backend.evaluate_where(total, particles, mask)
+        likelihood = partial(call_likelihood, total, label=(start, stop, *(discount or ())))
+        return backend.evaluate_where(likelihood, particles, mask)
 
     def shortfall(self, context: StepContext) -> str | None:
         seen, total = int(context.metadata["num_observed"]), len(self.observations)

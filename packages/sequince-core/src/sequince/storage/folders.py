@@ -38,6 +38,10 @@ class CheckpointFolder:
         self.path = Path(path).expanduser().absolute()
         self.kind = kind
         self._holds: list[ExitStack] = []
+        self.restart()
+
+    def restart(self) -> None:
+        """Begin a new history. The folder must hold no head by the next write."""
         self._run, self._num_segments = uuid.uuid4().hex, 0
         self._segments_checksum: int | None = 0
         self._head_checksum: int | None = None
@@ -132,9 +136,8 @@ class CheckpointFolder:
         """Replace the head, after appending `segment` if there is one. Both are plain trees."""
         with self, uninterrupted():
             # This is the only guard between saves that hold no lock, or where there are no locks.
-            if not (self.path / HEAD).exists() and self._num_segments == 0:
-                self._head_checksum = None
-            elif self._head_checksum != read_header(self.path / HEAD)["checksum"]:
+            is_blank = not self._num_segments and not (self.path / HEAD).exists()
+            if not is_blank and self._head_checksum != read_header(self.path / HEAD)["checksum"]:
                 raise CheckpointError(
                     f"Another run has written to {self.path}. Give each run a path of its own."
                 )
@@ -144,6 +147,7 @@ class CheckpointFolder:
                 raise self._unwritable(error) from error
 
     def _write(self, head: Any, segment: Any) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
         count, checksum = self._num_segments, self._segments_checksum
         if segment is not None:
             record = {"run": self._run, "index": count, "data": segment}

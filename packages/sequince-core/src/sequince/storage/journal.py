@@ -4,6 +4,7 @@ import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -34,25 +35,18 @@ class CallJournal:
     """
 
     def __init__(self, folder: CheckpointFolder, name: str = "log_likelihood") -> None:
-        self._path, self._name = folder.path / JOURNAL, name
+        self._folder, self._name = CheckpointFolder(folder.path / JOURNAL, "call journal"), name
         self._known: dict[bytes, list[Evaluated]] = defaultdict(list)
-        self._is_checked = False
-        self._pacer = Pacer()
-        self._start_anew()
-        if (self._path / HEAD).exists():
-            self._recent = self._folder.read_head()
-            for segment in [*self._folder.segments(), self._recent]:
-                for keys, values, blobs in segment:
-                    for row, key in enumerate(keys):
-                        blob = None if blobs is None else blobs[row : row + 1]
-                        self._known[key.tobytes()].append(Evaluated(values[row : row + 1], blob))
-        else:
-            self.clear()
-
-    def _start_anew(self) -> None:
-        self._folder = CheckpointFolder(self._path, "call journal")
         self._recent: list[tuple[Any, ...]] = []
-        self._seconds_unsaved = 0.0
+        self._seconds_unsaved, self._is_checked, self._pacer = 0.0, False, Pacer()
+        if not (self._folder.path / HEAD).exists():
+            self.clear()
+            return
+        self._recent = self._folder.read_head()
+        for keys, values, blobs in chain(*self._folder.segments(), self._recent):
+            for row, key in enumerate(keys):
+                blob = None if blobs is None else blobs[row : row + 1]
+                self._known[key.tobytes()].append(Evaluated(values[row : row + 1], blob))
 
     def __enter__(self) -> Self:
         return self
@@ -73,8 +67,7 @@ class CallJournal:
             points: A NumPy array of shape (n, d), with n at least 1.
             label: Any other numbers that the values depend on.
         """
-        keys = np.hstack([points, np.tile(label, (len(points), 1))], dtype=float)
-        pieces = list(self._replay(keys))
+        pieces = list(self._replay(_keys(points, label))) if self._known else []
         if pieces and not self._is_checked:
             saved = join(pieces).values
             require_unchanged(self._name, density, points[: len(saved)], saved)
@@ -83,7 +76,7 @@ class CallJournal:
         for piece in _pieces(density, points, done):
             size, seconds = len(piece.values), time.monotonic() - last
             if seconds >= _SLOW_SECONDS * size and (piece.values < np.inf).all():
-                self._recent.append((keys[done : done + size], *piece))
+                self._recent.append((_keys(points[done : done + size], label), *piece))
                 self._seconds_unsaved += seconds
                 if self._seconds_unsaved >= _FIRST_SAVE_SECONDS and self._pacer.due():
                     self._save()
@@ -109,10 +102,16 @@ class CallJournal:
 
     def clear(self) -> None:
         """Forget the calls so far. Call it just after writing a head that includes their work."""
-        if self._path.exists():
-            (self._path / HEAD).unlink(missing_ok=True)
-            shutil.rmtree(self._path)
-        self._start_anew()
+        if self._folder.path.exists():
+            # With the head gone, a kill here leaves no journal, and not half of one.
+            (self._folder.path / HEAD).unlink(missing_ok=True)
+            shutil.rmtree(self._folder.path, ignore_errors=True)
+        self._folder.restart()
+        self._recent, self._seconds_unsaved = [], 0.0
+
+
+def _keys(points: Floats, label: Sequence[float]) -> Floats:
+    return np.hstack([points, np.tile(label, (len(points), 1))], dtype=float)
 
 
 def _pieces(density: Callable[[Floats], Floats], points: Floats, start: int) -> Iterator[Evaluated]:

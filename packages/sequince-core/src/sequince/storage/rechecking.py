@@ -11,7 +11,8 @@ from sequince.errors import CheckpointError
 
 Floats: TypeAlias = NDArray[np.floating]
 
-_MOST_INSIDE, _MOST_OUTSIDE = 8, 64
+_KEPT_AT_EACH_END = 16
+_RANKS, _MOST_POINTS = 8, 256
 _FEWEST_POINTS, _SECONDS = 3, 20.0
 _REPEATS, _NOISE_MARGIN = 8, 10
 
@@ -21,16 +22,26 @@ def keep_outside(kept: Floats | None, points: Floats, values: Floats) -> Floats:
 
     Args:
         kept: What this function returned last time, or None.
-        points: Points evaluated since, shape (n, d).
+        points: Points evaluated since, inside the support and outside it, shape (n, d).
         values: Their log densities, shape (n,).
 
     Returns:
-        At most 64 points: the earliest, which are the most spread out, and the latest.
+        The earliest, which are the most spread out; the latest; and for each side of each
+        coordinate, the point that is most nearly outside for that reason alone.
     """
-    outside = points[values == -np.inf]
+    inside, outside = points[values > -np.inf], points[values == -np.inf]
     outside = outside if kept is None else np.concatenate([kept, outside])
-    half = _MOST_OUTSIDE // 2
-    return np.concatenate([outside[:half], outside[half:][-half:]])
+    most = 2 * (_KEPT_AT_EACH_END + points.shape[1])
+    if len(outside) <= most or not len(inside):
+        return outside[:most]
+    # A point beyond several bounds stays outside when only one of them is moved.
+    low, high = inside.min(axis=0), inside.max(axis=0)
+    width = np.tile(np.where(high > low, high - low, 1), 2)
+    excess = np.maximum(np.hstack([low - outside, outside - high]) / width, 0)
+    # Each side's share of a point's excess, shrunk if that may be too small to cross a bound.
+    shares = excess / (excess.sum(axis=1, keepdims=True) + 0.1)
+    ends = np.r_[:_KEPT_AT_EACH_END, len(outside) - _KEPT_AT_EACH_END : len(outside)]
+    return outside[np.union1d(ends, shares.argmax(axis=0))]
 
 
 def require_unchanged(
@@ -42,9 +53,9 @@ def require_unchanged(
 ) -> None:
     """Evaluate some saved points again, and raise `CheckpointError` if the density differs.
 
-    It checks up to 8 points from the lowest value to the highest, and up to 64 whose value was
-    -inf; fewer if that would take over 20 seconds. Rounding is allowed for. So is noise, which is
-    measured by repeating the calls that differ.
+    It checks 8 points from the highest value to the lowest, the extremes of each coordinate, and
+    points whose value was -inf; fewer if that would take over 20 seconds. Rounding is allowed for.
+    So is noise, which is measured by repeating the calls that differ.
 
     Args:
         name: The user's name for the density, such as "log_likelihood".
@@ -58,21 +69,23 @@ def require_unchanged(
         values = np.concatenate([values, np.full(len(outside), -np.inf, values.dtype)])
     with np.errstate(over="ignore"):
         is_narrow = points.dtype == np.float32 or bool((values.astype(np.float32) == values).all())
-    rows, started = _rows_to_check(values), time.monotonic()
+    rows, started = _rows_to_check(points, values), time.monotonic()
     first, rest = rows[:_FEWEST_POINTS], rows[_FEWEST_POINTS:]
     _compare(name, density, points[first], values[first], is_narrow)
     rest = rest[: int(_FEWEST_POINTS * _SECONDS / (time.monotonic() - started + 1e-9))]
     _compare(name, density, points[rest], values[rest], is_narrow)
 
 
-def _rows_to_check(values: Floats) -> NDArray[np.intp]:
+def _rows_to_check(points: Floats, values: Floats) -> NDArray[np.intp]:
     """Rows inside the support from the best down, in turn with rows outside from the last back."""
     ranked = np.argsort(values, kind="stable")[::-1]
     inside, outside = np.split(ranked, [np.count_nonzero(values > -np.inf)])
-    groups = [
-        rows[np.linspace(0, len(rows) - 1, min(len(rows), most), dtype=int)]
-        for rows, most in ((inside, _MOST_INSIDE), (outside, _MOST_OUTSIDE))
-    ]
+    if len(inside) > _RANKS:
+        # The extremes are the first to be cut off by a narrower support.
+        extremes = np.union1d(points[inside].argmin(axis=0), points[inside].argmax(axis=0))
+        ranks = np.linspace(0, len(inside) - 1, _RANKS, dtype=int)
+        inside = inside[np.append(ranks, np.setdiff1d(extremes, ranks))]
+    groups = [inside[:_MOST_POINTS], outside[:: len(outside) // _MOST_POINTS + 1]]
     turns = np.concatenate([np.arange(len(rows)) for rows in groups])
     return np.concatenate(groups)[np.argsort(turns, kind="stable")]
 
