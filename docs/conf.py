@@ -40,7 +40,10 @@ def keep_formulas(app, what, name, documented, options, lines):
         return f"\\{match[0]}" if match[0] in "|*" else match[0] + "\\ " * is_joined
 
     written = [line for line in lines if not line.startswith("Alias for field number")]
-    lines[:] = [re.sub(r"`[^`]+`|[|*]", escaped, line) for line in written]
+    lines[:] = [
+        line if re.match(r"\s*(>>>|\.\.\.) ", line) else re.sub(r"`[^`]+`|[|*]", escaped, line)
+        for line in written
+    ]
 
 
 def setup(app):

@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+import tempfile
 from importlib import import_module
 
 import pytest
@@ -9,7 +10,16 @@ import pytest
 pytestmark = pytest.mark.slow
 
 # A module's public names are its `__all__`, or else those that it defines without an underscore.
-PUBLIC_MODULES = []
+PUBLIC_MODULES = [
+    "sequince",
+    "sequince.export",
+    "sequince.jax",
+    "sequince.plots",
+    "sequince.random",
+    "sequince.steps",
+    "sequince.testing",
+    "sequince.weights",
+]
 
 
 def public_objects(module):
@@ -51,13 +61,13 @@ def test_the_examples_give_what_they_show(module, tmp_path, monkeypatch):
     import matplotlib.pyplot as plt
 
     plt.switch_backend("agg")
-    monkeypatch.chdir(tmp_path)
     runner = doctest.DocTestRunner(
         verbose=False, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
     )
     reports = []
     for name, value in public_objects(import_module(module)):
         for test in examples_in(f"{module}.{name}", value):
+            monkeypatch.chdir(tempfile.mkdtemp(dir=tmp_path))
             runner.run(test, out=reports.append)
         plt.close("all")
     assert runner.tries

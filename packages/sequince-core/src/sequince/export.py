@@ -18,11 +18,26 @@ _ANESTHETIC_COLUMNS = ("logL", "logL_birth", "logP", "nlive", "weights", "chain"
 
 
 def to_arviz(result: Sampled, *, names: Any = None, size: int | None = None, seed: Seed = 0) -> Any:
-    """An `xarray.DataTree` for ArviZ 1, or an `InferenceData` for ArviZ 0.
+    """The samples for ArviZ.
 
     Markov chains keep their order, with burn-in in the warm-up groups. ArviZ has no weights, so
-    other samples become one chain of `size` equally weighted draws; by default, their effective
-    number. A "/" in a name, which xarray forbids, becomes the look-alike "∕".
+    other samples become one chain of equally weighted draws. A "/" in a name, which xarray forbids,
+    becomes the look-alike "∕".
+
+    Args:
+        result: A sampler's result, or `Samples`.
+        names: New names for the parameters.
+        size: The number of draws; by default, the effective sample size.
+        seed: For those draws.
+
+    Returns:
+        An `xarray.DataTree` for ArviZ 1, or an `InferenceData` for ArviZ 0.
+
+    Examples:
+        >>> import sequince as sq
+        >>> samples = sq.Samples([[1.0], [2.0], [4.0]], names=["mass"], weights=[1, 1, 2])
+        >>> sq.export.to_arviz(samples, size=100).posterior["mass"].shape
+        (1, 100)
     """
     samples = samples_of(result, names)
     _refuse_reserved(samples, ("chain", "draw"), "ArviZ")
@@ -59,9 +74,21 @@ def to_arviz(result: Sampled, *, names: Any = None, size: int | None = None, see
 
 
 def to_anesthetic(result: Sampled, *, names: Any = None) -> Any:
-    """An `anesthetic.Samples`, or `NestedSamples` if the samples have a "log_likelihood_birth".
+    """The samples for anesthetic.
 
-    Its `to_csv(path)` writes a file for `anesthetic.read_chains`.
+    Args:
+        result: A sampler's result, or `Samples`.
+        names: New names for the parameters.
+
+    Returns:
+        An `anesthetic.Samples`, or `NestedSamples` if the samples have a "log_likelihood_birth".
+        Its `to_csv(path)` writes a file for `anesthetic.read_chains`.
+
+    Examples:
+        >>> import sequince as sq
+        >>> samples = sq.Samples([[1.0], [2.0], [4.0]], names=["mass"], weights=[1, 1, 2])
+        >>> float(sq.export.to_anesthetic(samples)["mass"].mean())
+        2.75
     """
     samples = samples_of(result, names).pooled()
     _refuse_reserved(samples, _ANESTHETIC_COLUMNS, "anesthetic")

@@ -23,9 +23,27 @@ def compile_functional_iteration(
 ) -> Iteration:
     """Compile one iteration now, for `smc.run_functional(..., iteration=...)`.
 
-    The executable serves every run of `smc` whose state, key, metadata and observations have the
-    shapes and dtypes of these examples. With `devices`, such as `jax.devices()`, the particles are
-    divided evenly among them.
+    Args:
+        smc: The pipeline. None of its steps may need the host.
+        state: An example of the particles, as JAX arrays.
+        key: An example of the key, or an integer.
+        metadata: An example of the run's metadata.
+        observation: An example of one entry of the run's `observations`.
+        devices: The particles are divided evenly among these, such as `jax.devices()`.
+
+    Returns:
+        An executable for every run of `smc` that has the examples' shapes and dtypes.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import sequince as sq
+        >>> from sequince.jax import compile_functional_iteration
+        >>> smc = sq.SequentialMonteCarlo([sq.steps.Resample()])
+        >>> state = sq.ParticleState(jnp.arange(8.0))
+        >>> iteration = compile_functional_iteration(smc, state, 0)
+        >>> result, _ = smc.run_functional(state, random_state=0, iteration=iteration, num_steps=2)
+        >>> result.num_iterations
+        2
     """
     jax = import_extra("jax", "jax")
     state, context = smc.initialize_functional(state, metadata)

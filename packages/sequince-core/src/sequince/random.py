@@ -17,16 +17,52 @@ from sequince.arrays.arguments import require_count
 from sequince.arrays.types import AnyArray, AnyKey, Array, Key, Seed
 from sequince.errors import ArgumentError
 
+__all__ = ["as_generator", "as_seed", "log_uniform", "normal", "uniform"]
+
 _FEWEST_FOR_BOX_MULLER = 1500
 
 
 def uniform(key: AnyKey, shape: tuple[int, ...], like: AnyArray) -> tuple[AnyArray, AnyKey]:
-    """Draws from [0, 1), with the dtype and device of `like`."""
+    """Uniform draws from [0, 1).
+
+    Args:
+        key: The key that the step was given.
+        shape: Of the draws.
+        like: An array whose library, dtype and device they take.
+
+    Returns:
+        The draws, and the key to use next.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince import random
+        >>> key, like = np.random.default_rng(0), np.zeros(1, np.float32)
+        >>> draws, key = random.uniform(key, (5, 2), like)
+        >>> draws.shape, bool((draws < 1).all())
+        ((5, 2), True)
+    """
     return _draw(source(like).random, key, like, size=shape)
 
 
 def normal(key: AnyKey, shape: tuple[int, ...], like: AnyArray) -> tuple[AnyArray, AnyKey]:
-    """Standard normal draws, with the dtype and device of `like`."""
+    """Standard normal draws.
+
+    Args:
+        key: The key that the step was given.
+        shape: Of the draws.
+        like: An array whose library, dtype and device they take.
+
+    Returns:
+        The draws, and the key to use next.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince import random
+        >>> key, like = np.random.default_rng(0), np.zeros(1, np.float32)
+        >>> draws, key = random.normal(key, (5, 2), like)
+        >>> draws.shape, draws.dtype
+        ((5, 2), dtype('float32'))
+    """
     return _draw(source(like).normal, key, like, size=shape, loc=0.0, scale=1.0)
 
 
@@ -48,7 +84,24 @@ def proposal_noise(key: AnyKey, shape: tuple[int, ...], like: AnyArray) -> tuple
 
 
 def log_uniform(key: AnyKey, shape: tuple[int, ...], like: AnyArray) -> tuple[AnyArray, AnyKey]:
-    """Logarithms of uniform draws. They are always finite."""
+    """Logarithms of uniform draws. They are always finite.
+
+    Args:
+        key: The key that the step was given.
+        shape: Of the draws.
+        like: An array whose library, dtype and device they take.
+
+    Returns:
+        The draws, and the key to use next.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince import random
+        >>> key, like = np.random.default_rng(0), np.zeros(1, np.float32)
+        >>> draws, key = random.log_uniform(key, (5, 2), like)
+        >>> draws.shape, bool((draws <= 0).all())
+        ((5, 2), True)
+    """
     values, key = uniform(key, shape, like)
     return backend.namespace(like).log1p(-values), key
 
@@ -63,6 +116,12 @@ def as_seed(rng: Any, name: str = "rng") -> int:
     """An integer as it is, or one from a JAX key or a NumPy, PyTorch or CuPy generator.
 
     A generator is advanced, so two calls that are given the same one differ.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince.random import as_seed
+        >>> as_seed(7), as_seed(np.random.default_rng(0)) == as_seed(np.random.default_rng(0))
+        (7, True)
     """
     if _is_jax_key(rng):
         import jax
@@ -83,7 +142,13 @@ def as_seed(rng: Any, name: str = "rng") -> int:
 
 
 def as_generator(seed: Seed | None, name: str = "seed") -> np.random.Generator:
-    """A NumPy generator from any seed, or from the operating system's entropy for None."""
+    """A NumPy generator from any seed, or from the operating system's entropy for None.
+
+    Examples:
+        >>> from sequince.random import as_generator
+        >>> as_generator(7).random() == as_generator(7).random()
+        True
+    """
     return np.random.default_rng(None if seed is None else as_seed(seed, name))
 
 

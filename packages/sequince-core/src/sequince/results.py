@@ -117,7 +117,13 @@ class SavedResult(Result):
 
 
 class Curves(NamedTuple):
-    """Quantities over the course of a run. A NaN breaks the line."""
+    """Quantities over the course of a run. A NaN breaks the line.
+
+    Examples:
+        >>> from sequince.plots import Curves
+        >>> Curves("iteration", [1, 2, 3], {"loss": [9.0, 4.0, 3.5]}).x_label
+        'iteration'
+    """
 
     x_label: str
     x: Any
@@ -127,6 +133,15 @@ class Curves(NamedTuple):
 
 @runtime_checkable
 class Monitored(Protocol):
-    """A result that `diagnostics` accepts."""
+    """A result that `plots.diagnostics` accepts.
+
+    Examples:
+        >>> from sequince import plots
+        >>> class Descent:
+        ...     def run_curves(self):
+        ...         return plots.Curves("iteration", [1, 2, 3], {"loss": [9.0, 4.0, 3.5]})
+        >>> len(plots.diagnostics(Descent()).axes)
+        1
+    """
 
     def run_curves(self) -> Curves: ...

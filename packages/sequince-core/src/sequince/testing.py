@@ -1,4 +1,4 @@
-"""A test that a Markov kernel leaves a distribution invariant, for our kernels and for yours."""
+"""A test that a Markov kernel leaves a distribution invariant, for our moves and for yours."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from sequince.arrays import backend
 from sequince.arrays.types import Array, HostArray
 
 _CRITICAL_SCORE = 4.5
-"""With 30 replicates and five statistics, a correct kernel exceeds this once in 2,000 tests."""
+"""With 30 replicates and five statistics, a correct move exceeds this once in 2,000 tests."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,12 @@ class KnownTarget:
 
     A correlates neighbouring coordinates. g is the identity, or for a `skewed` target the
     log-normal (exp(z/2) - 1) × 2, whose support is bounded on one side.
+
+    Examples:
+        >>> from sequince.testing import KnownTarget
+        >>> known = KnownTarget(ndim=3, skewed=True)
+        >>> known.log_density(known.draw(100, seed=0)).shape
+        (100,)
     """
 
     ndim: int
@@ -58,9 +64,18 @@ def invariance_score(
     size: int = 400,
     replicates: int = 30,
 ) -> float:
-    """How many standard errors the moments of exact draws are shifted by `move(points, seed)`.
+    """How many standard errors a move shifts the moments of exact draws, at most.
 
-    The errors come from independent replicates, so the points of one call may interact.
+    Args:
+        move: From exact draws, shape (size, d), and an integer seed to the moved points.
+        target: The distribution that `move` should preserve.
+        size: The number of points in one call. They may interact.
+        replicates: The number of independent calls, from which the errors come.
+
+    Examples:
+        >>> from sequince.testing import KnownTarget, invariance_score
+        >>> invariance_score(lambda x, seed: 0.9 * x, KnownTarget(3)) > 10
+        True
     """
     shifts = []
     for seed in range(replicates):
@@ -70,7 +85,7 @@ def invariance_score(
             return np.inf
         if np.isclose(after, before, rtol=1e-5, atol=0).all(axis=1).mean() > 0.9:
             raise AssertionError(
-                "The kernel moved under a tenth of the points, which tests nothing."
+                "The move changed under a tenth of the points, which tests nothing."
             )
         shifts.append(_moments(target.to_normal(after)) - _moments(target.to_normal(before)))
     errors = np.std(shifts, axis=0, ddof=1) / np.sqrt(replicates)
@@ -80,10 +95,21 @@ def invariance_score(
 def assert_invariant(
     move: Callable[[HostArray, int], Array], target: KnownTarget, **sizes: int
 ) -> None:
-    """Raise `AssertionError` if `invariance_score` shows that `move` changes the target."""
+    """Raise `AssertionError` if `invariance_score` shows that a move changes the target.
+
+    Args:
+        move: From exact draws, shape (size, d), and an integer seed to the moved points.
+        target: The distribution that `move` should preserve.
+        sizes: `size` and `replicates`, as for `invariance_score`.
+
+    Examples:
+        >>> from sequince.testing import KnownTarget, assert_invariant
+        >>> known = KnownTarget(3)
+        >>> assert_invariant(lambda x, seed: 0.6 * x + 0.8 * known.draw(len(x), seed), known)
+    """
     if not (score := invariance_score(move, target, **sizes)) < _CRITICAL_SCORE:
         raise AssertionError(
-            f"The kernel is not invariant: a moment moved {score:.1f} standard errors."
+            f"The move is not invariant: a moment moved {score:.1f} standard errors."
         )
 
 

@@ -22,15 +22,29 @@ def _shifted(log_weights: AnyArray) -> tuple[AnyArray, AnyArray]:
 
 
 def relative_weights(log_weights: AnyArray) -> AnyArray:
-    """Weights scaled so that the largest is one."""
+    """Weights scaled so that the largest is one.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince import weights
+        >>> weights.relative_weights(np.log([1, 4]))
+        array([0.25, 1.  ])
+    """
     return backend.namespace(log_weights).exp(_shifted(log_weights)[0])
 
 
 @fusable
 def log_normalize(log_weights: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """Log weights that sum to one, and the log of their former sum.
+    """Log weights that sum to one, shape (..., n), and the log of their former sum, shape (...).
 
     Weights that are all zero come back equal, with a log sum of -inf.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince import weights
+        >>> log_weights, log_sum = weights.log_normalize(np.log([1, 3]))
+        >>> np.exp(log_weights), round(float(np.exp(log_sum)))
+        (array([0.25, 0.75]), 4)
     """
     xp = backend.namespace(log_weights)
     shifted, peak = _shifted(log_weights)
@@ -40,18 +54,40 @@ def log_normalize(log_weights: AnyArray) -> tuple[AnyArray, AnyArray]:
 
 
 def logsumexp(log_weights: AnyArray) -> AnyArray:
+    """The log of the sum of the weights, shape (...), from log weights of shape (..., n).
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince import weights
+        >>> float(weights.logsumexp(np.array([1000, -np.inf])))
+        1000.0
+    """
     return log_normalize(log_weights)[1]
 
 
 def normalize(log_weights: AnyArray) -> AnyArray:
-    """Weights that sum to one."""
+    """Weights that sum to one, from log weights of shape (..., n).
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince import weights
+        >>> weights.normalize(np.log([1, 3]) - 1000)
+        array([0.25, 0.75])
+    """
     weights = relative_weights(log_weights)
     return weights / backend.namespace(weights).sum(weights, axis=-1, keepdims=True)
 
 
 @fusable
 def ess(log_weights: AnyArray) -> AnyArray:
-    """The effective sample size (Σw)² / Σw²."""
+    """The effective sample size (Σw)² / Σw², shape (...), from log weights of shape (..., n).
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince import weights
+        >>> float(weights.ess(np.array([0, 0, -np.inf])))
+        2.0
+    """
     xp = backend.namespace(log_weights)
     weights = relative_weights(log_weights)
     return xp.sum(weights, axis=-1) ** 2 / xp.sum(weights * weights, axis=-1)
@@ -74,10 +110,25 @@ def temperature_increment(
     *,
     conditional: bool,
 ) -> Array:
-    """The δ ≤ `limit` at which weights times exp(δ log_ratios) keep `ess_ratio` of their ESS.
+    """The δ at which weights times exp(δ log_ratios) keep a given part of their ESS.
 
-    With `conditional`, the criterion is the conditional ESS of Zhou, Johansen and Aston (2016).
-    Particles whose ratio is zero are lost at any δ, so they are left out of the comparison.
+    Args:
+        log_weights: Shape (n,).
+        log_ratios: Shape (n,). Particles at -inf are lost at any δ, so they are left out.
+        limit: The largest δ allowed.
+        ess_ratio: The part to keep.
+        conditional: Whether to use the conditional ESS of Zhou, Johansen and Aston (2016).
+
+    Returns:
+        δ, as a scalar array.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince import weights
+        >>> equal, ratios = np.zeros(2), np.array([0.0, -10.0])
+        >>> step = weights.temperature_increment(equal, ratios, 1.0, 0.8, conditional=False)
+        >>> round(float(weights.ess(step * ratios)), 2)
+        1.6
     """
     xp = backend.namespace(log_ratios)
     counted = (log_ratios > -math.inf) & (log_weights > -math.inf)

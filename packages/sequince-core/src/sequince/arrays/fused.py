@@ -1,4 +1,4 @@
-"""The door through which an installed package replaces hot primitives for CuPy arrays."""
+"""The hook by which an installed package replaces hot primitives for CuPy arrays."""
 
 import sys
 from collections.abc import Callable, Mapping

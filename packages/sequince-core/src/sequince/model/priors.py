@@ -26,11 +26,24 @@ def log_standard_normal(points: AnyArray) -> AnyArray:
 
 
 class Prior:
-    """Independent coordinates, from a list or a dict of SciPy distributions.
+    """Independent parameters, each with a SciPy distribution.
 
     A prior is a batched log density, and a map from standard normal coordinates, in which the
     default mutation makes its proposals. Uniform and normal distributions work on every array
-    library and under `jax.jit`; the others are evaluated by SciPy on the host.
+    library and under `jax.jit`; the others are evaluated by SciPy on the host. A von Mises
+    distribution covers the one turn that is centred on its `loc`.
+
+    Args:
+        distributions: A list of one-dimensional distributions, or a dict of them by name.
+
+    Examples:
+        >>> from scipy import stats
+        >>> from sequince import Prior
+        >>> prior = Prior({"mass": stats.uniform(0, 1), "rate": stats.expon()})
+        >>> prior([[0.5, 2.0], [1.5, 2.0]])
+        array([ -2., -inf])
+        >>> prior.sample(100, rng=0).shape
+        (100, 2)
     """
 
     def __init__(self, distributions: Iterable[Any] | Mapping[Any, Any]) -> None:
@@ -60,13 +73,25 @@ class Prior:
     ) -> "Prior":
         """The prior of `function(u)`, for u uniform in the unit cube.
 
-        `function` takes one vector, or with `vectorized` an (n, ndim) batch. Such a prior has no
-        known density, so it serves the front doors and `sample`, but not as a `log_prior`.
+        Such a prior has no known density, so it serves `sequince_ns.sample`, but not as a
+        pipeline's `log_prior`.
+
+        Args:
+            function: From a point of the cube, shape (ndim,), to the parameters.
+            ndim: The number of parameters.
+            names: One for each parameter.
+            vectorized: Whether `function` takes a batch, shape (n, ndim).
+
+        Examples:
+            >>> from sequince import Prior
+            >>> Prior.from_transform(lambda u: 10 * u, 2, names=["a", "b"])
+            Prior(a, b)
         """
         return _CubePrior(function, ndim, names, vectorized)
 
     @property
     def ndim(self) -> int:
+        """The number of parameters."""
         return len(self.names)
 
     @property
@@ -85,7 +110,7 @@ class Prior:
         return f"Prior({', '.join(self.names)})"
 
     def __call__(self, points: AnyArray) -> AnyArray:
-        """The log density at (n, d) points."""
+        """The log density, shape (n,), at points of shape (n, d)."""
         terms = self._by_column(points, lambda marginal: marginal.log_density)
         return terms @ backend.full(self.ndim, 1.0, terms)
 
@@ -94,10 +119,11 @@ class Prior:
         return self._by_column(normal, lambda marginal: marginal.from_normal)
 
     def to_normal(self, points: AnyArray) -> AnyArray:
+        """The inverse of `from_normal`."""
         return self._by_column(points, lambda marginal: marginal.to_normal)
 
     def sample(self, num_samples: int, rng: Seed) -> HostArray:
-        """Independent draws, as a NumPy array of shape (num_samples, d)."""
+        """Independent draws, shape (num_samples, d). `rng` is an integer or a generator."""
         size = require_count("num_samples", num_samples)
         require_memory(24 * size * self.ndim, f"{size:,} draws", "Ask for fewer.")
         generator = random.as_generator(rng, "rng")

@@ -55,7 +55,16 @@ class IdentityTransform(Transform):
 
 @dataclass(frozen=True)
 class AffineTransform(Transform):
-    """Gives the particles zero mean and identity covariance."""
+    """Gives the particles zero mean and identity covariance.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince import AffineTransform
+        >>> x = np.array([[10.0], [30.0]])
+        >>> z, log_volume = AffineTransform().fit(x, np.array([0.5, 0.5])).forward(x)
+        >>> z.round(6).tolist()
+        [[-1.0], [1.0]]
+    """
 
     def fit(self, particles: Array, weights: Array) -> Bijection:
         xp = backend.namespace(particles)
@@ -73,7 +82,16 @@ class AffineTransform(Transform):
 class BoundedTransform(Transform):
     """Opens an interval to the real line by the probit, and a half-line by the logarithm.
 
-    `lower` and `upper` are numbers, or have one entry for each coordinate. They may be infinite.
+    Args:
+        lower: A number, or one for each coordinate, shape (d,). It may be -inf.
+        upper: The same, and above `lower`. It may be inf.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince import BoundedTransform
+        >>> x = np.array([[0.5, 1.0]])
+        >>> BoundedTransform(0, [1, np.inf]).fit(x, np.ones(1)).forward(x)[0]
+        array([[0., 0.]])
     """
 
     lower: Any
@@ -131,8 +149,18 @@ class BoundedTransform(Transform):
 class PeriodicTransform(Transform):
     """Turns each periodic coordinate until its two ends meet where there are few particles.
 
-    `bounds` maps the index of a coordinate to its (lower, upper). A mode that lay across the ends
-    becomes one piece.
+    A mode that lay across the ends becomes one piece.
+
+    Args:
+        bounds: For the index of each periodic coordinate, its (lower, upper).
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince import PeriodicTransform
+        >>> x = np.array([[359.0], [1.0]])
+        >>> z, _ = PeriodicTransform({0: (0, 360)}).fit(x, np.array([0.5, 0.5])).forward(x)
+        >>> float(z[1, 0] - z[0, 0])
+        2.0
     """
 
     bounds: dict[int, tuple[float, float]]
@@ -200,7 +228,16 @@ class InverseTransform(Transform):
 
 @dataclass(frozen=True)
 class ComposedTransform(Transform):
-    """Several transforms, the first applied first."""
+    """Several transforms, the first applied first.
+
+    Examples:
+        >>> import numpy as np
+        >>> import sequince as sq
+        >>> both = sq.ComposedTransform([sq.BoundedTransform(0, np.inf), sq.AffineTransform()])
+        >>> x = np.array([[1.0], [100.0]])
+        >>> both.fit(x, np.array([0.5, 0.5])).forward(x)[0].round(6).tolist()
+        [[-1.0], [1.0]]
+    """
 
     transforms: Sequence[Transform]
 

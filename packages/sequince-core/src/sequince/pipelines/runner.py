@@ -45,8 +45,24 @@ Iteration: TypeAlias = Callable[[ParticleState, StepContext, Key], StepResult]
 class SequentialMonteCarlo:
     """Applies `steps` in order, again and again, until one of them asks to stop.
 
-    With `auto_normalize`, the weights sum to one after each iteration. The mass taken out of them
-    is kept in the context, so the evidence is the same either way.
+    Args:
+        steps: Those of `sequince.steps`, or functions of your own.
+        callbacks: Each is called as `callback(state, context, result)` after every iteration.
+        checkpoint_writers: Each keeps a checkpoint folder up to date.
+        auto_normalize: Whether the weights are made to sum to one after each iteration. The
+            evidence is the same either way.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> prior = sq.Prior([stats.norm()])
+        >>> target = sq.TemperedPosterior(prior, lambda x: -1.5 * x[:, 0] ** 2)
+        >>> moves = [steps.Resample(), steps.AdaptiveMutation()]
+        >>> smc = sq.SequentialMonteCarlo([steps.AdaptiveTempering(target), *moves])
+        >>> state = sq.ParticleState(prior.sample(4000, rng=0))
+        >>> round(smc.run(state, rng=0).log_evidence(), 1)  # Z is 1/2.
+        -0.7
     """
 
     def __init__(
@@ -88,11 +104,19 @@ class SequentialMonteCarlo:
     ) -> SMCResult:
         """Run eagerly, on the array library of the particles.
 
-        Start from `state` with `rng` (an integer, a generator, or a key for JAX arrays), or go on
-        from `runtime`, which `resume_from` returns and which has its own random state. Iteration
-        i sees entry i of `observations` as `context.observation`; give a resumed run the whole
-        sequence again. `num_steps` suspends the run after that many more iterations. Without
-        `warn`, the result's warnings are not also raised as `ReliabilityWarning`.
+        Args:
+            state: The initial particles.
+            rng: An integer, a generator, or a JAX key.
+            metadata: The first entries of `context.metadata`.
+            observations: Iteration i sees entry i as `context.observation`, and the run ends with
+                them. Give a resumed run the whole sequence again.
+            num_steps: Suspend the run after this many more iterations.
+            runtime: What `resume_from` returned, in place of `state` and `rng`.
+            progress: Whether to show a progress bar on a terminal.
+            warn: Whether the result's warnings are also raised as `ReliabilityWarning`.
+
+        Returns:
+            An `SMCResult`.
         """
         limit = _iteration_limit(num_steps)
         start = getattr(runtime, "state", state)

@@ -34,12 +34,38 @@ def make_standard_bayesian_smc(
     callbacks: Sequence[Callback] = (),
     checkpoint_writers: Sequence[CheckpointWriter] = (),
 ) -> tuple[SequentialMonteCarlo, TemperedPosterior, dict[str, Any]]:
-    """Build temper, resample and mutate. Returns `(smc, target, metadata)`.
+    """Build a pipeline that tempers, resamples and mutates (Del Moral, Doucet and Jasra, 2006).
 
-    The densities take an (n, d) batch. The run starts from draws of the prior, or of
-    `log_proposal` if that is given; both must then be normalised. The temperatures adapt to
-    `target_ess_ratio` unless they are listed. Every iteration resamples, unless
-    `resampling_ess_threshold` is set. `make_mutation` describes the mutation's options.
+    Args:
+        log_prior: From a batch of points, shape (n, d), to their log densities, shape (n,).
+        log_likelihood: The same. It is never given a point of zero prior.
+        log_proposal: The normalised log density of the initial particles, if they are not draws of
+            the prior. The prior must then be normalised too.
+        temperatures: An increasing list that ends at one. By default they adapt.
+        target_ess_ratio: The part of the effective sample size that each adaptive step keeps.
+        weighting_criterion: "ess", or "cess" for the conditional effective sample size.
+        resampling: "systematic", "stratified", "multinomial" or "residual".
+        resampling_ess_threshold: Resample only below this part of the population, not always.
+        mutation: "adaptive", "random-walk", "metropolis", "blackjax", "minipcn", "emcee", "eryn",
+            an `EnsembleMove`, a step, or None.
+        mutation_kwargs: The settings of a mutation that is given by name or as a move.
+        particle_transform: The coordinates to propose in: "auto", "affine", None or a transform.
+        logging_frequency: Log to the "sequince" logger every so many iterations; never if zero.
+        callbacks: Each is called as `callback(state, context, result)` after every iteration.
+        checkpoint_writers: Each keeps a checkpoint folder up to date.
+
+    Returns:
+        `(smc, target, metadata)`: the `SequentialMonteCarlo`, its `TemperedPosterior`, and the
+        `metadata` to run it with.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> prior = sq.Prior([stats.norm()])
+        >>> smc, _, _ = sq.make_standard_bayesian_smc(prior, lambda x: -1.5 * x[:, 0] ** 2)
+        >>> state = sq.ParticleState(prior.sample(4000, rng=0))
+        >>> round(smc.run(state, rng=0).log_evidence(), 1)  # Z is 1/2.
+        -0.7
     """
     target = TemperedPosterior(log_prior, log_likelihood, log_proposal)
     steps = [

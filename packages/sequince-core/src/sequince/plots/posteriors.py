@@ -31,9 +31,20 @@ def corner(
 ) -> Any:
     """Each parameter's marginal, and for each pair the regions that hold 68% and 95%.
 
-    A dict of results overlays them, with its keys as the legend. `names` renames the parameters,
-    `only` picks some by name or index, and `options` go to `corner.corner`: `truths`, say, or
-    `labels`, which may be formulas.
+    Args:
+        result: A sampler's result, or a dict of them to overlay, with its keys as the legend.
+        names: New names for the parameters.
+        only: The names or indices of those to show, up to 24.
+        options: For `corner.corner`: `truths`, say, or `labels`, which may be formulas.
+
+    Returns:
+        A pyplot figure.
+
+    Examples:
+        >>> import numpy as np
+        >>> import sequince as sq
+        >>> samples = sq.Samples(np.random.default_rng(0).normal(size=(1000, 2)), ["a", "b"])
+        >>> sq.plots.corner(samples, truths=[0, 0]).savefig("corner.png")
     """
     results = result if isinstance(result, Mapping) else {"": result}
     clouds = _matched([samples_of(each, names) for each in results.values()], only)
@@ -133,6 +144,21 @@ def traces(result: Sampled, *, names: Any = None, only: Any = None) -> Any:
 
     Of a large ensemble it shows 32 evenly spaced walkers, and of a long run 4,000 steps. The
     vertical range is that after burn-in, widened threefold if the start lies outside it.
+
+    Args:
+        result: The result of an MCMC sampler, or `Samples` of shape (step, chain, parameter).
+        names: New names for the parameters.
+        only: The names or indices of those to show, up to 24.
+
+    Returns:
+        A pyplot figure.
+
+    Examples:
+        >>> import numpy as np
+        >>> import sequince as sq
+        >>> chains = sq.Samples(np.random.default_rng(0).normal(size=(200, 4, 2)), burn_in=20)
+        >>> len(sq.plots.traces(chains, names=["a", "b"]).axes)
+        2
     """
     samples = samples_of(result, names)
     if not samples.is_chain:

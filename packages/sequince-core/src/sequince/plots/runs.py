@@ -13,9 +13,23 @@ _MOST_MARKERS = 80
 
 
 def diagnostics(result: Any) -> Any:
-    """A panel for each of the result's `run_curves()`.
+    """How a run went, with one panel for each quantity that it recorded.
 
-    For a filter, these are its `log_evidence_increments` and any `ess`.
+    Args:
+        result: A sampler's result, or anything else with `run_curves()`. For a filter's result, the
+            panels are its `log_evidence_increments` and any `ess`.
+
+    Returns:
+        A pyplot figure.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> prior = sq.Prior([stats.norm()])
+        >>> smc, _, _ = sq.make_standard_bayesian_smc(prior, lambda x: -1.5 * x[:, 0] ** 2)
+        >>> result = smc.run(sq.ParticleState(prior.sample(500, rng=0)), rng=0)
+        >>> sq.plots.diagnostics(result).axes[0].get_ylabel()
+        'temperature'
     """
     curves = result.run_curves() if isinstance(result, Monitored) else _filter_curves(result)
     x = np.asarray(curves.x)

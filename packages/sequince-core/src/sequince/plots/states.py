@@ -39,12 +39,27 @@ def bands(
     names: Any = None,
     only: Any = None,
 ) -> Any:
-    """The median and the central 50% and 95% of each state, from a Gaussian or particle result.
+    """The median and the central 50% and 95% of each state over time.
 
-    `kind` is "smoothed", "filtered" or "predicted", or for a forecast "observation" or "state"; by
-    default, the first that the result has.
-    `data` is drawn as points, its first column in the first panel and so on. `times` defaults to
-    the index of pandas `data`. `names` names the states, and `only` picks some by name or index.
+    Args:
+        result: From a Gaussian or particle filter, smoother or forecast, for one series of T times.
+        kind: "smoothed", "filtered" or "predicted", or for a forecast "observation" or "state". By
+            default, the first of these that the result has.
+        times: Shape (T,). By default the index of pandas `data`, or 0 to T - 1.
+        data: Shape (T,) or (T, k), drawn as points: the first column in the first panel, and so on.
+        names: One for each state.
+        only: The names or indices of those to show, up to 24.
+
+    Returns:
+        A pyplot figure.
+
+    Examples:
+        >>> import smcx
+        >>> from sequince import plots
+        >>> data = [0.3, 1.2, 0.9, 1.5]
+        >>> result = smcx.kalman_filter(0.0, 1.0, 1.0, 0.1, 1.0, 0.5, data)
+        >>> plots.bands(result, data=data, names=["level"]).axes[0].get_ylabel()
+        'level'
     """
     readers = {
         prefix: read

@@ -10,7 +10,16 @@ from sequince.errors import ArgumentError
 
 @runtime_checkable
 class EnsembleMove(Protocol):
-    """Every move of `ensemble` is one, and any one can be the `mutation` of a pipeline."""
+    """Every move of `ensemble` is one, and any one can be the `mutation` of a pipeline.
+
+    Examples:
+        >>> from sequince import EnsembleMove
+        >>> class Walk:
+        ...     def propose(self, rng, walkers, others):
+        ...         return walkers + others.std(axis=0) * rng.normal(size=walkers.shape), 0.0
+        >>> isinstance(Walk(), EnsembleMove)
+        True
+    """
 
     def propose(
         self, rng: np.random.Generator, walkers: HostArray, others: HostArray

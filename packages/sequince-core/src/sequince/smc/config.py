@@ -13,6 +13,19 @@ StepResult: TypeAlias = tuple[ParticleState, StepContext, Key, Any]
 
 
 class Step(Protocol):
+    """A pure function from `(state, context, key)` to `(state, context, key, output)`.
+
+    The output is the step's diagnostics: None, or arrays in dicts and tuples.
+
+    Examples:
+        >>> import sequince as sq
+        >>> def shift(state, context, key):
+        ...     return state.replace(particles=state.particles + 1), context, key, None
+        >>> smc = sq.SequentialMonteCarlo([shift])
+        >>> smc.run(sq.ParticleState([0.0]), rng=0, num_steps=3).state.particles
+        array([[3.]])
+    """
+
     def __call__(self, state: ParticleState, context: StepContext, key: Key, /) -> StepResult: ...
 
 
@@ -26,7 +39,13 @@ class Callback(Protocol):
 
 @dataclass(frozen=True)
 class SMCConfig:
-    """A read-only snapshot. The steps and callbacks in it are the caller's own objects."""
+    """A read-only snapshot of a pipeline. Its steps and callbacks are the caller's own objects.
+
+    Examples:
+        >>> import sequince as sq
+        >>> sq.SequentialMonteCarlo([sq.steps.Resample()]).config.auto_normalize
+        True
+    """
 
     steps: tuple[Step, ...]
     callbacks: tuple[Callback, ...]

@@ -11,7 +11,17 @@ from sequince.arrays.types import Array
 
 @dataclass(frozen=True, eq=False)
 class StepContext(Record):
-    """The numbers are scalar arrays beside the particles, so that a step can be compiled."""
+    """What a run carries from step to step, besides its particles.
+
+    The numbers are scalar arrays of the particles' library, so that a step can be compiled.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince import StepContext
+        >>> context = StepContext.start(np.zeros((10, 2))).with_metadata(scale=0.5).request_stop()
+        >>> context.metadata, bool(context.stop_requested)
+        ({'scale': 0.5}, True)
+    """
 
     step_index: Array
     """The number of finished iterations."""

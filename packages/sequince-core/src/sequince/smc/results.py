@@ -38,7 +38,21 @@ _CURVES = {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SMCResult(Result):
-    """The last population, each step's diagnostics, and all that it takes to go on."""
+    """A pipeline's last particles, each step's diagnostics, and the means to resume.
+
+    A suspended run gives its evidence and samples only to a call with `partial=True`.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> prior = sq.Prior([stats.norm()])
+        >>> smc, _, _ = sq.make_standard_bayesian_smc(prior, lambda x: -1.5 * x[:, 0] ** 2)
+        >>> result = smc.run(sq.ParticleState(prior.sample(4000, rng=0)), rng=0)
+        >>> round(result.log_evidence(), 1), result.history("temperature")[-1]
+        (-0.7, 1.0)
+        >>> result.draws(10).shape
+        (10, 1)
+    """
 
     state: ParticleState
     context: StepContext
@@ -108,7 +122,7 @@ class SMCResult(Result):
         return math.sqrt(max(float(self.context.log_normalizer_variance) + float(unsettled), 0.0))
 
     def posterior_samples(self, *, partial: bool = False) -> tuple[Array, Array]:
-        """The particles, and weights that sum to one."""
+        """The particles, shape (n, d), and weights that sum to one, shape (n,)."""
         self._require_posterior(partial)
         with backend.on_device(self.state.particles):
             return backend.private_copy(self.state.particles), self.state.weights
@@ -144,6 +158,7 @@ class SMCResult(Result):
         return Curves("iteration", range(1, self.num_iterations + 1), panels)
 
     def as_nested_sampling_result(self) -> NestedSamplingSMCResult:
+        """The evidence, shells and posterior of nested sampling. It needs `sequince-ns`."""
         return member_export("NestedSamplingSMCResult")(self)
 
     def save(self, path: PathLike) -> None:

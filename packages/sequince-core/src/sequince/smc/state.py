@@ -25,8 +25,17 @@ class Points(NamedTuple):
 class ParticleState(Record):
     """Particles, their log weights, and the density values already known for them.
 
-    `particles` has shape (n, d), or (n,) for one coordinate. Arrays of NumPy, JAX, PyTorch and
-    CuPy keep their library, device and floating dtype; anything else becomes NumPy float64.
+    Args:
+        particles: Shape (n, d), or (n,) for one coordinate. Arrays of NumPy, JAX, PyTorch and CuPy
+            keep their library, device and floating dtype; anything else becomes NumPy float64.
+        log_weights: Shape (n,), with any offset. By default they are equal.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince import ParticleState
+        >>> state = ParticleState([0, 1], log_weights=np.log([1, 3]))
+        >>> state.particles.shape, state.weights
+        ((2, 1), array([0.25, 0.75]))
     """
 
     particles: Array
@@ -72,6 +81,7 @@ class ParticleState(Record):
 
     @property
     def ess(self) -> Array:
+        """The effective sample size, 1 / Σw²."""
         return weights.ess(self.log_weights)
 
     @property

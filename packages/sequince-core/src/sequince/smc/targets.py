@@ -25,7 +25,21 @@ _LEAST_PLAUSIBLE_CONSTANT = -1e6
 
 @dataclass(frozen=True, eq=False)
 class Target(ABC):
-    """A prior and a likelihood, and a rule that combines them according to the context."""
+    """A prior and a likelihood, and a rule that combines them. Subclasses write `log_density`.
+
+    Args:
+        log_prior: From a batch of points, shape (n, d), to their log densities, shape (n,).
+        log_likelihood: The same. It is never given a point of zero prior.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> class Flattened(sq.Target):
+        ...     def log_density(self, points, context):
+        ...         return points.log_prior + points.log_likelihood / 10
+        >>> target = Flattened(sq.Prior([stats.norm()]), lambda x: -1.5 * x[:, 0] ** 2)
+        >>> smc = sq.SequentialMonteCarlo([sq.steps.UseTarget(target), sq.steps.RandomWalk(1.0)])
+    """
 
     log_prior: LogDensity
     log_likelihood: LogDensity
@@ -154,7 +168,23 @@ def current_target(context: StepContext, step: object) -> Target:
 
 @dataclass(frozen=True, eq=False)
 class Posterior(Target):
-    """Prior times likelihood, the same at every iteration."""
+    """Prior times likelihood, the same at every iteration.
+
+    Args:
+        log_prior: From a batch of points, shape (n, d), to their log densities, shape (n,).
+        log_likelihood: The same. It is never given a point of zero prior.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> prior = sq.Prior([stats.norm()])
+        >>> target = sq.Posterior(prior, lambda x: -1.5 * x[:, 0] ** 2)
+        >>> smc = sq.SequentialMonteCarlo([steps.UseTarget(target), steps.RandomWalk(num_steps=50)])
+        >>> state = sq.ParticleState(prior.sample(4000, rng=0))
+        >>> round(float(smc.run(state, rng=0, num_steps=1)["x0"].std()), 1)
+        0.5
+    """
 
     def log_density(self, points: Points, context: StepContext) -> Array:
         return points.log_prior + points.log_likelihood
@@ -164,7 +194,21 @@ class Posterior(Target):
 class TemperedPosterior(Target):
     """q^(1-β) (prior × likelihood)^β, with β in `context.metadata["temperature"]`.
 
-    q is the distribution of the initial particles: the prior, unless `log_proposal` is given.
+    Args:
+        log_prior: From a batch of points, shape (n, d), to their log densities, shape (n,).
+        log_likelihood: The same. It is never given a point of zero prior.
+        log_proposal: The normalised log density q of the initial particles. By default, the prior.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> prior = sq.Prior([stats.norm()])
+        >>> target = sq.TemperedPosterior(prior, lambda x: -1.5 * x[:, 0] ** 2)
+        >>> smc = sq.SequentialMonteCarlo([steps.FixedTempering(target, [1.0])])
+        >>> state = sq.ParticleState(prior.sample(4000, rng=0))
+        >>> round(smc.run(state, rng=0).log_evidence(), 1)  # Z is 1/2.
+        -0.7
     """
 
     log_proposal: LogDensity | None = None
@@ -228,8 +272,23 @@ class SequentialPosterior(Target):
 
     While `DataTempering` brings in a batch, its likelihood counts to a fractional power.
 
-    `log_likelihood(particles, observations)` takes m rows of `observations` and returns one term
-    for each particle and row, shape (n, m). Rows that are all NaN are missing, and are left out.
+    Args:
+        log_prior: From a batch of points, shape (n, d), to their log densities, shape (n,).
+        log_likelihood: From the points and m rows of `observations` to a term for each point and
+            row, shape (n, m).
+        observations: One row for each. Rows that are all NaN are missing, and are left out.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> prior = sq.Prior([stats.norm()])
+        >>> rows = [0.3, 1.2, -0.4]
+        >>> target = sq.SequentialPosterior(prior, lambda x, y: stats.norm.logpdf(y, x), rows)
+        >>> smc = sq.SequentialMonteCarlo([steps.DataTempering(target)])
+        >>> state = sq.ParticleState(prior.sample(4000, rng=0))
+        >>> round(float(smc.run(state, rng=0)["x0"].mean()), 1)
+        0.3
     """
 
     log_likelihood: Callable[[Array, Array], Array]  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""The four resampling schemes.
+"""The four resampling schemes that Douc, Cappé and Moulines (2005) compare.
 
 Each takes `(key, weights, num_samples)` and returns `(indices, key)`. The weights need not sum to
 one. Index i appears `num_samples * weights[i] / sum(weights)` times on average, and never if its

@@ -18,7 +18,14 @@ from sequince.statistics import resamplers
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Samples:
-    """What the exports and plots read. Arrays of any library are brought to the host."""
+    """Samples as the tables, exports and plots read them. Any array is brought to the host.
+
+    Examples:
+        >>> from sequince import Samples
+        >>> samples = Samples([[1.0], [2.0], [4.0]], names=["mass"], weights=[1, 1, 6])
+        >>> samples.quantiles([0.2, 0.5]).tolist()
+        [[2.0], [4.0]]
+    """
 
     values: HostArray
     """Shape (sample, parameter), or for Markov chains (step, chain, parameter)."""

@@ -29,6 +29,17 @@ class SMCStep(ABC):
 
     Only `validate_functional_configuration` is particular to the functional driver. Both drivers
     call the two initialisation hooks, also when they resume, so keep what is already there.
+
+    Examples:
+        >>> import sequince as sq
+        >>> class Cautious(sq.steps.SMCStep):
+        ...     def __call__(self, state, context, key):
+        ...         return state, context.request_stop(), key, None
+        ...     def diagnose(self, result):
+        ...         yield "Nothing moved."
+        >>> smc = sq.SequentialMonteCarlo([Cautious()])
+        >>> smc.run(sq.ParticleState([0.0]), rng=0, warn=False).warnings
+        ('Nothing moved.',)
     """
 
     @abstractmethod
@@ -66,7 +77,17 @@ class SMCStep(ABC):
 
 
 class HostStep(SMCStep):
-    """A step that reads values on the host, and so cannot be compiled."""
+    """A step that reads values on the host, and so cannot be compiled.
+
+    Examples:
+        >>> import sequince as sq
+        >>> class Show(sq.steps.HostStep):
+        ...     def __call__(self, state, context, key):
+        ...         print(float(state.ess))
+        ...         return state, context.request_stop(), key, None
+        >>> result = sq.SequentialMonteCarlo([Show()]).run(sq.ParticleState([0, 1]), rng=0)
+        2.0
+    """
 
     def validate_functional_configuration(self, config: SMCConfig, state: ParticleState) -> None:
         raise ConfigurationError(
@@ -77,7 +98,17 @@ class HostStep(SMCStep):
 
 @dataclass(frozen=True, eq=False)
 class UseTarget(SMCStep):
-    """Makes `target` the one that mutations preserve. Weighting steps derive from this."""
+    """Makes `target` the one that mutations preserve. Weighting steps derive from this.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> target = sq.Posterior(sq.Prior([stats.norm()]), lambda x: -1.5 * x[:, 0] ** 2)
+        >>> smc = sq.SequentialMonteCarlo([steps.UseTarget(target)])
+        >>> smc.run(sq.ParticleState([2.0]), rng=0, num_steps=1).state.log_likelihood
+        array([-6.])
+    """
 
     target: Target
     target_type: ClassVar[type] = Target
@@ -134,7 +165,18 @@ def as_step(step: Step) -> SMCStep:
 
 
 def record(state: ParticleState, **values: Any) -> dict[str, Any]:
-    """A step's output. Its `executed` flag is false in the placeholder of a skipped step."""
+    """A step's output: a dict of `values`, which `result.history(name)` collects.
+
+    It also has the flag `executed`, which is false in the placeholder of a skipped step.
+
+    Examples:
+        >>> import sequince as sq
+        >>> def measure(state, context, key):
+        ...     return state, context, key, sq.steps.record(state, top=state.particles.max())
+        >>> smc = sq.SequentialMonteCarlo([measure])
+        >>> smc.run(sq.ParticleState([1, 5]), rng=0, num_steps=2).history("top")
+        [5.0, 5.0]
+    """
     return {"executed": backend.flag(True, state.particles), **values}
 
 

@@ -23,8 +23,19 @@ def apply_functional_if(
 ) -> StepResult:
     """`apply(state, context, key)` if the scalar `predicate` holds; otherwise nothing changes.
 
-    The output of a skipped call is None, except on JAX. There it has the usual structure, with
-    zeros for arrays, so `apply` is traced even when it is skipped.
+    Returns:
+        `(state, context, key, output)`. The output of a skipped call is None, except on JAX. There
+        it has the usual structure, with zeros for arrays, so `apply` is traced even if skipped.
+
+    Examples:
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> resample = steps.Resample()
+        >>> def resample_if_uneven(state, context, key):
+        ...     return steps.apply_functional_if(state.ess < 1, resample, state, context, key)
+        >>> smc = sq.SequentialMonteCarlo([resample_if_uneven])
+        >>> smc.run(sq.ParticleState([0, 1]), rng=0, num_steps=1).outputs
+        [(None,)]
     """
     _require_scalar(predicate)
     carry, is_staged = (state, context, key), backend.is_traced(predicate)
@@ -70,6 +81,15 @@ class StopIf(SMCStep):
     """Ends the run when `predicate(state, context)` holds.
 
     The rest of the iteration still runs, unless `immediate` is set.
+
+    Examples:
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> double = steps.Propagate(lambda x, context, key: (2 * x, 0.0, key))
+        >>> stop = steps.StopIf(lambda state, context: state.particles[0, 0] > 9)
+        >>> smc = sq.SequentialMonteCarlo([double, stop])
+        >>> smc.run(sq.ParticleState([1.0]), rng=0).state.particles
+        array([[16.]])
     """
 
     predicate: Predicate
@@ -139,7 +159,16 @@ class Wrapper(SMCStep):
 
 @dataclass(frozen=True, eq=False)
 class Group(Wrapper):
-    """Runs `steps` in order, until one asks to stop immediately. The output has one entry each."""
+    """Runs `steps` in order, until one asks to stop immediately. The output has one entry each.
+
+    Examples:
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> double = steps.Propagate(lambda x, context, key: (2 * x, 0.0, key))
+        >>> smc = sq.SequentialMonteCarlo([steps.Group([double, double])])
+        >>> smc.run(sq.ParticleState([1.0]), rng=0, num_steps=1).state.particles
+        array([[4.]])
+    """
 
     steps: Sequence[Step]
 
@@ -157,7 +186,16 @@ class Group(Wrapper):
 
 @dataclass(frozen=True, eq=False)
 class Repeat(Wrapper):
-    """Runs `step` `times` times in each iteration. The output has one entry for each time."""
+    """Runs `step` `times` times in each iteration. The output has one entry for each time.
+
+    Examples:
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> double = steps.Propagate(lambda x, context, key: (2 * x, 0.0, key))
+        >>> smc = sq.SequentialMonteCarlo([steps.Repeat(double, times=3)])
+        >>> smc.run(sq.ParticleState([1.0]), rng=0, num_steps=1).state.particles
+        array([[8.]])
+    """
 
     step: Step
     times: int
@@ -172,7 +210,16 @@ class Repeat(Wrapper):
 
 @dataclass(frozen=True, eq=False)
 class When(Wrapper):
-    """Runs `step` when `predicate(state, context)` holds."""
+    """Runs `step` when `predicate(state, context)` holds.
+
+    Examples:
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> double = steps.Propagate(lambda x, context, key: (2 * x, 0.0, key))
+        >>> smc = sq.SequentialMonteCarlo([steps.When(lambda s, c: c.step_index < 2, double)])
+        >>> smc.run(sq.ParticleState([1.0]), rng=0, num_steps=9).state.particles
+        array([[4.]])
+    """
 
     predicate: Predicate
     step: Step
@@ -187,7 +234,16 @@ class When(Wrapper):
 
 @dataclass(frozen=True, eq=False)
 class Every(Wrapper):
-    """Runs `step` in iterations `offset`, `offset + period`, and so on, counting from zero."""
+    """Runs `step` in iterations `offset`, `offset + period`, and so on, counting from zero.
+
+    Examples:
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> double = steps.Propagate(lambda x, context, key: (2 * x, 0.0, key))
+        >>> smc = sq.SequentialMonteCarlo([steps.Every(2, double)])
+        >>> smc.run(sq.ParticleState([1.0]), rng=0, num_steps=5).state.particles
+        array([[8.]])
+    """
 
     period: int
     step: Step

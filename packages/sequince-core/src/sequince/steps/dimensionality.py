@@ -15,10 +15,27 @@ from sequince.steps.proposal import Proposal, propose, relocate
 class AppendCoordinates(HostStep):
     """Extends each particle x with new coordinates y, drawn by `sampler`.
 
-    The sampler's term is the normalised log density q(y|x). The weight is multiplied by
-    γ(x, y) / (γ(x) q(y|x)), where γ is the target, so the normalising constant becomes that of the
-    larger model. The target's functions must therefore accept particles of each width, and
-    γ(x, y) must be zero wherever γ(x) is.
+    The weight is multiplied by γ(x, y) / (γ(x) q(y|x)), where γ is the target, so the normalising
+    constant becomes that of the larger model. The target's functions must therefore accept
+    particles of each width, and γ(x, y) must be zero wherever γ(x) is.
+
+    Args:
+        sampler: From `(particles, context, key)` to `(y, log q(y|x), key)`, with shapes (n, k) and
+            (n,). q must be normalised.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> def normal(x):
+        ...     return stats.norm.logpdf(x).sum(axis=1)
+        >>> def sampler(x, context, key):
+        ...     y, key = sq.random.normal(key, (len(x), 1), like=x)
+        ...     return y, normal(y), key
+        >>> target = steps.UseTarget(sq.Posterior(normal, normal))
+        >>> smc = sq.SequentialMonteCarlo([target, steps.AppendCoordinates(sampler)])
+        >>> smc.run(sq.ParticleState([0.0, 1.0]), rng=0, num_steps=2).history("ndim")
+        [2, 3]
     """
 
     sampler: Proposal

@@ -12,9 +12,24 @@ from sequince.steps.base import HostStep, Step, StepResult, as_step
 
 @dataclass(frozen=True, eq=False)
 class LogStep(HostStep):
-    """Logs the ESS, and the status of the steps `watched`, every `frequency` iterations.
+    """Logs the effective sample size and the status of other steps.
 
     It needs the host. Under the functional driver, log from a callback instead.
+
+    Args:
+        frequency: The number of iterations between messages.
+        watched: The steps whose `status` is logged.
+        logger: Where the messages go.
+        level: Their level.
+
+    Examples:
+        >>> import logging, sys
+        >>> import sequince as sq
+        >>> logger = logging.Logger("example")
+        >>> logger.addHandler(logging.StreamHandler(sys.stdout))
+        >>> smc = sq.SequentialMonteCarlo([sq.steps.LogStep(logger=logger)])
+        >>> result = smc.run(sq.ParticleState([0, 1]), rng=0, num_steps=1)
+        iteration 0: ess=2
     """
 
     frequency: int = 1

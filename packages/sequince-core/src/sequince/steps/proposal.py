@@ -72,11 +72,25 @@ def relocate(
 
 @dataclass(frozen=True, eq=False)
 class Propagate(SMCStep):
-    """Moves each particle from x to y with `kernel`, and adds the kernel's terms to its log weight.
+    """Moves each particle from x to y, and reweights it.
 
-    In a particle filter the term is log(transition × observation / proposal). With
-    `through_target`, the weight also takes the ratio of the target at y and x, and the term is
-    log L(x|y) - log K(y|x), for the kernel K and a backward kernel L.
+    Args:
+        kernel: A Markov kernel K, from `(particles, context, key)` to `(y, log_terms, key)`, with
+            shapes (n, d) and (n,). The terms are added to the log weights. In a particle filter
+            they are log(transition × observation / proposal).
+        through_target: Whether the weight also takes the ratio of the target at y and x. The term
+            is then log L(x|y) - log K(y|x), for a backward kernel L (Del Moral, Doucet and Jasra,
+            2006).
+
+    Examples:
+        >>> import sequince as sq
+        >>> def walk(x, context, key):
+        ...     noise, key = sq.random.normal(key, x.shape, like=x)
+        ...     return x + noise, -0.5 * (context.observation - (x + noise)[:, 0]) ** 2, key
+        >>> smc = sq.SequentialMonteCarlo([sq.steps.Propagate(walk)])
+        >>> result = smc.run(sq.ParticleState([0.0] * 4000), rng=0, observations=[2.0])
+        >>> round(float(result["x0"].mean()), 1)
+        1.0
     """
 
     kernel: Proposal
@@ -103,6 +117,19 @@ class AdaptGaussianProposal(SMCStep):
 
     The covariance is that of the weighted particles. The scale starts at 2.38/√d, and then moves
     so that the acceptance rate approaches `target_acceptance`.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> prior = sq.Prior([stats.norm()])
+        >>> target = sq.TemperedPosterior(prior, lambda x: -1.5 * x[:, 0] ** 2)
+        >>> mutation = steps.Group([steps.AdaptGaussianProposal(), steps.RandomWalk("adapted")])
+        >>> tempering = [steps.AdaptiveTempering(target), steps.Resample()]
+        >>> smc = sq.SequentialMonteCarlo([*tempering, mutation])
+        >>> state = sq.ParticleState(prior.sample(4000, rng=0))
+        >>> round(smc.run(state, rng=0).log_evidence(), 1)  # Z is 1/2.
+        -0.7
     """
 
     target_acceptance: float = 0.25

@@ -19,10 +19,22 @@ _FEWEST_EFFECTIVE_PARTICLES = 5
 
 @dataclass(frozen=True, eq=False)
 class Resample(SMCStep):
-    """Resamples always, or only when the ESS is below `ess_threshold` times the population.
+    """Replaces the weighted particles with equally weighted copies.
 
-    `method` names one of the four resamplers, or is a function like them. `num_particles`
-    changes the size of the population, which only the eager driver allows.
+    Args:
+        method: "systematic", "stratified", "multinomial" or "residual"; or a function from
+            `(key, weights, num_samples)` to `(indices, key)`.
+        ess_threshold: Resample only if the effective sample size is below this part of the
+            population. By default, always.
+        num_particles: A new size for the population, which only the eager driver allows.
+
+    Examples:
+        >>> import numpy as np
+        >>> import sequince as sq
+        >>> state = sq.ParticleState([0, 1], log_weights=np.log([1, 3]))
+        >>> smc = sq.SequentialMonteCarlo([sq.steps.Resample(num_particles=4)])
+        >>> smc.run(state, rng=0, num_steps=1).state.particles.ravel()
+        array([0., 1., 1., 1.])
     """
 
     method: str | Resampler = "systematic"

@@ -23,10 +23,27 @@ from sequince.steps.resampling import diagnose_collapse
 
 @dataclass(frozen=True, eq=False)
 class WasteFree(Wrapper):
-    """Takes the place of resampling and mutation. `mutation` makes each link of the chains.
+    """Resamples few particles, and keeps every state of their chains (Dau and Chopin, 2022).
 
-    The population must be a multiple of `chain_length`, and keeps its size. The variance of the
-    evidence is estimated from the autocovariances of the weights along the chains.
+    It takes the place of resampling and mutation. The variance of the evidence is estimated from
+    the autocovariances of the weights along the chains.
+
+    Args:
+        mutation: The step that advances the chains by one state.
+        chain_length: The number of states in a chain. It must divide the number of particles.
+        resampling: As the `method` of `Resample`.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> prior = sq.Prior([stats.norm()])
+        >>> target = sq.TemperedPosterior(prior, lambda x: -1.5 * x[:, 0] ** 2)
+        >>> chains = steps.WasteFree(steps.RandomWalk(1.0, num_steps=1), chain_length=20)
+        >>> smc = sq.SequentialMonteCarlo([steps.AdaptiveTempering(target), chains])
+        >>> state = sq.ParticleState(prior.sample(4000, rng=0))
+        >>> round(smc.run(state, rng=0).log_evidence(), 1)  # Z is 1/2.
+        -0.7
     """
 
     mutation: Step

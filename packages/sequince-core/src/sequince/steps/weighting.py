@@ -25,6 +25,13 @@ class IncrementalWeighting(SMCStep):
     """Adds `log_increment(particles, context)`, shape (n,), to the log weights.
 
     The function finds this iteration's datum in `context.observation`.
+
+    Examples:
+        >>> import sequince as sq
+        >>> step = sq.steps.IncrementalWeighting(lambda x, context: x[:, 0] * context.observation)
+        >>> smc = sq.SequentialMonteCarlo([step])
+        >>> smc.run(sq.ParticleState([1.0]), rng=0, observations=[2, 3]).log_evidence()
+        5.0
     """
 
     log_increment: Callable[[Array, StepContext], Array]
@@ -71,7 +78,24 @@ class Tempering(UseTarget):
 
 @dataclass(frozen=True, eq=False)
 class FixedTempering(Tempering):
-    """Visits increasing `temperatures` in (0, 1]. A leading zero is skipped."""
+    """Takes a `TemperedPosterior` through a list of temperatures, and then ends the run.
+
+    Args:
+        target: The `TemperedPosterior`.
+        temperatures: An increasing list in (0, 1]. A leading zero is skipped.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> prior = sq.Prior([stats.norm()])
+        >>> target = sq.TemperedPosterior(prior, lambda x: -1.5 * x[:, 0] ** 2)
+        >>> moves = [steps.Resample(), steps.AdaptiveMutation()]
+        >>> smc = sq.SequentialMonteCarlo([steps.FixedTempering(target, [0.3, 1]), *moves])
+        >>> state = sq.ParticleState(prior.sample(4000, rng=0))
+        >>> round(smc.run(state, rng=0).log_evidence(), 1)  # Z is 1/2.
+        -0.7
+    """
 
     temperatures: Any
 
@@ -98,10 +122,26 @@ class FixedTempering(Tempering):
 
 @dataclass(frozen=True, eq=False)
 class AdaptiveTempering(Tempering):
-    """Takes the largest step that keeps `ess_ratio` of the ESS, until the temperature is one.
+    """Raises the temperature as far as the weights allow, and ends the run when it is one.
 
-    With `criterion="cess"` it keeps that much conditional ESS instead, which spaces the targets
-    evenly even when resampling is occasional. After a resampling the two are the same.
+    Args:
+        target: The `TemperedPosterior`.
+        ess_ratio: The part of the effective sample size that each rise keeps.
+        criterion: "ess", or "cess" for the conditional effective sample size of Zhou, Johansen and
+            Aston (2016), which spaces the targets evenly even when resampling is occasional.
+            After a resampling the two are the same.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> prior = sq.Prior([stats.norm()])
+        >>> target = sq.TemperedPosterior(prior, lambda x: -1.5 * x[:, 0] ** 2)
+        >>> tempering = steps.AdaptiveTempering(target, ess_ratio=0.9)
+        >>> smc = sq.SequentialMonteCarlo([tempering, steps.Resample(), steps.AdaptiveMutation()])
+        >>> state = sq.ParticleState(prior.sample(4000, rng=0))
+        >>> round(smc.run(state, rng=0).log_evidence(), 1)  # Z is 1/2.
+        -0.7
     """
 
     _: KW_ONLY
@@ -141,10 +181,25 @@ def next_exponent(
 
 @dataclass(frozen=True, eq=False)
 class DataTempering(UseTarget):
-    """Brings in `batch_size` more observations of a `SequentialPosterior`, until all are in.
+    """Brings in the observations a batch at a time (Chopin, 2002), and ends the run with them.
 
-    A batch that would keep less than `ess_ratio` of the conditional ESS is tempered in over several
-    iterations. With `ess_ratio=None`, each batch takes exactly one.
+    Args:
+        target: The `SequentialPosterior`.
+        batch_size: The number of rows in a batch.
+        ess_ratio: A batch that would keep less than this part of the conditional effective sample
+            size is tempered in over several iterations. With None, each batch takes exactly one.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> prior = sq.Prior([stats.norm()])
+        >>> rows = [0.3, 1.2, -0.4]
+        >>> target = sq.SequentialPosterior(prior, lambda x, y: stats.norm.logpdf(y, x), rows)
+        >>> smc = sq.SequentialMonteCarlo([steps.DataTempering(target, batch_size=2)])
+        >>> state = sq.ParticleState(prior.sample(4000, rng=0))
+        >>> smc.run(state, rng=0).history("num_observed")
+        [2, 3]
     """
 
     target: SequentialPosterior

@@ -30,9 +30,28 @@ _BLACKJAX_ALGORITHMS = dict.fromkeys(("random-walk", "mala", "hmc", "nuts"))
 
 @dataclass(frozen=True, eq=False)
 class BlackJAXMutation(PerChainMutation):
-    """BlackJAX's "random-walk", "mala", "hmc" or "nuts", on JAX arrays.
+    """One of BlackJAX's samplers for each particle, on JAX arrays.
 
-    `algorithm_kwargs` go to BlackJAX. Their defaults suit particles whitened by a transform.
+    It also takes `num_steps`, `max_steps`, `correlation` and `transform`, as
+    `sequince.steps.mutation.SweepingMutation` describes.
+
+    Args:
+        algorithm: "random-walk", "mala", "hmc" or "nuts".
+        algorithm_kwargs: For BlackJAX. Their defaults suit particles whitened by a transform.
+
+    Examples:
+        >>> import jax
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> prior = sq.Prior([stats.norm()])
+        >>> target = sq.TemperedPosterior(prior, lambda x: -1.5 * x[:, 0] ** 2)
+        >>> mutation = steps.BlackJAXMutation("mala", transform="affine", num_steps=5)
+        >>> tempering = [steps.AdaptiveTempering(target), steps.Resample()]
+        >>> smc = sq.SequentialMonteCarlo([*tempering, mutation])
+        >>> state = sq.ParticleState(jax.numpy.asarray(prior.sample(4000, rng=0)))
+        >>> round(smc.run(state, rng=0).log_evidence(), 1)  # Z is 1/2.
+        -0.7
     """
 
     algorithm: str = "random-walk"
@@ -94,7 +113,29 @@ class BlackJAXMutation(PerChainMutation):
 
 @dataclass(frozen=True, eq=False)
 class MiniPCNMutation(SweepingMutation):
-    """MiniPCN's Crank-Nicolson proposals, "tpcn" or "pcn", fitted to the other half."""
+    """MiniPCN's Crank-Nicolson proposals, fitted to the other half of the particles.
+
+    It also takes `num_steps`, `max_steps`, `correlation`, `transform` and `block`, as
+    `sequince.steps.mutation.SweepingMutation` describes.
+
+    Args:
+        step_fn: "tpcn" for a Student-t fit, or "pcn" for a normal one.
+        rho: The first step size, between zero and one.
+        target_acceptance_rate: What the step size is tuned to.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> prior = sq.Prior([stats.norm()])
+        >>> target = sq.TemperedPosterior(prior, lambda x: -1.5 * x[:, 0] ** 2)
+        >>> mutation = steps.MiniPCNMutation("pcn")
+        >>> tempering = [steps.AdaptiveTempering(target), steps.Resample()]
+        >>> smc = sq.SequentialMonteCarlo([*tempering, mutation])
+        >>> state = sq.ParticleState(prior.sample(4000, rng=0))
+        >>> round(smc.run(state, rng=0).log_evidence(), 1)  # Z is 1/2.
+        -0.7
+    """
 
     step_fn: str = "tpcn"
     rho: float = 0.5
@@ -214,7 +255,29 @@ def _look_up(chains: Chains, before: HostArray, after: HostArray, evaluated: lis
 
 @dataclass(frozen=True, eq=False)
 class EmceeMutation(EnsembleAdapter):
-    """emcee's moves; by default differential evolution. Its snooker move is biased, and refused."""
+    """emcee's moves, with the particles as walkers. It needs the host.
+
+    It also takes `num_steps`, `max_steps`, `correlation` and `transform`, as
+    `sequince.steps.mutation.SweepingMutation` describes.
+
+    Args:
+        moves: As emcee takes them; by default differential evolution. Its snooker move is biased,
+            and refused.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> prior = sq.Prior([stats.norm()])
+        >>> target = sq.TemperedPosterior(prior, lambda x: -1.5 * x[:, 0] ** 2)
+        >>> import emcee
+        >>> mutation = steps.EmceeMutation(emcee.moves.StretchMove())
+        >>> tempering = [steps.AdaptiveTempering(target), steps.Resample()]
+        >>> smc = sq.SequentialMonteCarlo([*tempering, mutation])
+        >>> state = sq.ParticleState(prior.sample(4000, rng=0))
+        >>> round(smc.run(state, rng=0).log_evidence(), 1)  # Z is 1/2.
+        -0.7
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -244,7 +307,18 @@ class EmceeMutation(EnsembleAdapter):
 
 @dataclass(frozen=True, eq=False)
 class ErynMutation(EnsembleAdapter):
-    """Eryn's moves; by default the stretch move. Eryn 1.2.6 needs NumPy older than 2.4."""
+    """Eryn's moves, with the particles as walkers. Eryn 1.2.6 needs NumPy older than 2.4.
+
+    It also takes `num_steps`, `max_steps`, `correlation` and `transform`, as
+    `sequince.steps.mutation.SweepingMutation` describes.
+
+    Args:
+        moves: As Eryn takes them; by default the stretch move.
+
+    Examples:
+        >>> from sequince import steps
+        >>> mutation = steps.ErynMutation(num_steps=10)  # doctest: +SKIP
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -4,9 +4,9 @@ Each half of the population is moved with a mixture q fitted to the other half. 
 label of one component, and in every sweep makes one of three proposals:
 
 - a fresh draw from q, which crosses between modes and decorrelates at once when q fits;
-- a Crank-Nicolson step inside its own component, which turns the direction and nudges the radius,
-  for when q fits only roughly;
-- a differential-evolution step, which needs no fit at all.
+- a Crank-Nicolson step (after Cotter, Roberts, Stuart and White, 2013) inside its own component,
+  which turns the direction and nudges the radius, for when q fits only roughly;
+- a differential-evolution step (ter Braak, 2006), which needs no fit at all.
 
 The first two are reversible for q, so their Hastings term is q(x)/q(y). Each proposal is used in
 proportion to the squared distance that it has lately gained per likelihood call.
@@ -42,7 +42,24 @@ _MOST_EXTRA_FIT_STEPS = 3
 
 @dataclass(frozen=True, eq=False)
 class AdaptiveMutation(SweepingMutation):
-    """The default mutation. It needs no settings, and runs under both drivers."""
+    """The default mutation. It fits a mixture to the particles, and needs no settings.
+
+    It also takes `num_steps`, `max_steps`, `correlation`, `transform` and `block`, as
+    `sequince.steps.mutation.SweepingMutation` describes.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> prior = sq.Prior([stats.norm()])
+        >>> target = sq.TemperedPosterior(prior, lambda x: -1.5 * x[:, 0] ** 2)
+        >>> mutation = steps.AdaptiveMutation()
+        >>> tempering = [steps.AdaptiveTempering(target), steps.Resample()]
+        >>> smc = sq.SequentialMonteCarlo([*tempering, mutation])
+        >>> state = sq.ParticleState(prior.sample(4000, rng=0))
+        >>> round(smc.run(state, rng=0).log_evidence(), 1)  # Z is 1/2.
+        -0.7
+    """
 
     target_acceptance: ClassVar[float] = 0.3
     """The rate that the step sizes are tuned to."""
@@ -145,7 +162,7 @@ def _fit(
 
 
 def _training_set(others: Array, reference: Reference) -> tuple[Array, Array, Array]:
-    """The points to fit, their weights, and how many independent points they are worth."""
+    """The points to fit, their weights, and their effective sample size."""
     xp = backend.namespace(others)
     ndim, size = others.shape
     stride = math.ceil(size / max(_MOST_FITTED_POINTS, 4 * ndim**2))

@@ -47,13 +47,14 @@ class _Tally(NamedTuple):
 class Mutation(SMCStep):
     """A Markov kernel that leaves the context's target invariant. Subclasses implement `move`.
 
-    Proposals are made in the coordinates of `transform`. With `block`, only those columns move,
-    and the transform sees those columns alone.
-
-    A kernel fitted to the very particles that it moves biases the evidence upward, by whole nats
+    A proposal fitted to the very particles that it moves biases the evidence upward, by whole nats
     in 30 dimensions. So whatever depends on the particles is fitted to one half of them and moves
     the other. The halves are the front and the back of the array: resampling keeps relatives side
     by side, so a particle's copies and cousins are in its own half.
+
+    Args:
+        transform: The coordinates to propose in: a transform, "affine", or None for the user's.
+        block: The columns that move; by default, all. The transform sees those columns alone.
     """
 
     _: KW_ONLY
@@ -75,7 +76,7 @@ class Mutation(SMCStep):
 
     @property
     def fits_particles(self) -> bool:
-        """Whether the kernel depends on the population, which must then be split."""
+        """Whether the proposal depends on the population, which must then be split."""
         return self._transform.depends_on_particles
 
     def num_passes(self, particles: Array) -> Array:

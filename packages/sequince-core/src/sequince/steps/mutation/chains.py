@@ -15,6 +15,8 @@ from sequince.smc import Points, StepContext, Target
 
 
 class Chains(NamedTuple):
+    """The present state of a Markov chain for each particle, and the counts of their sweeps."""
+
     points: Points
     position: Array
     """The particles in the transformed coordinates."""

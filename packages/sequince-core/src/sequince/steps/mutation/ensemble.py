@@ -19,9 +19,31 @@ from sequince.steps.mutation.sweeps import SweepingMutation
 
 @dataclass(frozen=True, eq=False)
 class EnsembleMutation(HostStep, SweepingMutation):
-    """Accepts or rejects what `proposal` builds from the other half of the particles.
+    """Accepts or rejects what an ensemble move builds from the other half of the particles.
 
     An ensemble sampler would deal the groups at random, and so fit a particle to its own copies.
+    It also takes `num_steps`, `max_steps`, `correlation`, `transform` and `block`, as
+    `sequince.steps.mutation.SweepingMutation` describes.
+
+    Args:
+        proposal: An `EnsembleMove`, such as `ensemble.DEMove()`.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> prior = sq.Prior([stats.norm()])
+        >>> target = sq.TemperedPosterior(prior, lambda x: -1.5 * x[:, 0] ** 2)
+        >>> class Difference:
+        ...     def propose(self, rng, walkers, others):
+        ...         first, second = rng.choice(others, (2, len(walkers)))
+        ...         return walkers + first - second, 0.0
+        >>> mutation = steps.EnsembleMutation(Difference())
+        >>> tempering = [steps.AdaptiveTempering(target), steps.Resample()]
+        >>> smc = sq.SequentialMonteCarlo([*tempering, mutation])
+        >>> state = sq.ParticleState(prior.sample(4000, rng=0))
+        >>> round(smc.run(state, rng=0).log_evidence(), 1)  # Z is 1/2.
+        -0.7
     """
 
     proposal: EnsembleMove

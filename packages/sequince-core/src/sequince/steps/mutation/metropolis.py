@@ -23,10 +23,30 @@ from sequince.steps.proposal import GAUSSIAN_PROPOSAL, Proposal, propose
 
 @dataclass(frozen=True, eq=False)
 class MetropolisHastings(HostStep, SweepingMutation):
-    """Accepts or rejects what `proposal` draws. Its term is log q(x|y) - log q(y|x).
+    """Accepts or rejects what a function of yours proposes. It needs the host.
 
-    The proposal sees the transformed coordinates of the block. It may be any Python code, so the
-    functional driver refuses this step.
+    It also takes `num_steps`, `max_steps`, `correlation`, `transform` and `block`, as
+    `sequince.steps.mutation.SweepingMutation` describes.
+
+    Args:
+        proposal: From `(x, context, key)` to `(y, log q(x|y) - log q(y|x), key)`, with shapes
+            (n, d) and (n,). It sees the transformed coordinates of the block.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> prior = sq.Prior([stats.norm()])
+        >>> target = sq.TemperedPosterior(prior, lambda x: -1.5 * x[:, 0] ** 2)
+        >>> def walk(x, context, key):
+        ...     noise, key = sq.random.normal(key, x.shape, like=x)
+        ...     return x + noise, 0.0, key
+        >>> mutation = steps.MetropolisHastings(walk)
+        >>> tempering = [steps.AdaptiveTempering(target), steps.Resample()]
+        >>> smc = sq.SequentialMonteCarlo([*tempering, mutation])
+        >>> state = sq.ParticleState(prior.sample(4000, rng=0))
+        >>> round(smc.run(state, rng=0).log_evidence(), 1)  # Z is 1/2.
+        -0.7
     """
 
     proposal: Proposal
@@ -51,11 +71,28 @@ class MetropolisHastings(HostStep, SweepingMutation):
 
 @dataclass(frozen=True, eq=False)
 class RandomWalk(SweepingMutation):
-    """Gaussian steps with covariance `scale`² × `covariance`.
+    """Metropolis steps from a normal distribution with covariance `scale`² × `covariance`.
 
-    `covariance` is "particles" (that of the other half, with a default scale of 2.38/√d),
-    "adapted" (what `AdaptGaussianProposal` has tuned), or a fixed variance, vector of variances or
-    matrix.
+    It also takes `num_steps`, `max_steps`, `correlation`, `transform` and `block`, as
+    `sequince.steps.mutation.SweepingMutation` describes.
+
+    Args:
+        covariance: "particles" for that of the other half, "adapted" for what
+            `AdaptGaussianProposal` has tuned, or a fixed variance, vector of variances or matrix.
+        scale: By default 2.38/√d for "particles", and otherwise one.
+
+    Examples:
+        >>> from scipy import stats
+        >>> import sequince as sq
+        >>> from sequince import steps
+        >>> prior = sq.Prior([stats.norm()])
+        >>> target = sq.TemperedPosterior(prior, lambda x: -1.5 * x[:, 0] ** 2)
+        >>> mutation = steps.RandomWalk(num_steps=10)
+        >>> tempering = [steps.AdaptiveTempering(target), steps.Resample()]
+        >>> smc = sq.SequentialMonteCarlo([*tempering, mutation])
+        >>> state = sq.ParticleState(prior.sample(4000, rng=0))
+        >>> round(smc.run(state, rng=0).log_evidence(), 1)  # Z is 1/2.
+        -0.7
     """
 
     covariance: Any = "particles"

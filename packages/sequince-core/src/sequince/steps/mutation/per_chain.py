@@ -1,4 +1,4 @@
-"""Mutations from a JAX kernel that is written for one chain, and evaluates the density itself."""
+"""Mutations from a Markov kernel in JAX that moves one chain, and evaluates its own density."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -23,18 +23,20 @@ class Transition(NamedTuple):
 
 
 class MarkovKernel(NamedTuple):
+    """A Markov kernel for one chain, as two JAX functions."""
+
     init: Callable[[Array], Any]
-    """From a position to the kernel's own state, which is any PyTree."""
+    """From a position to the chain's own state, which is any PyTree."""
     step: Callable[[Key, Any], Transition]
 
 
 @dataclass(frozen=True, eq=False)
 class PerChainMutation(SweepingMutation):
-    """Maps a kernel over the particles. Subclasses implement `kernel`."""
+    """Applies a Markov kernel for one chain to every particle. Subclasses implement `kernel`."""
 
     @abstractmethod
     def kernel(self, space: Space, like: Array) -> MarkovKernel:
-        """A kernel that preserves the density of `space`, for positions such as `like`."""
+        """A Markov kernel that preserves the density of `space`, for positions such as `like`."""
 
     def move(
         self, chains: Chains, space: Space, reference: Reference, key: Key
@@ -56,7 +58,7 @@ class PerChainMutation(SweepingMutation):
             calls = backend.integer(jax.numpy.sum(moved.num_calls), like)
             rate = backend.asarray(moved.acceptance_rate.mean(), like)
             chains = chains._replace(position=moved.position).counted(calls, 1, rate)
-            # The kernel keeps only the sum of the densities, and the mixing test needs one of them.
+            # A chain keeps only the sum of the densities, and the mixing test needs one of them.
             return (refreshed(chains) if self.num_steps is None else chains), moved.state, key
 
         chains = chains.counted(backend.integer(size, like), 0, 0.0)

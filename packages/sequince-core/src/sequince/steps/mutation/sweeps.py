@@ -14,7 +14,7 @@ from sequince.steps.mutation.base import Mutation, Reference
 from sequince.steps.mutation.chains import Chains
 
 Sweep: TypeAlias = Callable[[Chains, Any, Key], tuple[Chains, Any, Key]]
-"""One move of every chain. The second argument is whatever else the kernel carries."""
+"""One move of every chain. The second argument is whatever else the mutation carries."""
 
 _RANK_PIVOTS = 8
 _PATIENCE = 4
@@ -23,13 +23,15 @@ _PASSES_AFTER_COLLAPSE = 20
 
 @dataclass(frozen=True, eq=False)
 class SweepingMutation(Mutation):
-    """A mutation that repeats one sweep `num_steps` times, or by default until it has mixed.
+    """A mutation that repeats one sweep over the particles, by default until they have mixed.
 
-    The chains have mixed when the rank of the likelihood has at most `correlation` with its start,
-    and the position at most its square root or a half, overall and in every coordinate. Separate
-    modes can put the second out of reach, so it is waived after 4(d + 1) sweeps, or sooner once
-    little of the answer remains. Reaching `max_steps` (by default 100 + 20d) with the ranks still
-    correlated puts a warning on the result.
+    Args:
+        num_steps: A fixed number of sweeps.
+        max_steps: The most sweeps, by default 100 + 20d. Reaching it puts a warning on the result.
+        correlation: The particles have mixed when the rank of their likelihood has at most this
+            correlation with its start, and their position at most its square root.
+        transform: The coordinates to propose in: a transform, "affine", or None for the user's.
+        block: The columns that move; by default, all.
     """
 
     num_steps: int | None = field(default=None, kw_only=True)
