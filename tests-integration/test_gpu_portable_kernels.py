@@ -164,8 +164,8 @@ def commit(items, a):
     a.positions[walkers], a.logdensities[walkers] = a.proposals[items], a.values[items]
 
 
-def _tally(items, a):
-    a.tally[items] += a.accepted[items]
+def tally(items, a):
+    a.counts[items] += a.accepted[items]
 
 
 def without_scratch(name, arguments):

@@ -153,7 +153,21 @@ def test_degenerate_proposals_are_rejected_without_a_call(start, move, executor)
     assert (now.positions == 1).all()
     assert (now.candidates == 1).all()
     assert not now.acceptance_probabilities.any()
-    assert (now.candidate_logdensities == -np.inf).all()
+    assert (now.candidate_logdensities == 0).all()
+
+
+@pytest.mark.parametrize("executor", [en.SerialExecutor(), en.KernelExecutor()])
+def test_a_finite_candidate_has_its_own_density(start, normal, executor):
+    class Irreversible(en.CustomMove):
+        def propose(self, rng, walkers, others):
+            return walkers + 1, np.where(walkers[:, 0] > 1, -np.inf, 0)
+
+    copies, density = start[np.arange(21) % 3], en.BatchedLogDensity.from_vectorized(normal)
+    for move in en.DESnookerMove(), Irreversible():
+        state = en.initialize(0, density, start, move=move, executor=executor)
+        now = en.snapshot(en.step(en.synchronize(state, copies, normal(copies))))
+        assert 0 < (now.acceptance_probabilities == 0).sum() < 21
+        np.testing.assert_array_equal(now.candidate_logdensities, normal(now.candidates))
 
 
 def test_a_singular_fit_rejects_the_group(start, normal):

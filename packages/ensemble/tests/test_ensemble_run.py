@@ -1,12 +1,12 @@
-from types import SimpleNamespace
+import time
 
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.signal
 import scipy.stats
 
 import ensemble as en
+import sequince
 from sequince import ArgumentError, DensityError, ReliabilityWarning
 from sequince.testing import KnownTarget
 
@@ -58,6 +58,39 @@ def test_walkers_far_outside_a_box_are_brought_in(outside):
         np.testing.assert_array_equal(result.blobs, 2 * result.positions)
         moments.append(np.mean(result.samples() ** 2))
     assert_mean(moments, 1 / 3, 0.01)
+
+
+@pytest.mark.parametrize("move", [None, en.StretchMove()])
+@pytest.mark.parametrize("outside", [-np.inf, -1e300])
+def test_a_start_wholly_outside_the_support_is_refused(start, normal, tmp_path, outside, move):
+    calls, options = [], {"seed": 0, "move": move, "checkpoint": tmp_path}
+    with pytest.raises(DensityError, match="at all 21 walkers"):
+        en.run(lambda x: calls.append(time.sleep(1e-3)) or outside, start, 1000, **options)
+    assert len(calls) == 21
+    with pytest.warns(ReliabilityWarning, match="too short"):
+        en.run(normal, start, 5, **options)
+
+
+@short_runs
+def test_the_result_has_what_every_result_has(start, normal, tmp_path):
+    result = en.run(normal, start, 60, seed=np.random.default_rng(0), names=["a", "b", "c"])
+    assert result.warnings == result.problems == en.diagnose(result).warnings != ()
+    assert result.draws(7).shape == (7, 3)
+    assert not np.array_equal(result.draws(7), result.draws(7))
+    result.save(tmp_path / "result.h5")
+    loaded = sequince.load(tmp_path / "result.h5")
+    assert (loaded.names, loaded.warnings) == (result.names, result.warnings)
+    assert loaded.table() == result.table()
+    np.testing.assert_array_equal(loaded["b"], result["b"])
+    chain = en.sample(result.state, 10)
+    assert chain.names == ("x0", "x1", "x2")
+    assert "too short" in chain.warnings[0]
+
+
+def test_a_warning_points_at_the_caller(start, normal):
+    with pytest.warns(ReliabilityWarning) as caught:
+        en.run(normal, start, 5, seed=0)
+    assert caught[0].filename == __file__
 
 
 def test_a_nan_met_on_the_way_in_is_an_error(start):
@@ -192,14 +225,6 @@ def test_an_improper_density_is_reported(start, nsweeps):
     assert not result.effective_sample_size[1:].any()
 
 
-@pytest.mark.parametrize("walker", [0, 1, 302, 499])
-def test_one_trapped_walker_among_many_is_seen(walker):
-    chain = np.random.default_rng(0).normal(size=(400, 500, 2)) * [1e6, 1]
-    assert not en.diagnose(chain).problems
-    chain[:, walker, 1] += 60
-    assert "too short" in en.diagnose(chain).problems[0]
-
-
 @pytest.mark.parametrize(
     ("dtype", "centre", "scale"), [(np.float32, 1e4, 0.1), (float, 2459000.5, 1e-4)]
 )
@@ -211,16 +236,6 @@ def test_a_narrow_density_far_from_zero_keeps_its_digits(start, normal, dtype, c
     assert (np.abs(result.samples().mean(axis=0) - centre) < 4 * errors).all()
     np.testing.assert_allclose(printed, result.samples().mean(axis=0), 0, scale / 100)
     assert result.positions.dtype == dtype
-
-
-def test_a_log_density_that_mixes_slowly_is_reported_and_a_flat_one_is_not():
-    positions = np.random.default_rng(0).normal(size=(400, 16, 2))
-    slow, flat = (
-        en.diagnose(SimpleNamespace(positions=positions, logdensities=values))
-        for values in (autoregression(0, (400, 16)), np.zeros((400, 16)))
-    )
-    assert "too short" in slow.problems[0]
-    assert not flat.problems
 
 
 @pytest.mark.parametrize(("nwalkers", "ndim"), [(120, 60), (300, 60)])
@@ -241,35 +256,3 @@ def test_a_stuck_walker_is_named(start, normal):
     assert any("stuck (IDs [4])" in str(warning.message) for warning in caught)
     assert result.stuck_walkers.tolist() == [4]
     assert np.isfinite(result.autocorrelation_time).all()
-
-
-def autoregression(seed, shape):
-    noise = np.random.default_rng(seed).normal(size=(shape[0] + 200, *shape[1:]))
-    return scipy.signal.lfilter([1], [1, -0.9], noise, axis=0)[200:]
-
-
-@pytest.mark.parametrize("shape", [(200_000,), (10_000, 32), (1000, 300)])
-def test_autocorrelation_time_of_an_autoregression(shape):
-    times = [en.autocorrelation_time(autoregression(seed, shape)) for seed in range(12)]
-    assert_mean(times, 19, 1.5)
-
-
-def test_autocorrelation_time_ignores_units_and_is_never_nan():
-    series = autoregression(0, (5000, 8, 1))
-    times = en.autocorrelation_time(series * [1, 1e-200, 1e200, 1, 0] + [0, 0, 0, 1e8, 0.1])
-    np.testing.assert_allclose(times, [times[0]] * 4 + [np.inf], rtol=1e-5)
-    with pytest.raises(ArgumentError, match="finite"):
-        en.autocorrelation_time([1, np.nan, 2, 3])
-
-
-def test_many_coordinates_each_get_their_own_time():
-    chain = autoregression(0, (300, 4, 35))
-    each = [en.autocorrelation_time(chain[..., axis]) for axis in range(35)]
-    np.testing.assert_allclose(en.autocorrelation_time(chain), each)
-
-
-def test_walkers_in_separate_modes_are_not_trusted():
-    chain = np.random.default_rng(0).normal(size=(2000, 8, 2))
-    assert not en.diagnose(chain).problems
-    chain[:, :4, 1] += 5
-    assert "too short" in en.diagnose(chain).problems[0]

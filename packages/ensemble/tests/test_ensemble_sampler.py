@@ -229,7 +229,7 @@ def test_an_inner_mixture_selects_with_purpose_two(start, normal):
     [
         ({"rng": en.Threefry(0)}, "must be a Philox"),
         ({"rng": en.Philox(0, (0,) * 5)}, "two partition levels"),
-        ({"rng": np.random.default_rng(0)}, "integer seed"),
+        ({"rng": "0"}, "integer or a random generator"),
         ({"rng": 0, "proposal_index": -1}, "proposal_index"),
         ({"rng": 0, "nsweeps": 2}, "one sweep"),
         ({"proposal_index": 1}, "pass rng"),
@@ -307,6 +307,28 @@ def test_blobs_follow_their_walkers(start, normal):
     assert (en.current_state(state).blobs == 1).all()
     with pytest.raises(DensityError, match="tuple"):
         en.initialize(0, normal, start, blobs=True)
+
+
+@pytest.mark.parametrize("placeholder", [np.nan, None, 0, [np.nan] * 2])
+def test_any_blob_will_do_where_the_density_is_zero(start, normal, placeholder):
+    def density(x):
+        return (normal(x), 2 * x) if x[0] > -1 else (-np.inf, placeholder)
+
+    chain = en.sample(en.initialize(0, density, start, blobs=True), 20)
+    inside = chain.logdensities[..., None] > -np.inf
+    np.testing.assert_array_equal(chain.blobs, np.where(inside, 2 * chain.positions, np.nan))
+
+
+def test_a_numpy_generator_is_a_seed(start, normal):
+    def positions(rng):
+        state = en.step(en.initialize(rng, normal, start))
+        other = en.step(en.initialize(en.Threefry(0), normal, start), rng=rng)
+        return [en.snapshot(each).positions.tobytes() for each in (state, other)]
+
+    rng = np.random.default_rng(5)
+    first, second = positions(rng), positions(rng)
+    assert first == positions(np.random.default_rng(5))
+    assert len({*first, *second}) == 4
 
 
 def test_blobs_may_be_flags_and_must_keep_their_shape(start, normal):

@@ -1,6 +1,6 @@
 """Ensemble MCMC that is fast, and reproducible to the bit. Start with `run`."""
 
-from ensemble.arguments import validate_positions
+from ensemble.arrays import validate_positions
 from ensemble.diagnostics import Diagnostics, autocorrelation_time, diagnose
 from ensemble.errors import InvalidStateError
 from ensemble.evaluation.executors import (
@@ -19,10 +19,9 @@ from ensemble.moves import (
     MoveMixture,
     StretchMove,
 )
-from ensemble.results import NamedChain, Result
+from ensemble.results import Chain, NamedChain, Result
 from ensemble.run import default_move, run
 from ensemble.sampler import (
-    Chain,
     CurrentState,
     current_state,
     initialize,

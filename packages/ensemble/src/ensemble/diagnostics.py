@@ -1,17 +1,17 @@
 """How far a chain can be trusted: burn-in, autocorrelation time and stuck walkers.
 
-The autocorrelation time τ is Geyer's (1992) initial positive sum of autocovariances. They are taken
+The autocorrelation time τ is Geyer's (1992) initial monotone sum of autocovariances. They are taken
 about the mean of all walkers, so walkers that stay apart lengthen τ instead of hiding. A long chain
 is first averaged in blocks of b sweeps, which keeps τ × variance / b and makes the estimate cheap.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ensemble.arguments import on_host
-from sequince.arrays.backend import Array
+from ensemble.arrays import on_host
+from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
 from sequince.statistics.autocorrelation import summed_autocovariance
 
@@ -27,29 +27,58 @@ _MOST_GROWTH = 1e4
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Diagnostics:
-    """Times are in recorded sweeps, and the arrays of floats have an entry for each coordinate."""
+    """How far a chain can be trusted, as `diagnose` finds it. Times are in recorded sweeps.
+
+    Attributes:
+        burn_in: The first sweeps, which the other figures leave out.
+        autocorrelation_time: Shape (d,). The sweeps that a walker needs to forget a coordinate.
+        effective_sample_size: Shape (d,). How many independent draws would give as precise a mean.
+        stuck_walkers: The IDs of walkers that hardly move, or that end at zero density.
+        warnings: A sentence for each reason to doubt the chain.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ensemble
+        >>> independent = np.random.default_rng(0).normal(size=(400, 16, 2))
+        >>> ensemble.diagnose(independent).warnings
+        ()
+    """
 
     burn_in: int
-    """The first sweeps, which the other figures leave out."""
-    autocorrelation_time: Array
-    effective_sample_size: Array
-    stuck_walkers: Array
-    """Their IDs."""
-    problems: tuple[str, ...]
-    """A sentence for each reason to doubt the chain."""
+    autocorrelation_time: HostArray
+    effective_sample_size: HostArray
+    stuck_walkers: HostArray
+    warnings: tuple[str, ...]
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        """Another name for `warnings`."""
+        return self.warnings
 
     def _headline(self) -> str:
         figures = f"burn-in {self.burn_in}, least ESS {self.effective_sample_size.min():.0f}"
-        return figures + (", see .problems" if self.problems else "")
+        return figures + (", see .warnings" if self.warnings else "")
 
     def __repr__(self) -> str:
         return f"Diagnostics({self._headline()})"
 
 
-def autocorrelation_time(chain: Any) -> Any:
-    """The integrated autocorrelation time, in rows. It is inf for values that never change.
+def autocorrelation_time(chain: ArrayLike) -> float | HostArray:
+    """The integrated autocorrelation time of a whole series, by Geyer's (1992) estimator.
 
-    Shapes (sweep,) and (sweep, walker) give a float; (sweep, walker, coordinate) gives an array.
+    Args:
+        chain: Shape (sweep,), (sweep, walker) or (sweep, walker, d).
+
+    Returns:
+        The time in rows: a float, or for three axes an array of shape (d,). It is inf for values
+        that never change.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ensemble
+        >>> draws = np.random.default_rng(0).normal(size=4000)
+        >>> round(ensemble.autocorrelation_time(np.repeat(draws, 3)))
+        3
     """
     values = on_host(chain, "chain")
     if not 1 <= values.ndim <= 3 or 0 in values.shape or not np.isfinite(values).all():
@@ -61,7 +90,7 @@ def autocorrelation_time(chain: Any) -> Any:
     return times if values.ndim == 3 else float(times[0])
 
 
-def _some_walkers(positions: Array) -> Array:
+def _some_walkers(positions: HostArray) -> HostArray:
     """Evenly spaced walkers, among them the one that keeps farthest from the rest."""
     stride = -(-positions.shape[1] // _MOST_WALKERS)
     if stride == 1:
@@ -75,14 +104,14 @@ def _some_walkers(positions: Array) -> Array:
 
 # The walkers of an improper density overflow. Its times are then inf.
 @np.errstate(over="ignore", invalid="ignore")
-def _times(positions: Array) -> Array:
+def _times(positions: HostArray) -> HostArray:
     if len(positions) < 4:
         return np.full(positions.shape[2], np.inf)
     cuts = range(_COORDINATES_AT_ONCE, positions.shape[2], _COORDINATES_AT_ONCE)
     return np.concatenate([*map(_times_of_few, np.split(_some_walkers(positions), cuts, axis=2))])
 
 
-def _times_of_few(chosen: Array) -> Array:
+def _times_of_few(chosen: HostArray) -> HostArray:
     nsweeps, _, ndim = chosen.shape
     length = max(1, nsweeps * chosen.shape[1] // _BLOCKS_IN_ALL)
     chosen = chosen[nsweeps % length :]
@@ -100,15 +129,33 @@ def _times_of_few(chosen: Array) -> Array:
     return np.divide(length * total, variance, out=np.full(ndim, np.inf), where=varies)
 
 
-def _offsets(positions: Array, origin: Array) -> Array:
+def _offsets(positions: HostArray, origin: HostArray) -> HostArray:
     """With axes (coordinate, walker, sweep), since NumPy is slow along a short last axis."""
     offsets = np.array(positions.T, float, order="C")
     offsets -= origin[:, None, None]
     return offsets
 
 
-def diagnose(chain: Any) -> Diagnostics:
-    """Diagnose what `sample` or `read_chain` returned, or positions of shape (sweep, walker, d)."""
+def diagnose(chain: object) -> Diagnostics:
+    """Find a chain's burn-in, autocorrelation times and stuck walkers.
+
+    Args:
+        chain: What `sample` or `read_chain` returned, or positions of shape (sweep, walker, d).
+            Without log densities, the burn-in is the first half.
+
+    Returns:
+        The figures, and a sentence for each reason to doubt the chain. No warning is issued.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ensemble
+        >>> def logdensity(x):
+        ...     return -0.5 * x @ x
+        >>> start = np.random.default_rng(0).normal(size=(16, 2))
+        >>> chain = ensemble.sample(ensemble.initialize(0, logdensity, start), 20)
+        >>> ensemble.diagnose(chain).warnings[0][:29]
+        'The run is too short to trust'
+    """
     positions = on_host(getattr(chain, "positions", chain), "chain")
     if positions.ndim != 3 or 0 in positions.shape[1:] or not np.isfinite(positions[-1:]).all():
         raise ArgumentError(
@@ -130,29 +177,29 @@ def diagnose(chain: Any) -> Diagnostics:
         (level_time,) = _times(logdensities[nsweeps // 2 :, :, None])
         longest = max(longest, level_time) if level_time < np.inf else longest
     kept = nsweeps - burn_in
-    problems = []
+    doubts = []
     if runaway.any():
-        problems.append(
+        doubts.append(
             f"The walkers have not stopped spreading or shrinking in coordinates "
             f"{np.flatnonzero(runaway).tolist()}. The density may be improper: check that it "
             "depends on them, and has a finite integral."
         )
     elif not kept >= TIMES_NEEDED * longest:
-        problems.append(
+        doubts.append(
             f"The run is too short to trust: {kept} recorded sweeps follow burn-in, and the "
             f"autocorrelation time is at least {longest:.3g}. Run until they are "
             f"{TIMES_NEEDED} times that."
         )
     if stuck.any():
-        problems.append(
+        doubts.append(
             f"{stuck.sum()} of {nwalkers} walkers are stuck (IDs {ids[stuck][:10].tolist()}), "
             "which biases the samples. Start them where the density is higher."
         )
     sizes = kept * nwalkers / np.maximum(times, 1)
-    return Diagnostics(burn_in, times, sizes, ids[stuck], tuple(problems))
+    return Diagnostics(burn_in, times, sizes, ids[stuck], tuple(doubts))
 
 
-def _settling_time(logdensities: Array) -> int:
+def _settling_time(logdensities: HostArray) -> int:
     """The sweep by which the lowest, mean and highest log density have each met their late level.
 
     The lowest waits for stragglers, and the mean for a tight start to spread out.
@@ -168,7 +215,7 @@ def _settling_time(logdensities: Array) -> int:
 
 
 @np.errstate(all="ignore")
-def _runaway(positions: Array) -> Array:
+def _runaway(positions: HostArray) -> HostArray:
     """Coordinates whose spread changes by orders of magnitude. An exponential trend leaves only a
     few sweeps that count, which looks like a short autocorrelation time."""
     if not len(positions):
@@ -177,7 +224,7 @@ def _runaway(positions: Array) -> Array:
     return (last > _MOST_GROWTH * first) | (first > _MOST_GROWTH * last) | np.isinf(last)
 
 
-def _stuck(positions: Array) -> Array:
+def _stuck(positions: HostArray) -> HostArray:
     """Walkers that moved at most a twentieth as often as the median one, or never."""
     rows = positions[:: max(1, len(positions) // _CHECKS_FOR_MOVEMENT)]
     moves = (rows[1:, :, 0] != rows[:-1, :, 0]).sum(axis=0)

@@ -6,10 +6,11 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from sequince.arrays.arguments import require_count
-from sequince.arrays.backend import Array
+from sequince.arrays.types import HostArray, Seed
 from sequince.errors import ArgumentError
 from sequince.kernels import launch
 from sequince.kernels.random import PHILOX, THREEFRY, fill_words
+from sequince.random import as_seed
 
 NUM_LEVELS = 6
 NUM_PARTS = 2**32 - 1
@@ -26,7 +27,8 @@ class CounterGenerator:
     seed: int
     address: tuple[int, ...] = ()
 
-    algorithm: ClassVar[Any]
+    name: ClassVar[str]
+    algorithm: ClassVar[np.uint64]
     key_bits: ClassVar[int]
 
     def __post_init__(self) -> None:
@@ -40,7 +42,7 @@ class CounterGenerator:
         """A generator whose streams are disjoint from this one's and from its other parts'."""
         return type(self)(self.seed, (*self.address, index))
 
-    def random_raw(self, size: int) -> Array:
+    def random_raw(self, size: int) -> HostArray:
         """The first `size` 64-bit words at this address."""
         size = require_count("size", size, 0)
         blocks = np.empty((-(-size // 4), 4), np.uint64)
@@ -51,7 +53,11 @@ class CounterGenerator:
         """A NumPy generator seeded from this address, for draws of your own."""
         return np.random.default_rng(self.random_raw(4))
 
-    def stream(self) -> Array:
+    def describe(self) -> list[Any]:
+        """The generator as a file holds it."""
+        return [self.name, self.seed, self.address]
+
+    def stream(self) -> HostArray:
         """This address in the form that `sequince.kernels.random` takes."""
         levels = [index + 1 for index in self.address] + [0] * (NUM_LEVELS - len(self.address))
         key = [(self.seed >> shift) % 2**64 for shift in range(0, 256, 64)]
@@ -60,33 +66,62 @@ class CounterGenerator:
 
 
 class Philox(CounterGenerator):
-    """Philox4x64-10. The seed is a whole number below 2¹²⁸."""
+    """The Philox4x64-10 generator of Salmon and others (2011). An integer seed means this one.
 
+    Args:
+        seed: A whole number below 2¹²⁸.
+        address: Up to six partition indices. `partition` adds one.
+
+    Examples:
+        >>> import ensemble
+        >>> ensemble.Philox(7).partition(3)
+        Philox(seed=7, address=(3,))
+    """
+
+    name = "Philox"
     algorithm = PHILOX
     key_bits = 128
 
 
 class Threefry(CounterGenerator):
-    """Threefry4x64-20. The seed is a whole number below 2²⁵⁶."""
+    """The Threefry4x64-20 generator of Salmon and others (2011).
 
+    Args:
+        seed: A whole number below 2²⁵⁶.
+        address: Up to six partition indices. `partition` adds one.
+
+    Examples:
+        >>> import ensemble
+        >>> ensemble.Threefry(7).partition(3).random_raw(5).shape
+        (5,)
+    """
+
+    name = "Threefry"
     algorithm = THREEFRY
     key_bits = 256
 
 
-def require_index(name: str, value: Any, bound: int) -> int:
+def require_index(name: str, value: object, bound: int) -> int:
     if (index := require_count(name, value, 0)) >= bound:
         raise ArgumentError(f"{name} must be below {bound}; got {value!r}.")
     return index
 
 
-def as_generator(rng: Any) -> CounterGenerator:
-    """`rng` as a generator that has room for the sampler's own two partition levels."""
-    if isinstance(rng, int | np.integer):
-        return Philox(rng)  # type: ignore[arg-type]
-    if not isinstance(rng, Philox | Threefry):
-        raise ArgumentError(
-            f"The generator must be an integer seed, Philox(seed) or Threefry(seed); got {rng!r}."
-        )
+def rebuild_generator(description: list[Any]) -> CounterGenerator:
+    """The inverse of `describe`."""
+    name, seed, address = description
+    return {kind.name: kind for kind in (Philox, Threefry)}[name](seed, address)
+
+
+def as_generator(
+    rng: Seed | CounterGenerator, kind: type[CounterGenerator] = Philox, name: str = "rng"
+) -> CounterGenerator:
+    """`rng` as a generator that has room for the sampler's own two partition levels.
+
+    An integer, or one drawn from another library's generator, seeds a new one of this `kind`.
+    """
+    if not isinstance(rng, CounterGenerator):
+        return kind(as_seed(rng, name))
     if len(rng.address) > NUM_LEVELS - 2:
         raise ArgumentError(
             f"The generator must leave two partition levels, for purposes and walkers; it uses "

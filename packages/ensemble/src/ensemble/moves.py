@@ -7,13 +7,15 @@ from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from ensemble.arrays import Array
 from ensemble.engine.alone import propose_alone
 from ensemble.engine.kernels import sweep
 from sequince.arrays.arguments import choose, require_between, require_count
-from sequince.arrays.backend import Array
 from sequince.arrays.conversion import as_float_array
 from sequince.errors import ArgumentError
+from sequince.proposals.scaling import random_walk_scale
 
 
 class Move(ABC):
@@ -23,14 +25,17 @@ class Move(ABC):
     num_groups: int = 2
 
     def min_walkers(self, ndim: int) -> int:
+        """The fewest walkers with which the move works in `ndim` dimensions."""
         return max(2 * ndim, 4, self.num_groups)
 
     @abstractmethod
     def settings(self, ndim: int) -> tuple[float, ...]:
         """The numbers that the proposal kernel reads."""
 
-    def propose(self, rng: np.random.Generator, walkers: Array, others: Array) -> tuple[Any, Any]:
-        """The core's `EnsembleMove`, by which this can be the mutation of an SMC pipeline."""
+    def propose(
+        self, rng: np.random.Generator, walkers: Array, others: Array
+    ) -> tuple[Array, Array]:
+        """Propose once, outside a sweep, so that the move can be an SMC pipeline's mutation."""
         return propose_alone(self.row(np.shape(walkers)[-1]), rng, walkers, others)
 
     def row(self, ndim: int) -> Array:
@@ -43,13 +48,40 @@ class Move(ABC):
 
 
 class CustomMove(Move):
-    """Subclass this, and write `propose` in NumPy, for a move of your own."""
+    """The base of a move of your own. Write `propose` in NumPy.
+
+    You may also override `num_groups` and `min_walkers`.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ensemble
+        >>> def logdensity(x):
+        ...     return -0.5 * x @ x
+        >>> start = np.random.default_rng(0).normal(size=(16, 2))
+        >>> class Jitter(ensemble.CustomMove):
+        ...     def propose(self, rng, walkers, others):
+        ...         return walkers + others.std(axis=0) * rng.standard_normal(walkers.shape), 0.0
+        >>> ensemble.step(ensemble.initialize(0, logdensity, start, move=Jitter()))
+        EnsembleState(16 walkers, 2 coordinates, 1 sweeps)
+    """
 
     kind = sweep.CUSTOM
 
     @abstractmethod
-    def propose(self, rng: np.random.Generator, walkers: Array, others: Array) -> tuple[Any, Any]:
-        """See `sequince.proposals.moves.EnsembleMove`."""
+    def propose(
+        self, rng: np.random.Generator, walkers: Array, others: Array
+    ) -> tuple[Array, Array]:
+        """Propose a point for each walker, from that walker and `others` alone.
+
+        Args:
+            rng: The source of all the move's randomness.
+            walkers: Shape (n, d), the group that is being updated.
+            others: Shape (m, d), the rest of the ensemble.
+
+        Returns:
+            The proposals y, shape (n, d), and log q(x | y) - log q(y | x), shape (n,) or a number.
+            A proposal or a term that is not finite is a rejection.
+        """
 
     def settings(self, ndim: int) -> tuple[float, ...]:
         return ()
@@ -64,7 +96,16 @@ def _set_number(
 
 @dataclass(frozen=True, kw_only=True)
 class StretchMove(Move):
-    """Stretch a walker away from a companion by a factor between 1/`scale` and `scale`."""
+    """Stretch a walker away from a companion (Goodman and Weare, 2010).
+
+    Args:
+        scale: Above 1. The factor lies between 1/`scale` and `scale`.
+
+    Examples:
+        >>> import ensemble
+        >>> ensemble.StretchMove(scale=3).min_walkers(5)
+        10
+    """
 
     scale: float = 2.0
     kind = sweep.STRETCH
@@ -81,9 +122,16 @@ class StretchMove(Move):
 
 @dataclass(frozen=True, kw_only=True)
 class DEMove(Move):
-    """Add the difference of two companions, times `gamma0` (1 + `sigma` × a standard normal).
+    """Differential evolution: add γ times the difference of two companions (ter Braak, 2006).
 
-    By default `gamma0` is 2.38 / √(2d).
+    Args:
+        gamma0: The mean of γ; by default, 2.38 / √(2d).
+        sigma: The standard deviation of γ, as a share of `gamma0`.
+
+    Examples:
+        >>> import ensemble
+        >>> ensemble.DEMove(gamma0=1)  # Jumps between modes.
+        DEMove(gamma0=1.0, sigma=1e-05)
     """
 
     gamma0: float | None = None
@@ -96,13 +144,23 @@ class DEMove(Move):
         _set_number(self, "sigma", 0, closed=True)
 
     def settings(self, ndim: int) -> tuple[float, ...]:
-        return self.gamma0 or 2.38 / math.sqrt(2 * ndim), self.sigma
+        return self.gamma0 or random_walk_scale(2 * ndim), self.sigma
 
 
 @dataclass(frozen=True, kw_only=True)
 class DESnookerMove(Move):
-    """Move along the line from a reference walker, by `scale` times the projection of the
-    difference of two more. It is not affine-equivariant."""
+    """Move along the line through a reference walker (ter Braak and Vrugt, 2008).
+
+    It uses four groups, and is not affine-equivariant.
+
+    Args:
+        scale: The step, as a multiple of the difference of two more walkers, projected on the line.
+
+    Examples:
+        >>> import ensemble
+        >>> ensemble.DESnookerMove()
+        DESnookerMove(scale=1.7)
+    """
 
     scale: float = 1.7
     kind = sweep.SNOOKER
@@ -119,8 +177,15 @@ class DESnookerMove(Move):
 class GaussianReplacementMove(Move):
     """Replace a walker with a draw from a Gaussian fitted to the other half.
 
-    The covariance C is shrunk toward tr(C)/d I, which stalls when parameters have different units.
-    `shrinkage=None` instead widens it to (1 + d/m) C for a half of size m, and works in any units.
+    Args:
+        shrinkage: From 0 to 1, how far the covariance C is pulled toward tr(C)/d I. That stalls
+            when parameters have different units. None instead widens it to (1 + d/m) C for a half
+            of size m, and works in any units.
+
+    Examples:
+        >>> import ensemble
+        >>> ensemble.GaussianReplacementMove(shrinkage=None).min_walkers(5)
+        12
     """
 
     shrinkage: float | None = 0.5
@@ -139,10 +204,18 @@ class GaussianReplacementMove(Move):
 
 @dataclass(frozen=True, kw_only=True)
 class CrankNicolsonMove(Move):
-    """A t-preconditioned Crank-Nicolson step, about a Student t fitted to the other groups.
+    """A t-preconditioned Crank-Nicolson step (Grumitt, Karamanis and Seljak, 2024), about a
+    Student t fitted to the other groups.
 
-    `step` is the share of fresh noise: small steps are local, and 1 is an independent draw. More
-    groups give a better fit and smaller batches.
+    Args:
+        step: The share of fresh noise. Small steps are local, and 1 is an independent draw.
+        degrees_of_freedom: Those of the Student t, at least 1.
+        num_groups: More groups give a better fit and smaller batches.
+
+    Examples:
+        >>> import ensemble
+        >>> ensemble.CrankNicolsonMove(step=1, num_groups=4)
+        CrankNicolsonMove(step=1.0, degrees_of_freedom=4.0, num_groups=4)
     """
 
     step: float = 0.7
@@ -167,14 +240,33 @@ class CrankNicolsonMove(Move):
 
 @dataclass(frozen=True, init=False)
 class MoveMixture:
-    """One move for each sweep: drawn by weight, or with `schedule="cycle"` taken in turn, each
-    as many times as its weight."""
+    """Several moves, of which each sweep uses one. The weights never adapt.
+
+    Args:
+        moves: The moves, none of them a mixture.
+        weights: One for each move, in any scale.
+        schedule: "random" draws a move by weight. "cycle" takes them in turn, each as many times
+            as its weight, which must be whole.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ensemble
+        >>> def logdensity(x):
+        ...     return -0.5 * x @ x
+        >>> start = np.random.default_rng(0).normal(size=(16, 2))
+        >>> moves = [ensemble.StretchMove(), ensemble.DEMove()]
+        >>> cycle = ensemble.MoveMixture(moves, [2, 1], schedule="cycle")
+        >>> ensemble.sample(ensemble.initialize(0, logdensity, start, move=cycle), 6).move_indices
+        array([0, 0, 1, 0, 0, 1])
+    """
 
     moves: tuple[Move, ...]
     weights: tuple[float, ...]
     schedule: str
 
-    def __init__(self, moves: Iterable[Move], weights: Any, *, schedule: str = "random") -> None:
+    def __init__(
+        self, moves: Iterable[Move], weights: ArrayLike, *, schedule: str = "random"
+    ) -> None:
         cyclic = choose("schedule", schedule, {"random": False, "cycle": True})
         members = tuple(moves) if isinstance(moves, Iterable) else ()
         if not members or not all(isinstance(move, Move) for move in members):
@@ -199,8 +291,10 @@ class MoveMixture:
         """The length of the cycle, or 0 for a random schedule."""
         return int(sum(self.weights)) if self.schedule == "cycle" else 0
 
-    def propose(self, rng: np.random.Generator, walkers: Array, others: Array) -> tuple[Any, Any]:
-        """That of one move. There is no count of sweeps here, so a cycle too is drawn by weight."""
+    def propose(
+        self, rng: np.random.Generator, walkers: Array, others: Array
+    ) -> tuple[Array, Array]:
+        """Propose with one move, drawn by weight: outside a sweep, a cycle has no phase."""
         shares = np.divide(self.weights, max(self.weights))
         move = self.moves[rng.choice(len(shares), p=shares / shares.sum())]
         return move.propose(rng, walkers, others)
@@ -219,7 +313,7 @@ class MoveMixture:
         return table
 
 
-def as_mixture(move: Any) -> MoveMixture:
+def as_mixture(move: object) -> MoveMixture:
     if not isinstance(move, Move | MoveMixture):
         raise ArgumentError(
             f"move must be a move, such as StretchMove(), or a MoveMixture; got {move!r}."
@@ -227,6 +321,7 @@ def as_mixture(move: Any) -> MoveMixture:
     return move if isinstance(move, MoveMixture) else MoveMixture([move], [1])
 
 
+# Files hold these public names, with the moves' public arguments.
 _BUILT_IN: dict[str, Any] = {
     kind.__name__: kind
     for kind in (StretchMove, DEMove, DESnookerMove, GaussianReplacementMove, CrankNicolsonMove)

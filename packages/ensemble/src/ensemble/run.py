@@ -8,41 +8,59 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ensemble.arguments import as_positions
+from ensemble.arrays import as_positions, require_full_rank
 from ensemble.diagnostics import diagnose
-from ensemble.engine.workspace import History, allocate_history
+from ensemble.engine.workspace import History, allocate_history, require_history_memory
+from ensemble.evaluation.evaluators import LogDensity
 from ensemble.evaluation.executors import Executor, KernelExecutor, PoolExecutor
 from ensemble.generators import CounterGenerator, as_generator
-from ensemble.moves import CrankNicolsonMove, DEMove, Move, MoveMixture, StretchMove
-from ensemble.results import Result
-from ensemble.sampler import as_chain, current_state, initialize
+from ensemble.moves import CrankNicolsonMove, DEMove, Move, MoveMixture, StretchMove, as_mixture
+from ensemble.results import Result, as_chain
 from ensemble.state import EnsembleState
-from ensemble.storage.checkpoints import KIND, read_history, require_run, require_same, resume
+from ensemble.storage import checkpoints
 from ensemble.storage.recording import Recorder
-from ensemble.warm_up import WarmUp, switch_moves
+from ensemble.warm_up import OUTSIDE, WarmUp, switch_moves
 from sequince.arrays.arguments import require_count
 from sequince.arrays.backend import to_numpy
-from sequince.errors import ArgumentError, CheckpointError, ReliabilityWarning
+from sequince.arrays.types import Seed
+from sequince.errors import ArgumentError, DensityError, ReliabilityWarning
 from sequince.kernels import is_on_host
 from sequince.model.batched import BatchedLogDensity
 from sequince.model.pools import Pool
+from sequince.model.runs import running
 from sequince.progress import progress_bar
+from sequince.proposals.scaling import OPTIMAL_SCALE
 from sequince.statistics.samples import as_names
 from sequince.storage.files import PathLike
 from sequince.storage.folders import CheckpointFolder
+from sequince.storage.journal import CallJournal
 
 _SECONDS_PER_BLOCK = 0.05
 
 
 def default_move(nwalkers: int, ndim: int) -> MoveMixture:
-    """The mixture that `run` uses. `docs/benchmarks/ensemble.md` has its measurements."""
+    """The moves that `run` uses unless it is given one.
+
+    Args:
+        nwalkers: The number of walkers.
+        ndim: The number of coordinates.
+
+    Returns:
+        A mixture of Crank-Nicolson, DE and stretch moves, in that order.
+
+    Examples:
+        >>> import ensemble
+        >>> ensemble.default_move(64, 5).weights
+        (7.0, 2.0, 1.0)
+    """
     # Half of a small ensemble gives a poor fit, so three quarters are used.
     num_groups = 4 if nwalkers < max(ndim**2, 4 * (ndim + 1)) else 2
     # An independent draw needs about d²/10 spare walkers in the fit. With fewer, the fit's error
     # acts as a random walk's, and this step is accepted at the best rate, about a quarter.
     spare = max(nwalkers - math.ceil(nwalkers / num_groups) - ndim, 1)
-    step = 1 if 10 * spare >= ndim**2 else 2.38 * math.sqrt(spare) / ndim
+    step = 1 if 10 * spare >= ndim**2 else OPTIMAL_SCALE * math.sqrt(spare) / ndim
     fitted = CrankNicolsonMove(step=step, num_groups=num_groups)
     # DE follows curves that the fit cannot, and stretch is the quickest to spread a tight start.
     # A local step goes about 1 + spare/d times as far as DE's, at a cost that grows as d².
@@ -50,91 +68,129 @@ def default_move(nwalkers: int, ndim: int) -> MoveMixture:
     return MoveMixture([fitted, DEMove(), StretchMove()], weights)
 
 
+@running()
 def run(
-    logdensity: Any,
-    initial: Any,
+    logdensity: LogDensity,
+    initial: ArrayLike,
     nsweeps: int,
     *,
-    seed: int | CounterGenerator,
+    seed: Seed | CounterGenerator,
     vectorized: bool = False,
     move: Move | MoveMixture | None = None,
     executor: Executor | None = None,
     thin: int = 1,
-    names: Any = None,
+    names: Iterable[object] | None = None,
     blobs: bool = False,
     pool: Pool | None = None,
     checkpoint: PathLike | None = None,
     progress: bool = True,
 ) -> Result:
-    """Make `nsweeps` sweeps from `initial`, shape (walker, coordinate), and keep every `thin`th.
+    """Sample a density, and say how far the samples can be trusted.
 
-    `logdensity` takes one point, or with `vectorized` a batch. `checkpoint` is a folder: the chain
-    is saved there as it grows, and if it exists the run goes on from it, to `nsweeps` in all.
-    With no `move`, a poor start is first brought to the bulk of the density; a move that you pass
-    is used as it is. A `ReliabilityWarning` reports each reason to doubt the chain.
+    Args:
+        logdensity: A function from shape (d,) to a number. -inf is zero probability.
+        initial: Shape (walker, d). The walkers must span all d dimensions, and at least one must
+            be where the density is above zero. Use 2d of them at least, and 6d if you can.
+        nsweeps: How many times to update every walker, counting any sweeps in `checkpoint`.
+        seed: An integer, a NumPy `Generator`, `Philox(seed)` or `Threefry(seed)`.
+        vectorized: `logdensity` maps a batch of shape (n, d) to shape (n,).
+        move: A move or a mixture, which is used as it is. By default, `default_move` with a
+            warm-up that brings a poor start to the bulk of the density.
+        executor: Where the density is evaluated; by default, on the device of `initial`.
+        thin: Keep every `thin`th sweep.
+        names: One for each coordinate; by default a data frame's columns, or x0, x1 and so on.
+        blobs: `logdensity` returns `(value, blob)`, and the blobs are kept.
+        pool: Anything with a `map` method, whose workers share the calls.
+        checkpoint: A folder. The run is saved there as it goes, and resumes from it if it exists.
+        progress: Show a bar, if standard error is a terminal.
+
+    Returns:
+        The chain with its diagnostics. Each of its `warnings` is issued as a `ReliabilityWarning`.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ensemble
+        >>> def logdensity(x):
+        ...     return -0.5 * x @ x
+        >>> start = np.random.default_rng(0).normal(size=(16, 2))
+        >>> result = ensemble.run(logdensity, start, 2000, seed=0, names=["a", "b"])
+        >>> print(f"{result['a'].std():.1f}")
+        1.0
     """
     thin = require_count("thin", thin)
     nsweeps = require_count("nsweeps", nsweeps, thin)
-    shape = as_positions(initial, "initial").shape
+    positions, rng, blobs = (
+        as_positions(initial, "initial"),
+        as_generator(seed, name="seed"),
+        bool(blobs),
+    )
     names = getattr(initial, "columns", None) if names is None else names
-    settings = {"thin": thin, "names": as_names(names, shape[1])}
+    settings: dict[str, Any] = {"thin": thin, "names": as_names(names, positions.shape[1])}
     if vectorized and not isinstance(logdensity, BatchedLogDensity):
         logdensity = BatchedLogDensity.from_vectorized(logdensity)
     executor = _choose_executor(executor, pool, initial)
-    folder = None if checkpoint is None else CheckpointFolder(checkpoint, KIND)
-    if folder is not None and folder.exists():
-        head = folder.read_head()
-        _require_same_run(folder, head, settings, as_generator(seed), shape, bool(blobs), nsweeps)
-        state = resume(folder, head, logdensity, move, executor, initial)
-        warm_up = None if head["warm_up"] is None else WarmUp(**head["warm_up"])
-    else:
-        warm_up = WarmUp() if move is None else None
-        move = default_move(*shape) if move is None else move
-        state = initialize(
-            seed, logdensity, initial, move=move, executor=executor, blobs=bool(blobs)
-        )
-    history = allocate_history(state.device, state.work, nsweeps // thin)
-    done = current_state(state).sweep_count
     with ExitStack() as stack:
-        bar = stack.enter_context(
-            progress_bar(progress, unit="sweeps", total=nsweeps, initial=done)
-        )
-        listeners: list[Callable[[int], object]] = [bar.update]
-        if folder is not None:
-            read_history(folder, history, state.device.asarray)
-            recorder = stack.enter_context(Recorder(folder, state, history, settings, warm_up))
-            listeners.append(lambda _: recorder.note())
+        folder = journal = None
+        if checkpoint is not None:
+            folder = stack.enter_context(CheckpointFolder(checkpoint, checkpoints.KIND))
+            journal = stack.enter_context(CallJournal(folder, "logdensity"))
+        if folder is not None and folder.exists():
+            head = checkpoints.read_head(folder)
+            checkpoints.require_same_run(
+                folder, head, settings, rng, positions.shape, blobs, nsweeps
+            )
+            state = checkpoints.resume(folder, head, logdensity, move, executor, initial)
+            warm_up = None if head["warm_up"] is None else WarmUp.restore(head["warm_up"])
+            history = checkpoints.resume_history(
+                folder, state, _allocate(state, nsweeps // thin), thin
+            )
+        else:
+            require_full_rank(positions, "initial")
+            warm_up = WarmUp() if move is None else None
+            mixture = as_mixture(default_move(*positions.shape) if move is None else move)
+            walkers = initial, positions, np.arange(len(positions))
+            state = EnsembleState(
+                rng, logdensity, blobs, mixture, executor, *walkers, None, journal
+            )
+            history = _allocate(state, nsweeps // thin)
+        _require_a_way_in(state, journal)
+        bar = progress_bar(progress, unit="sweeps", total=nsweeps, initial=state.sweep_count)
+        listeners: list[Callable[[int], object]] = [stack.enter_context(bar).update]
+        if folder is not None and journal is not None:
+            recorder = Recorder(folder, journal, state, history, settings, warm_up)
+            listeners.append(stack.enter_context(recorder).note)
         _advance_in_blocks(state, history, _stages(state, warm_up, nsweeps), thin, listeners)
     return _result(state, history, settings)
 
 
-def _choose_executor(executor: Executor | None, pool: Pool | None, initial: Any) -> Executor | None:
+def _allocate(state: EnsembleState, rows: int) -> History:
+    # The diagnostics need the chain on the host, wherever it is made.
+    require_history_memory(state.work, rows, None)
+    return allocate_history(state.device, state.work, rows)
+
+
+def _require_a_way_in(state: EnsembleState, journal: CallJournal | None) -> None:
+    """Refuse an ensemble that is wholly outside the support."""
+    values = to_numpy(state.work.logdensities)
+    if values.min() == values.max() < OUTSIDE:
+        if journal is not None:
+            # The remedy may be to change the density, which these calls would then forbid.
+            journal.clear()
+        raise DensityError(
+            f"logdensity is {values[0]} at all {len(values)} walkers, for example at "
+            f"{to_numpy(state.work.positions)[0].tolist()}. Start at least one where the density "
+            "is above zero."
+        )
+
+
+def _choose_executor(
+    executor: Executor | None, pool: Pool | None, initial: object
+) -> Executor | None:
     if pool is not None and executor is not None:
         raise ArgumentError("Pass pool or executor, not both: pool=p means PoolExecutor(p).")
     if pool is not None:
         return PoolExecutor(pool)
     return KernelExecutor() if executor is None and not is_on_host(initial) else executor
-
-
-def _require_same_run(
-    folder: CheckpointFolder,
-    head: Any,
-    settings: dict[str, Any],
-    rng: CounterGenerator,
-    shape: tuple[int, ...],
-    blobs: bool,
-    nsweeps: int,
-) -> None:
-    for name, value in settings.items():
-        require_same(folder, name, require_run(folder, head)[name], value)
-    require_same(folder, "seed", head["generator"], [type(rng).__name__, rng.seed, rng.address])
-    require_same(folder, "walkers of shape", head["arrays"]["positions"].shape, shape)
-    require_same(folder, "blobs", head["blob_shape"] is not None, blobs)
-    if head["sweep_count"] > nsweeps:
-        raise CheckpointError(
-            f"{folder.path} already holds {head['sweep_count']} sweeps, more than nsweeps="
-            f"{nsweeps}. nsweeps is the total; to read what is there, use read_chain."
-        )
 
 
 def _stages(state: EnsembleState, warm_up: WarmUp | None, nsweeps: int) -> Iterator[int]:
@@ -160,7 +216,7 @@ def _advance_in_blocks(
     listeners: list[Callable[[int], object]],
 ) -> None:
     """Sweep in blocks that are short enough to report on. They have no effect on the chain."""
-    size, done = 1, current_state(state).sweep_count
+    size, done = 1, state.sweep_count
     for stop in stops:
         while done < stop:
             count, started = min(size, stop - done), time.perf_counter()
@@ -180,10 +236,11 @@ def _advance_in_blocks(
 
 def _result(state: EnsembleState, history: History, settings: dict[str, Any]) -> Result:
     work = state.work
-    chain = as_chain(history, work.walker_ids.copy(), state.blob_shape)
+    with state.device.active():
+        chain = as_chain(history, work.walker_ids.copy(), state.blob_shape)
     diagnostics = diagnose(chain)
-    for problem in diagnostics.problems:
-        warnings.warn(problem, ReliabilityWarning, stacklevel=3)
+    for doubt in diagnostics.warnings:
+        warnings.warn(doubt, ReliabilityWarning, stacklevel=4)
     with np.errstate(invalid="ignore"):
         rates = to_numpy(work.acceptances) / to_numpy(work.attempts)
     return Result(

@@ -1,36 +1,60 @@
 """Creating an ensemble, advancing it, and reading it."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-import sequince
-from ensemble.arguments import (
+from ensemble.arrays import (
+    Array,
     as_blobs,
     as_logdensities,
     as_positions,
     as_walker_ids,
     require_full_rank,
 )
-from ensemble.engine.kernels.sweep import BLOCKS_PER_SWEEP, MOVE, NUM_PURPOSES, SWEEP
-from ensemble.engine.workspace import History, allocate_history
-from ensemble.evaluation.densities import Density
-from ensemble.evaluation.executors import Executor, KernelExecutor, SerialExecutor
+from ensemble.engine.kernels.sweep import MOVE, NUM_PURPOSES, SWEEP
+from ensemble.engine.workspace import allocate_history
+from ensemble.evaluation.evaluators import LogDensity
+from ensemble.evaluation.executors import Executor
 from ensemble.generators import NUM_PARTS, CounterGenerator, as_generator, require_index
 from ensemble.moves import Move, MoveMixture, StretchMove, as_mixture
+from ensemble.results import Chain, as_chain, shaped_blobs
 from ensemble.state import EnsembleState, require_state
 from sequince.arrays.arguments import require_count
-from sequince.arrays.backend import Array, to_numpy
+from sequince.arrays.types import Seed
 from sequince.errors import ArgumentError
-from sequince.kernels import backend_for, is_on_host
-from sequince.kernels.random import COUNTER
-from sequince.plots import Curves
-from sequince.statistics.samples import Samples
+from sequince.model.evaluation import Evaluated
+from sequince.model.runs import running
 
 
 class CurrentState(NamedTuple):
-    """An ensemble between sweeps. The last three arrays describe the latest transition."""
+    """An ensemble of n walkers between sweeps, as `current_state` and `snapshot` return it.
+
+    Attributes:
+        positions: Shape (n, d).
+        logdensities: Shape (n,).
+        accepted: Shape (n,). Whether each walker moved in the latest sweep.
+        walker_ids: Shape (n,).
+        attempts: For each move, the number of proposals so far.
+        acceptances: For each move, the number that were accepted.
+        move_index: The move of the latest sweep; -1 before the first, and after `synchronize`.
+        sweep_count: The number of sweeps so far.
+        blobs: Shape (n, ...), or None.
+        candidates: Shape (n, d). The latest proposals, accepted or not.
+        candidate_logdensities: Shape (n,). The log density of each candidate.
+        acceptance_probabilities: Shape (n,). The probability of accepting each candidate.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ensemble
+        >>> def logdensity(x):
+        ...     return -0.5 * x @ x
+        >>> start = np.random.default_rng(0).normal(size=(16, 2))
+        >>> state = ensemble.initialize(0, logdensity, start)
+        >>> ensemble.current_state(state)
+        CurrentState(16 walkers, 2 coordinates, 0 sweeps)
+    """
 
     positions: Array
     logdensities: Array
@@ -50,64 +74,41 @@ class CurrentState(NamedTuple):
         return f"CurrentState({sizes}, {self.sweep_count} sweeps)"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Chain(sequince.Result):
-    """Recorded sweeps, with axes (sweep, walker, coordinate). The start is not among them."""
-
-    positions: Array
-    logdensities: Array
-    accepted: Array
-    move_indices: Array
-    walker_ids: Array
-    blobs: Array | None
-
-    def __iter__(self) -> Any:
-        """The five arrays that every chain has, for unpacking."""
-        arrays = self.positions, self.logdensities, self.accepted, self.move_indices
-        return iter((*arrays, self.walker_ids))
-
-    def as_samples(self, *, partial: bool = False) -> Samples:
-        """Each walker is a chain."""
-        statistics = {"lp": self.logdensities, "accepted": self.accepted, "blobs": self.blobs}
-        return Samples(self.positions, statistics=statistics)
-
-    def run_curves(self) -> Curves:
-        """The median and lowest log density and the acceptance rate, in at most 200 blocks."""
-        length = max(1, -(-len(self.positions) // 200))
-        starts = np.arange(0, len(self.positions), length)
-        values, accepted = (
-            [to_numpy(rows[start : start + length]) for start in starts]
-            for rows in (self.logdensities, self.accepted)
-        )
-        best = max((block.max() for block in values), default=0.0)
-        panels = {
-            "median log density, from the highest found": [np.median(b) - best for b in values],
-            "lowest log density, from the highest found": [b.min() - best for b in values],
-            "acceptance rate of the walkers": [block.mean() for block in accepted],
-        }
-        return Curves("recorded sweep", starts, panels)
-
-    def __repr__(self) -> str:
-        sizes = "{} sweeps, {} walkers, {} coordinates".format(*self.positions.shape)
-        return f"{type(self).__name__}({sizes})"
-
-
+@running()
 def initialize(
-    rng: int | CounterGenerator,
-    logdensity: Any,
-    initial: Any,
+    rng: Seed | CounterGenerator,
+    logdensity: LogDensity,
+    initial: ArrayLike,
     *,
     move: Move | MoveMixture | None = None,
     executor: Executor | None = None,
-    walker_ids: Any = None,
-    logdensities: Any = None,
-    blobs: Any = False,
+    walker_ids: ArrayLike | None = None,
+    logdensities: ArrayLike | None = None,
+    blobs: bool | ArrayLike | None = False,
 ) -> EnsembleState:
-    """An ensemble at a copy of `initial`, shape (walker, coordinate), which must have full rank.
+    """Create an ensemble, to advance with `step` or `sample`.
 
-    The defaults are `StretchMove()`, `SerialExecutor()` and IDs from 0. `logdensities` saves
-    evaluating the start. With `blobs=True` the density returns `(value, blob)`; beside
-    `logdensities`, pass the start's blobs instead of True.
+    Args:
+        rng: An integer, a NumPy `Generator`, `Philox(seed)` or `Threefry(seed)`.
+        logdensity: A function from shape (d,) to a number, or a `BatchedLogDensity`.
+        initial: Shape (walker, d). The walkers must span all d dimensions.
+        move: A move or a mixture; by default, `StretchMove()`.
+        executor: Where the density is evaluated; by default, `SerialExecutor()`.
+        walker_ids: Distinct whole numbers, which select the walkers' random streams; by default,
+            0, 1, 2 and so on.
+        logdensities: Shape (walker,). The start's log densities, if you have them already.
+        blobs: True if the density returns `(value, blob)`. Beside `logdensities`, pass the start's
+            blobs instead, shape (walker, ...).
+
+    Returns:
+        A state that owns copies of these arrays, on the device of `initial`.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ensemble
+        >>> start = np.random.default_rng(0).normal(size=(16, 2))
+        >>> ensemble.initialize(0, lambda x: -0.5 * x @ x, start, move=ensemble.DEMove())
+        EnsembleState(16 walkers, 2 coordinates, 0 sweeps)
     """
     mixture = as_mixture(StretchMove() if move is None else move)
     positions = as_positions(initial, "initial")
@@ -119,49 +120,42 @@ def initialize(
     known = None
     if logdensities is not None:
         values = as_logdensities(logdensities, len(positions))
-        known = values, as_blobs(blobs, len(positions)) if has_blobs else None
-    density = Density(logdensity, has_blobs)
-    return build_state(rng, density, mixture, executor, initial, positions, walker_ids, known)
+        known = Evaluated(values, as_blobs(blobs, len(positions)) if has_blobs else None)
+    walkers = positions, as_walker_ids(walker_ids, len(positions)), known
+    rng = as_generator(rng)
+    return EnsembleState(rng, logdensity, has_blobs, mixture, executor, initial, *walkers)
 
 
-def build_state(
-    rng: Any,
-    density: Density,
-    mixture: MoveMixture,
-    executor: Executor | None,
-    like: Any,
-    positions: Array,
-    walker_ids: Any,
-    known: tuple[Array, Array] | None,
-) -> EnsembleState:
-    """A state at host `positions`, on the device of `like`."""
-    executor = SerialExecutor() if executor is None else executor
-    if not isinstance(executor, Executor):
-        raise ArgumentError(
-            "executor must be SerialExecutor(), ThreadedExecutor(), PoolExecutor(pool) or "
-            f"KernelExecutor(); got {executor!r}."
-        )
-    if not is_on_host(like) and not isinstance(executor, KernelExecutor):
-        raise ArgumentError("Positions on a GPU need executor=KernelExecutor().")
-    rng, walker_ids = as_generator(rng), as_walker_ids(walker_ids, len(positions))
-    evaluator = executor.bind(density, len(mixture.moves), positions.dtype)
-    device = backend_for(like)
-    return EnsembleState(rng, evaluator, mixture, executor, device, positions, walker_ids, known)
-
-
+@running(continues=True)
 def step(
     state: EnsembleState,
     nsweeps: int = 1,
     *,
-    rng: int | CounterGenerator | None = None,
+    rng: Seed | CounterGenerator | None = None,
     proposal_index: int = 0,
 ) -> EnsembleState:
-    """Advance `nsweeps` sweeps with no history, and return the same state.
+    """Advance an ensemble and keep no history.
 
-    With `rng`, make one sweep whose draws come from that address and `proposal_index`.
-    An exception during a sweep makes the state invalid.
+    Args:
+        state: The ensemble. An exception during a sweep makes it invalid.
+        nsweeps: How many times to update every walker.
+        rng: For a sampler that contains this one: make a single sweep with the draws at this
+            address. A counter-based generator must be of the state's own type.
+        proposal_index: Selects among disjoint streams of `rng`.
+
+    Returns:
+        The same state.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ensemble
+        >>> def logdensity(x):
+        ...     return -0.5 * x @ x
+        >>> start = np.random.default_rng(0).normal(size=(16, 2))
+        >>> ensemble.step(ensemble.initialize(0, logdensity, start), 10)
+        EnsembleState(16 walkers, 2 coordinates, 10 sweeps)
     """
-    work = require_state(state)
+    require_state(state)
     if type(nsweeps) is not int or nsweeps < 0:
         nsweeps = require_count("nsweeps", nsweeps, 0)
     if rng is None:
@@ -171,57 +165,67 @@ def step(
         return state
     if nsweeps != 1:
         raise ArgumentError(f"One address serves one sweep; got rng with nsweeps={nsweeps}.")
-    work.stream[...] = state.device.asarray(_external_stream(state, rng, proposal_index))
-    state.advance(1)
-    seek(state, int(work.status[SWEEP]))
-    return state
-
-
-def _external_stream(state: EnsembleState, rng: Any, proposal_index: int) -> Array:
-    rng = as_generator(rng)
-    if type(rng) is not type(state.rng):
+    index = require_index("proposal_index", proposal_index, NUM_PARTS // NUM_PURPOSES)
+    if type(rng := as_generator(rng, type(state.rng))) is not type(state.rng):
         raise ArgumentError(
             f"rng must be a {type(state.rng).__name__}, as at initialization; got {rng!r}."
         )
-    index = require_index("proposal_index", proposal_index, NUM_PARTS // NUM_PURPOSES)
-    # The sweep adds its stride, which brings this counter to zero: no standalone sweep has that.
-    return _stream(rng, 2**64 - BLOCKS_PER_SWEEP, index)
+    # No standalone sweep has the number -1, so the two kinds never share a draw.
+    state.seek(rng, -1, index)
+    state.advance(1)
+    state.seek(state.rng, state.sweep_count)
+    return state
 
 
-def seek(state: EnsembleState, sweep_count: int) -> None:
-    """Put the state's own stream where it is after `sweep_count` sweeps."""
-    stream = _stream(state.rng, sweep_count * BLOCKS_PER_SWEEP, 0)
-    state.work.stream[...] = state.device.asarray(stream)
-    state.work.status[SWEEP] = sweep_count
-
-
-def _stream(rng: CounterGenerator, first_block: int, proposal_index: int) -> Array:
-    stream = rng.stream()
-    stream[COUNTER], stream[COUNTER + 3] = first_block, proposal_index * NUM_PURPOSES << 32
-    return stream
-
-
+@running(continues=True)
 def sample(state: EnsembleState, nsweeps: int, *, thin: int = 1) -> Chain:
-    """Advance `nsweeps` sweeps, and return every `thin`th in arrays of their own."""
+    """Advance an ensemble and record its sweeps.
+
+    Args:
+        state: The ensemble. An exception during a sweep makes it invalid.
+        nsweeps: How many times to update every walker.
+        thin: Keep every `thin`th sweep, counting from this call.
+
+    Returns:
+        A chain of `nsweeps // thin` sweeps, which owns its arrays.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ensemble
+        >>> def logdensity(x):
+        ...     return -0.5 * x @ x
+        >>> start = np.random.default_rng(0).normal(size=(16, 2))
+        >>> state = ensemble.initialize(0, logdensity, start)
+        >>> ensemble.sample(state, 100, thin=4).positions.shape
+        (25, 16, 2)
+    """
     work = require_state(state)
     nsweeps, thin = require_count("nsweeps", nsweeps, 0), require_count("thin", thin)
     history = allocate_history(state.device, work, nsweeps // thin)
     state.advance(nsweeps, history, thin)
-    return as_chain(history, work.walker_ids.copy(), state.blob_shape)
-
-
-def as_chain(history: History, walker_ids: Array, blob_shape: tuple[int, ...] | None) -> Chain:
-    blobs = _unflatten(history.blobs, blob_shape)
-    positions, logdensities, accepted, _, move_indices = history
-    return Chain(positions, logdensities, accepted, move_indices, walker_ids, blobs)
-
-
-def _unflatten(blobs: Array, shape: tuple[int, ...] | None) -> Array | None:
-    return None if shape is None else blobs.reshape(*blobs.shape[:-1], *shape)
+    with state.device.active():
+        return as_chain(history, work.walker_ids.copy(), state.blob_shape)
 
 
 def current_state(state: EnsembleState) -> CurrentState:
-    """Read-only views, which the next `step`, `sample` or `synchronize` overwrites."""
+    """Read an ensemble without copying it.
+
+    Args:
+        state: The ensemble.
+
+    Returns:
+        Read-only views, which the next `step`, `sample` or `synchronize` overwrites.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ensemble
+        >>> def logdensity(x):
+        ...     return -0.5 * x @ x
+        >>> start = np.random.default_rng(0).normal(size=(16, 2))
+        >>> state = ensemble.step(ensemble.initialize(0, logdensity, start), 10)
+        >>> ensemble.current_state(state).attempts
+        array([160])
+    """
     status, views = require_state(state).status.tolist(), state.views
     return CurrentState(
         views.positions,
@@ -232,7 +236,7 @@ def current_state(state: EnsembleState) -> CurrentState:
         views.acceptances,
         status[MOVE],
         status[SWEEP],
-        _unflatten(views.blobs, state.blob_shape),
+        shaped_blobs(views.blobs, state.blob_shape),
         views.candidates,
         views.candidate_logdensities,
         views.acceptance_probabilities,
@@ -240,18 +244,61 @@ def current_state(state: EnsembleState) -> CurrentState:
 
 
 def snapshot(state: EnsembleState) -> CurrentState:
-    """A copy of `current_state` that you own. To resume later, use `save` instead."""
-    fields: tuple[Any, ...] = current_state(state)
-    return CurrentState._make(part.copy() if hasattr(part, "copy") else part for part in fields)
+    """Copy what `current_state` shows. To resume later, use `save` instead.
+
+    Args:
+        state: The ensemble.
+
+    Returns:
+        Arrays that you own.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ensemble
+        >>> def logdensity(x):
+        ...     return -0.5 * x @ x
+        >>> start = np.random.default_rng(0).normal(size=(16, 2))
+        >>> state = ensemble.initialize(0, logdensity, start)
+        >>> before = ensemble.snapshot(state)
+        >>> _ = ensemble.step(state, 10)
+        >>> np.array_equal(before.positions, start)
+        True
+    """
+    views: tuple[Any, ...] = current_state(state)
+    with state.device.active():
+        return CurrentState._make(part.copy() if hasattr(part, "copy") else part for part in views)
 
 
 def synchronize(
-    state: EnsembleState, positions: Any, logdensities: Any, *, blobs: Any = None
+    state: EnsembleState,
+    positions: ArrayLike,
+    logdensities: ArrayLike,
+    *,
+    blobs: ArrayLike | None = None,
 ) -> EnsembleState:
-    """Copy in new positions with their log densities (and blobs, if the ensemble has them).
+    """Copy in walkers that were moved elsewhere.
 
     It neither calls the density nor checks the rank; see `validate_positions`. IDs, the generator,
     the counts and the mixture's phase are kept. After an error here the state is unchanged.
+
+    Args:
+        state: The ensemble.
+        positions: Shape (walker, d), and not borrowed from `current_state`.
+        logdensities: Shape (walker,), the log densities of `positions`.
+        blobs: Shape (walker, ...), if the ensemble has blobs.
+
+    Returns:
+        The same state.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ensemble
+        >>> def logdensity(x):
+        ...     return -0.5 * x @ x
+        >>> start = np.random.default_rng(0).normal(size=(16, 2))
+        >>> state = ensemble.initialize(0, logdensity, start)
+        >>> ensemble.synchronize(state, -start, [logdensity(x) for x in -start])
+        EnsembleState(16 walkers, 2 coordinates, 0 sweeps)
     """
     work = require_state(state)
     _refuse_aliases(state, positions, logdensities, blobs)
@@ -264,12 +311,12 @@ def synchronize(
         narrowed = as_positions(given.astype(work.positions.dtype), "positions, once in float32,")
     if (blobs is None) != (state.blob_shape is None):
         raise ArgumentError("Pass blobs if, and only if, the ensemble has them.")
-    blobs = None if blobs is None else as_blobs(blobs, len(given))
-    state.replace(narrowed, as_logdensities(logdensities, len(given)), blobs)
+    given_blobs = None if blobs is None else as_blobs(blobs, len(given))
+    state.replace(narrowed, Evaluated(as_logdensities(logdensities, len(given)), given_blobs))
     return state
 
 
-def _refuse_aliases(state: EnsembleState, *inputs: Any) -> None:
+def _refuse_aliases(state: EnsembleState, *inputs: object) -> None:
     parts = [part for given in inputs for part in (given if isinstance(given, list) else [given])]
     owned = {id(array) for array in state.work}
     if any(id(getattr(part, "base", None)) in owned for part in parts):

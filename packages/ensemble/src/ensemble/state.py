@@ -1,23 +1,26 @@
-"""The state of one ensemble: what it owns, and when it may be used."""
+"""The state of one ensemble: what it owns, when it may be used, and its form as plain data."""
 
-import math
 import zlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ensemble.engine.kernels.sweep import FAULT, FITTED, MOVE, SWEEP
+from ensemble.engine.kernels.sweep import BLOCKS_PER_SWEEP, FAULT, MOVE, NUM_PURPOSES, SWEEP
 from ensemble.engine.workspace import History, Workspace, allocate_history, allocate_workspace
 from ensemble.errors import InvalidStateError
-from ensemble.evaluation.densities import WROTE_TO_ARGUMENT, Evaluated, blob_shape_of, store
-from ensemble.evaluation.executors import Evaluator, Executor, KernelExecutor
-from ensemble.generators import CounterGenerator
-from ensemble.moves import MoveMixture
-from sequince.arrays import backend
-from sequince.arrays.backend import Array, to_numpy
+from ensemble.evaluation.evaluators import LogDensity, store
+from ensemble.evaluation.executors import Executor, KernelExecutor, as_executor, make_evaluator
+from ensemble.generators import CounterGenerator, rebuild_generator
+from ensemble.moves import MoveMixture, describe
+from sequince.arrays.backend import to_numpy
+from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError, DensityError
-from sequince.kernels import Backend, read_only
+from sequince.kernels import backend_for, read_only
+from sequince.kernels.random import COUNTER
+from sequince.model.evaluation import Evaluated
+from sequince.storage.journal import CallJournal
+from sequince.storage.rechecking import keep_outside
 
 if TYPE_CHECKING:
     from ensemble.engine.compiled import CompiledDriver
@@ -29,38 +32,74 @@ _FAILED = (
 )
 _BUSY = "This ensemble is in the middle of a sweep. Use it from one thread, between sweeps."
 
+# Files hold these under the public names that they have in `CurrentState`.
+_SAVED_ARRAYS = (
+    "positions",
+    "logdensities",
+    "blobs",
+    "accepted",
+    "candidates",
+    "candidate_logdensities",
+    "acceptance_probabilities",
+    "walker_ids",
+    "attempts",
+    "acceptances",
+)
+
 
 class EnsembleState:
-    """One ensemble, as `initialize` returns it. Read it with `current_state` or `snapshot`."""
+    """One ensemble, as `initialize` and `load` return it.
+
+    Advance it with `step` or `sample`, and read it with `current_state` or `snapshot`.
+    `copy.deepcopy` gives an independent ensemble that makes the same sweeps.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ensemble
+        >>> def logdensity(x):
+        ...     return -0.5 * x @ x
+        >>> start = np.random.default_rng(0).normal(size=(16, 2))
+        >>> ensemble.initialize(0, logdensity, start)
+        EnsembleState(16 walkers, 2 coordinates, 0 sweeps)
+    """
 
     def __init__(
         self,
         rng: CounterGenerator,
-        evaluator: Evaluator,
+        logdensity: LogDensity,
+        has_blobs: bool,
         mixture: MoveMixture,
-        executor: Executor,
-        device: Backend,
-        positions: Array,
-        walker_ids: Array,
-        known: tuple[Array, Array] | None,
+        executor: Executor | None,
+        like: object,
+        positions: HostArray,
+        walker_ids: HostArray,
+        known: Evaluated | None = None,
+        journal: CallJournal | None = None,
     ) -> None:
-        """The arrays are on the host. `known` holds the log densities and blobs, if given."""
+        # The state lives on the device of `like`. `known` saves evaluating `positions`.
         table = mixture.table(*positions.shape)
-        self.rng, self.evaluator, self.mixture = rng, evaluator, mixture
-        self.executor, self.device = executor, device
-        values, blobs = self.evaluate(positions) if known is None else known
-        self.blob_shape = blob_shape_of(blobs) if evaluator.density.has_blobs else None
-        blob_size = 0 if self.blob_shape is None else math.prod(self.blob_shape)
-        fitted = any(move.kind == FITTED for move in mixture.moves)
-        work = allocate_workspace(
-            device, positions, walker_ids, blob_size, table, rng.stream(), fitted
+        self.rng, self.mixture, self.executor = rng, mixture, as_executor(executor, like)
+        self.evaluator = make_evaluator(
+            self.executor, logdensity, has_blobs, len(table), positions.dtype
         )
+        self.evaluator.journal = journal
+        self.device = device = backend_for(like)
+        values, blobs = self.evaluate(positions) if known is None else known
+        if has_blobs and blobs is None:
+            raise DensityError(
+                "blobs=True, but logdensity returned -inf or no blob for every initial walker."
+            )
+        self.blob_shape = None if blobs is None else blobs.shape[1:]
+        blob_size = 0 if blobs is None else blobs[0].size
+        work = allocate_workspace(device, positions, walker_ids, blob_size, table, rng.stream())
         self._work, self._unusable = work, ""
         self.views = Workspace(*map(read_only, work))
         self._no_history = allocate_history(device, work, 0)
-        self.replace(positions, values, blobs)
+        self.replace(positions, Evaluated(values, blobs))
         self.origin = zlib.crc32(positions.tobytes() + to_numpy(work.logdensities).tobytes())
         """Tells this ensemble from another with the same settings."""
+        self.outside: HostArray | None = None
+        """Some points of zero density, by which a resumed run can tell a changed support."""
         self._driver: CompiledDriver | LaunchDriver | None = None
 
     def _make_driver(self) -> "CompiledDriver | LaunchDriver":
@@ -68,9 +107,10 @@ class EnsembleState:
         from ensemble.engine.compiled import CompiledDriver
         from ensemble.engine.launched import LaunchDriver
 
+        shared = self._work, self.mixture.moves, self.mixture.period, self.evaluator
         if isinstance(self.executor, KernelExecutor):
-            return LaunchDriver(self.device, self._work, self.mixture, self.evaluator)
-        return CompiledDriver(self._work, self.mixture, self.evaluator, self._no_history)
+            return LaunchDriver(self.device, *shared)
+        return CompiledDriver(*shared, self._no_history)
 
     @property
     def work(self) -> Workspace:
@@ -79,66 +119,75 @@ class EnsembleState:
             raise InvalidStateError(self._unusable)
         return self._work
 
-    def evaluate(self, positions: Array) -> Evaluated:
-        """The log densities and blobs of host positions, on the host."""
-        vectorized = self.evaluator.density.vectorized
-        try:
-            values, blobs = self.evaluator.start(
-                self.device.asarray(positions) if vectorized else positions
-            )
-        except ValueError as error:
-            self._explain_read_only(error)
-            raise
-        if not vectorized:
-            return np.array(values, float), blobs
-        return to_numpy(values), to_numpy(blobs) if backend.is_array(blobs) else blobs
+    @property
+    def sweep_count(self) -> int:
+        return int(to_numpy(self.work.status)[SWEEP])
 
-    def flatten(self, evaluated: Evaluated) -> tuple[Array, Array]:
-        """New host arrays of the values, and of the blobs with a row for each."""
-        size = len(evaluated[0])
+    def write(self, **arrays: HostArray) -> None:
+        """Copy host arrays into those of the workspace that have these names."""
+        with self.device.active():
+            for name, array in arrays.items():
+                getattr(self.work, name)[...] = self.device.asarray(array)
+
+    def use_journal(self, journal: CallJournal | None) -> None:
+        """From now on call the density through `journal`, or directly."""
+        if journal is not self.evaluator.journal:
+            self.evaluator.journal, self._driver = journal, None
+
+    def evaluate(self, positions: HostArray) -> Evaluated:
+        """The log densities and blobs of host positions, on the host."""
+        with self.device.active():
+            points = self.device.asarray(positions) if self.evaluator.is_vectorized else positions
+            values, blobs = self.evaluator.start(points)
+        return Evaluated(to_numpy(values), None if blobs is None else to_numpy(blobs))
+
+    def flatten(self, evaluated: Evaluated) -> tuple[HostArray, HostArray]:
+        """New host arrays of the values, and of the blobs with a flat row for each."""
+        size = len(evaluated.values)
         values, blobs = np.empty(size), np.empty((size, self._work.blobs.shape[1]))
         store(evaluated, values, blobs)
         return values, blobs
 
-    def replace(self, positions: Array, logdensities: Array, blobs: Any) -> None:
+    def replace(self, positions: HostArray, evaluated: Evaluated) -> None:
         """Take new walkers from host arrays, and forget the last transition."""
-        work = self.work
-        values, flat_blobs = self.flatten((logdensities, blobs))
-        work.positions[...] = work.candidates[...] = self.device.asarray(positions)
-        work.logdensities[...] = work.candidate_logdensities[...] = self.device.asarray(values)
-        work.blobs[...] = self.device.asarray(flat_blobs)
-        work.accepted[...] = work.acceptance_probabilities[...] = 0
-        work.status[MOVE] = -1
+        values, flat_blobs = self.flatten(evaluated)
+        self.write(positions=positions, logdensities=values, blobs=flat_blobs)
+        self.write(candidates=positions, candidate_logdensities=values)
+        with self.device.active():
+            self.work.accepted[...] = self.work.acceptance_probabilities[...] = 0
+            self.work.status[MOVE] = -1
         if not (values < np.inf).all():
             self._refuse_bad_values("at the start")
 
     def reweight(self, weights: Sequence[float]) -> None:
         """Choose among the same moves by other weights. `mixture` keeps the first ones."""
         mixture = MoveMixture(self.mixture.moves, weights, schedule=self.mixture.schedule)
-        self.work.moves[...] = self.device.asarray(mixture.table(*self.work.positions.shape))
+        self.write(moves=mixture.table(*self.work.positions.shape))
         # A driver may hold its own copy of the table.
         self._driver = None
+
+    def seek(self, rng: CounterGenerator, sweep: int, proposal_index: int = 0) -> None:
+        """Take the next sweep's draws from where those of sweep number `sweep` are in `rng`."""
+        stream = rng.stream()
+        stream[COUNTER] = sweep * BLOCKS_PER_SWEEP % 2**64
+        stream[COUNTER + 3] = proposal_index * NUM_PURPOSES << 32
+        self.write(stream=stream)
 
     def advance(self, nsweeps: int, history: History | None = None, thin: int = 1) -> None:
         """Make whole sweeps, and write every `thin`th to `history`."""
         work = self.work
-        # Compiling waits until now, so that a request that cannot work is refused before it.
-        self._driver = self._driver or self._make_driver()
-        self._unusable = _BUSY
-        try:
-            self._driver.advance(nsweeps, history or self._no_history, thin)
-            if work.status[FAULT]:
-                self._refuse_bad_values(f"in sweep {int(work.status[SWEEP]) - 1}")
-        except BaseException as error:
-            self._unusable = _FAILED
-            self._explain_read_only(error)
-            raise
+        with self.device.active():
+            # Compiling waits until now, so that a request that cannot work is refused before it.
+            self._driver = self._driver or self._make_driver()
+            self._unusable = _BUSY
+            try:
+                self._driver.advance(nsweeps, history or self._no_history, thin)
+                if work.status[FAULT]:
+                    self._refuse_bad_values(f"in sweep {int(work.status[SWEEP]) - 1}")
+            except BaseException:
+                self._unusable = _FAILED
+                raise
         self._unusable = ""
-
-    def _explain_read_only(self, error: BaseException) -> None:
-        is_numpy_refusal = type(error) is ValueError and "read-only" in str(error)
-        if is_numpy_refusal and self.evaluator.density.batched:
-            raise DensityError(WROTE_TO_ARGUMENT) from error
 
     def _refuse_bad_values(self, when: str) -> None:
         work = self._work
@@ -146,28 +195,70 @@ class EnsembleState:
         if (usable := values < np.inf).all():
             return
         walker = int(np.argmin(usable))
-        unfilled = " A batch function must fill every entry." * self.evaluator.density.batched
+        unfilled = " A batch function must fill every entry." * self.evaluator.density.is_batched
         raise DensityError(
-            f"logdensity returned {values[walker]} for walker {int(work.walker_ids[walker])} "
-            f"{when}, at {work.candidates[walker].tolist()}. A log density must be finite, or -inf "
-            f"for zero probability.{unfilled}"
+            f"logdensity returned {values[walker]} for walker {to_numpy(work.walker_ids)[walker]} "
+            f"{when}, at {to_numpy(work.candidates)[walker].tolist()}. A log density must be "
+            f"finite, or -inf for zero probability.{unfilled}"
         )
 
-    def __reduce__(self) -> Any:
-        # The driver holds views of the arrays, which a copy made field by field would cut loose.
-        from ensemble.storage.checkpoints import export_state, restore_state
+    def export(self) -> dict[str, Any]:
+        """A copy of all that this state is, but for its density and executor, as host data."""
+        work = self.work
+        arrays = {name: np.array(to_numpy(getattr(work, name))) for name in _SAVED_ARRAYS}
+        self._collect_outside(arrays["positions"], arrays["logdensities"])
+        return {
+            "arrays": arrays,
+            "outside": self.outside,
+            "blob_shape": self.blob_shape,
+            "sweep_count": self.sweep_count,
+            "move_index": int(to_numpy(work.status)[MOVE]),
+            "generator": self.rng.describe(),
+            "mixture": describe(self.mixture),
+            "origin": self.origin,
+        }
 
-        parts = self.evaluator.density.logdensity, self.mixture, self.executor
-        like = self.work.positions[:0]
-        return restore_state, (export_state(self), *parts, like)
+    def _collect_outside(self, positions: HostArray, values: HostArray) -> None:
+        met = to_numpy(self.work.out_of_support)
+        met = met[~np.isnan(met[:, 0])]
+        values = np.concatenate([values, np.full(len(met), -np.inf)])
+        self.outside = keep_outside(self.outside, np.concatenate([positions, met]), values)
+        with self.device.active():
+            self.work.out_of_support[...] = np.nan
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The driver holds views of the arrays, which a copy made field by field would cut loose.
+        parts = self.evaluator.density.function, self.mixture, self.executor
+        return restore_state, (self.export(), *parts, self.work.positions[:0])
 
     def __repr__(self) -> str:
         nwalkers, ndim = self._work.positions.shape
-        condition = "invalid" if self._unusable else f"{int(self._work.status[SWEEP])} sweeps"
+        condition = "invalid" if self._unusable else f"{self.sweep_count} sweeps"
         return f"EnsembleState({nwalkers} walkers, {ndim} coordinates, {condition})"
 
 
-def require_state(state: Any) -> Workspace:
+def restore_state(
+    saved: dict[str, Any],
+    logdensity: LogDensity,
+    mixture: MoveMixture,
+    executor: Executor | None,
+    like: object,
+) -> EnsembleState:
+    """The inverse of `EnsembleState.export`, on the device of `like`."""
+    arrays, shape = saved["arrays"], saved["blob_shape"]
+    blobs = None if shape is None else arrays["blobs"].reshape(len(arrays["blobs"]), *shape)
+    rng = rebuild_generator(saved["generator"])
+    walkers = arrays["positions"], arrays["walker_ids"], Evaluated(arrays["logdensities"], blobs)
+    state = EnsembleState(rng, logdensity, shape is not None, mixture, executor, like, *walkers)
+    status = np.array(to_numpy(state.work.status))
+    status[SWEEP], status[MOVE] = saved["sweep_count"], saved["move_index"]
+    state.write(**arrays, status=status)
+    state.seek(rng, saved["sweep_count"])
+    state.origin, state.outside = saved["origin"], saved["outside"]
+    return state
+
+
+def require_state(state: object) -> Workspace:
     if not isinstance(state, EnsembleState):
         raise ArgumentError(
             f"state must come from ensemble.initialize; got {type(state).__name__}."

@@ -11,40 +11,54 @@ A check also fetches walkers that are outside the support, or that the others ha
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from typing import Any, Self
 
 import numpy as np
 
 from ensemble.moves import DEMove
 from ensemble.state import EnsembleState
-from sequince.arrays.backend import Array, to_numpy
+from sequince.arrays.backend import to_numpy
+from sequince.arrays.types import HostArray
+from sequince.model.evaluation import Evaluated
 
 _SHORTEST_INTERVAL = 25
 _LEAST_DISTANCE = 2.0
 """In the ensemble's own standard deviations. A wide start that only contracts stays below it."""
-_OUTSIDE = -1e29
+OUTSIDE = -1e29
 """Many densities return -1e30 or -1e300 in place of -inf."""
 _GAP_PER_DIMENSION = 20.0
 """To hold any mass so far down in log density, a region must be 10⁸ times wider on every axis."""
 _MOST_HALVINGS = 40
+_SAVED_NAMES = "next_check", "travelling", "record", "positions", "values"
+"""What files call the fields of `WarmUp`, in order."""
 
 
 @dataclass
 class WarmUp:
-    """The fields are plain data, which a checkpoint holds."""
+    """What the checks have found so far."""
 
     next_check: int = 0
+    """The number of sweeps after which `check` is due."""
     travelling: bool = False
-    record: float = -math.inf
-    positions: Array | None = None
-    values: Array | None = None
+    level_to_pass: float = -math.inf
+    """The median log density at the start, or when the ensemble was last found travelling."""
+    positions: HostArray | None = None
+    values: HostArray | None = None
     """The walkers and their log densities at the last check."""
 
+    def export(self) -> dict[str, Any]:
+        return dict(zip(_SAVED_NAMES, astuple(self), strict=True))
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any]) -> Self:
+        return cls(*(saved[name] for name in _SAVED_NAMES))
+
     def check(self, state: EnsembleState) -> None:
-        """Call this after `next_check` sweeps."""
+        """Fetch lost walkers, and choose the moves until the next check."""
         work, ndim = state.work, state.work.positions.shape[1]
-        _bring_in(state, to_numpy(work.logdensities) < _OUTSIDE, _OUTSIDE)
-        values = np.maximum(to_numpy(work.logdensities), _OUTSIDE)
+        _bring_in(state, to_numpy(work.logdensities) < OUTSIDE, OUTSIDE)
+        values = np.maximum(to_numpy(work.logdensities), OUTSIDE)
         level = float(np.median(values))
         if self.values is not None:
             _bring_in(state, _stragglers(self.values, values, level, ndim), level)
@@ -52,11 +66,11 @@ class WarmUp:
         # The margin is the standard deviation of a Gaussian's log density.
         travelling = (
             self.positions is not None
-            and level > self.record + math.sqrt(ndim / 2)
+            and level > self.level_to_pass + math.sqrt(ndim / 2)
             and _distance(self.positions, positions) > _LEAST_DISTANCE
         )
         if travelling or self.positions is None:
-            self.record = level
+            self.level_to_pass = level
         if travelling != self.travelling:
             switch_moves(state, travelling)
         self.travelling, self.positions, self.values = travelling, positions, values
@@ -69,7 +83,7 @@ def switch_moves(state: EnsembleState, travelling: bool) -> None:
     state.reweight(only_de if travelling else state.mixture.weights)
 
 
-def _distance(before: Array, after: Array) -> float:
+def _distance(before: HostArray, after: HostArray) -> float:
     """How far the mean has moved, as a Mahalanobis distance under the earlier covariance."""
     with np.errstate(all="ignore"):
         centre = before.mean(axis=0)
@@ -81,14 +95,14 @@ def _distance(before: Array, after: Array) -> float:
     return math.sqrt(len(before)) * math.hypot(*weights)
 
 
-def _stragglers(before: Array, after: Array, level: float, ndim: int) -> Array:
+def _stragglers(before: HostArray, after: HostArray, level: float, ndim: int) -> HostArray:
     """Walkers far below a settled bulk, which are not catching up with it."""
     gap, behind = _GAP_PER_DIMENSION * (ndim + 1), level - after
     settled = level - np.median(before) < gap
     return settled & (behind > gap) & (after - before < behind / 2)
 
 
-def _bring_in(state: EnsembleState, lost: Array, level: float) -> None:
+def _bring_in(state: EnsembleState, lost: HostArray, level: float) -> None:
     """Halve the way from each lost walker to one at `level` or above, until it is there too.
 
     A move must get there in one jump, which from far away or in many dimensions it never does.
@@ -112,4 +126,4 @@ def _bring_in(state: EnsembleState, lost: Array, level: float) -> None:
         walkers, points, goals = walkers[~found], points[~found], goals[~found]
         if not len(walkers):
             break
-    state.replace(positions, values, blobs)
+    state.replace(positions, Evaluated(values, blobs))

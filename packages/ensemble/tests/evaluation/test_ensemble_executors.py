@@ -171,6 +171,27 @@ def test_a_numba_density_with_a_signature_raises_its_own_error(start):
             en.step(en.initialize(0, density, start, executor=executor), 1000)
 
 
+@pytest.mark.parametrize("error", [ZeroDivisionError, StopIteration])
+@pytest.mark.parametrize("form", ["serial", "threads", "pool", "vectorized", "kernels", "blobs"])
+def test_an_exception_shows_the_point(start, normal, threads, form, error):
+    point = en.snapshot(en.step(en.initialize(0, normal, start))).candidates[5]
+
+    def density(x):
+        if (x == point).all(axis=-1).any():
+            raise error
+        return (normal(x), 0.0) if form == "blobs" else normal(x)
+
+    function, executor = {
+        "threads": (density, en.ThreadedExecutor(2)),
+        "pool": (density, en.PoolExecutor(threads)),
+        "vectorized": (vectorized(density), None),
+        "kernels": (vectorized(density), en.KernelExecutor()),
+    }.get(form, (density, None))
+    state = en.initialize(0, function, start, executor=executor, blobs=form == "blobs")
+    with pytest.raises(DensityError if error is StopIteration else error, match=str(point[0])[:6]):
+        en.step(state)
+
+
 def test_threads_share_a_slow_density_and_add_no_calls(start, normal):
     callers = []
 

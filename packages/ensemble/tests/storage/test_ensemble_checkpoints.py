@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 import threading
@@ -6,12 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import count
 
+import numba
 import numpy as np
 import pytest
 
 import ensemble as en
-from ensemble.storage import recording
-from sequince import ArgumentError, CheckpointError
+import sequince
+from sequince import ArgumentError, CheckpointError, ReliabilityWarning
+from sequince.storage.folders import CheckpointFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore::sequince.ReliabilityWarning")
 
@@ -57,7 +60,7 @@ def test_a_changed_density_is_reported(start, normal, tmp_path, offset):
     en.save(en.initialize(0, lambda x: offset + normal(x), start), tmp_path)
     en.load(tmp_path, lambda x: offset - 0.5 * np.linalg.norm(x) ** 2)
     for changed in lambda x: 1.01 * normal(x), lambda x: normal(x) if x @ x < 4 else -np.inf:
-        with pytest.raises(CheckpointError, match="density has changed"):
+        with pytest.raises(CheckpointError, match="logdensity has changed"):
             en.load(tmp_path, lambda x, changed=changed: offset + changed(x))
 
 
@@ -97,7 +100,7 @@ def test_a_run_resumes_and_extends(start, normal, tmp_path, assert_same, thin):
     calls.clear()
     for chain in extended, run(100, tmp_path), en.read_chain(tmp_path):
         assert_same([*chain, chain.blobs], [*whole, whole.blobs])
-    assert len(calls) <= 8
+    assert len(calls) <= 8 + 2 * 3
     np.testing.assert_array_equal(extended.acceptance_rates, whole.acceptance_rates)
 
 
@@ -149,16 +152,201 @@ def test_resuming_with_other_settings_is_refused(start, normal, tmp_path, change
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def test_a_quick_run_writes_segments_of_bounded_size(start, normal, tmp_path, monkeypatch):
-    monkeypatch.setattr("ensemble.storage.recording._SEGMENT_BYTES", 0)
-    monkeypatch.setattr("ensemble.storage.recording._SHORTEST_INTERVAL", 1e9)
-    result = en.run(normal, start, 100, seed=0, checkpoint=tmp_path)
-    assert len(list(tmp_path.glob("segment-*"))) >= 4
+@pytest.mark.slow
+def test_a_quick_run_writes_segments_of_bounded_size(tmp_path):
+    start, blobs = np.random.default_rng(0).normal(size=(16, 2)), np.zeros((16, 2**14))
+    options = {"seed": 0, "vectorized": True, "blobs": True, "checkpoint": tmp_path}
+    result = en.run(lambda x: (-(x * x).sum(axis=1), blobs[: len(x)]), start, 150, **options)
+    assert max(path.stat().st_size for path in tmp_path.glob("segment-*")) < result.blobs.nbytes / 2
     np.testing.assert_array_equal(en.read_chain(tmp_path).positions, result.positions)
 
 
-def test_each_read_during_a_run_is_a_prefix(start, normal, tmp_path, monkeypatch):
-    monkeypatch.setattr(recording, "_SHORTEST_INTERVAL", 0)
+def bounded(high, centre=5.0):
+    return lambda x: np.where(
+        (x[..., 0] > 0) & (x[..., 0] < high), -0.5 * (x[..., 0] - centre) ** 2, -np.inf
+    )
+
+
+@pytest.mark.parametrize("executor", [en.SerialExecutor(), en.KernelExecutor()])
+def test_a_wider_support_is_reported(tmp_path, executor):
+    start = np.random.default_rng(0).uniform(0.5, 1.5, (16, 1))
+    options = {"seed": 0, "vectorized": True, "executor": executor, "checkpoint": tmp_path / "run"}
+    en.save(en.run(bounded(2), start, 200, **options).state, tmp_path / "state")
+    en.save(en.load(tmp_path / "state", bounded(2)), tmp_path / "saved again")
+    for nsweeps in 200, 400:
+        with pytest.raises(CheckpointError, match="it was -inf"):
+            en.run(bounded(10), start, nsweeps, **options)
+    for name in "run", "state", "saved again":
+        with pytest.raises(CheckpointError, match="it was -inf"):
+            en.load(tmp_path / name, bounded(10))
+
+
+def test_a_narrower_support_is_reported_though_no_walker_is_beyond_it(tmp_path):
+    start = np.random.default_rng(0).uniform(4, 6, (16, 1))
+    result = en.run(bounded(10), start, 500, seed=0, vectorized=True, checkpoint=tmp_path)
+    assert result.positions[-1].max() < 8 < result.positions.max()
+    with pytest.raises(CheckpointError, match="is now -inf"):
+        en.run(bounded(8), start, 500, seed=0, vectorized=True, checkpoint=tmp_path)
+
+
+@pytest.mark.parametrize("axis", [0, 4, 9])
+def test_one_wider_bound_among_twenty_is_reported(tmp_path, axis):
+    def run(high):
+        def density(x):
+            return np.where(((x > 0) & (x < high)).all(axis=1), 0.0, -np.inf)
+
+        start = np.random.default_rng(0).uniform(size=(40, 10))
+        en.run(density, start, 500, seed=0, vectorized=True, checkpoint=tmp_path)
+
+    run(np.ones(10))
+    with pytest.raises(CheckpointError, match="it was -inf"):
+        run(1 + np.eye(10)[axis])
+
+
+@pytest.mark.parametrize("noise", [1e-6, 1e-2])
+def test_a_noisy_density_resumes(start, normal, tmp_path, noise):
+    rng = np.random.default_rng(0)
+    for nsweeps in 10, 20, 30:
+        en.run(
+            lambda x: normal(x) + rng.normal(0, noise), start, nsweeps, seed=0, checkpoint=tmp_path
+        )
+    assert len(en.read_chain(tmp_path).positions) == 30
+    with pytest.raises(CheckpointError, match="has changed"):
+        en.load(tmp_path, lambda x: 2 * normal(x) + rng.normal(0, noise))
+
+
+def test_a_second_job_is_refused_before_it_calls_the_density(start, normal, tmp_path, assert_same):
+    calls = count()
+
+    def density(x):
+        if next(calls) in (0, 100):
+            with pytest.raises(CheckpointError, match=r"(?i)another"):
+                en.run(pytest.fail, start, 10, seed=0, checkpoint=tmp_path)
+        return normal(x)
+
+    en.run(density, start, 10, seed=0, checkpoint=tmp_path)
+    assert_same(en.read_chain(tmp_path), en.run(normal, start, 10, seed=0))
+
+
+@pytest.mark.parametrize("claimed", [7, 12])
+def test_segments_must_hold_the_sweeps_that_the_head_claims(start, normal, tmp_path, claimed):
+    en.run(normal, start, 10, seed=0, checkpoint=tmp_path)
+    folder = CheckpointFolder(tmp_path, "ensemble")
+    folder.write(folder.read_head() | {"sweep_count": claimed})
+    with pytest.raises(CheckpointError, match="segments"):
+        en.read_chain(tmp_path)
+    with pytest.raises(CheckpointError, match="segments"):
+        en.run(normal, start, 20, seed=0, checkpoint=tmp_path)
+
+
+def test_a_touched_head_and_a_stray_file_do_no_harm(start, normal, tmp_path):
+    def density(x):
+        for head in tmp_path.glob("head.h5"):
+            head.touch()
+        return normal(x)
+
+    (tmp_path / ".DS_Store").touch()
+    en.run(density, start, 20, seed=0, vectorized=True, checkpoint=tmp_path)
+    assert len(en.read_chain(tmp_path).positions) == 20
+
+
+def test_a_bad_path_is_refused_before_the_density_is_called(start, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(CheckpointError):
+        en.run(pytest.fail, start, 10, seed=0, checkpoint=tmp_path / "file" / "run")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_jobs_shorter_than_a_sweep_advance(start, normal, tmp_path, assert_same, stop):
+    """Each job is stopped at its twelfth new point: in the start, the warm-up or a sweep."""
+    start[0] = -5
+    finished, budget = [], 0
+
+    def plain(x):
+        return (normal(x), 2 * x) if x[0] > -2 else (-np.inf, np.nan)
+
+    def density(x):
+        nonlocal budget
+        if x.tobytes() not in finished and (budget := budget - 1) == 0:
+            signal.raise_signal(stop)
+        time.sleep(1e-3)
+        finished.append(x.tobytes())
+        return plain(x)
+
+    for _ in range(9):
+        budget = 12
+        with suppress(KeyboardInterrupt, SystemExit):
+            resumed = en.run(density, start, 2, seed=0, blobs=True, checkpoint=tmp_path)
+            break
+    whole = en.run(plain, start, 2, seed=0, blobs=True)
+    assert_same([*resumed, resumed.blobs], [*whole, whole.blobs])
+    assert not (tmp_path / "calls").exists()
+
+
+@pytest.mark.parametrize("form", ["threads", "pool", "vectorized", "two forms", "Numba"])
+def test_a_journal_does_not_change_the_chain(start, normal, tmp_path, assert_same, form):
+    def slow(x):
+        time.sleep(1e-3 * (x.size // 3))
+        return normal(x)
+
+    def batch(values, points):
+        values[:] = slow(points)
+
+    with ThreadPoolExecutor(2) as pool:
+        density, options = {
+            "threads": (slow, {"executor": en.ThreadedExecutor(2)}),
+            "pool": (slow, {"pool": pool}),
+            "vectorized": (slow, {"vectorized": True}),
+            "two forms": (en.BatchedLogDensity(slow, batch), {}),
+            "Numba": (numba.njit(lambda x: -0.5 * (x[0] ** 2 + x[1] ** 2 + x[2] ** 2)), {}),
+        }[form]
+        result = en.run(density, start, 4, seed=0, checkpoint=tmp_path, **options)
+        whole = en.run(normal, start, 6, seed=0)
+        assert_same([result.positions], [whole.positions[:4]])
+        assert_same([en.sample(result.state, 2).positions], [whole.positions[4:]])
+    assert not (tmp_path / "calls").exists()
+
+
+def test_sequince_load_opens_a_run_and_a_state(start, normal, tmp_path, assert_same):
+    result = en.run(normal, start, 10, seed=0, names=list("abc"), checkpoint=tmp_path / "run")
+    en.save(result.state, tmp_path / "state")
+    chain, state = sequince.load(tmp_path / "run"), sequince.load(tmp_path / "state")
+    assert_same(chain, result)
+    assert (chain.names, chain.warnings) == (result.names, result.warnings)
+    np.testing.assert_array_equal(state.positions, result.positions[-1:])
+    with pytest.warns(ReliabilityWarning, match="too short"):
+        assert chain.table() == result.table()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["", "executor=ensemble.ThreadedExecutor(2)"])
+def test_a_kill_inside_a_sweep_loses_few_calls(tmp_path, assert_same, options):
+    start, log = np.random.default_rng(0).normal(size=(120, 2)), tmp_path / "log"
+    script = f"""
+import ensemble, os, time
+def density(x):
+    time.sleep(0.05)
+    with open({str(log)!r}, "a") as log:
+        if log.tell() >= 230:
+            os.kill(os.getpid(), 9)
+        log.write("x")
+    return -0.5 * x @ x
+ensemble.run(density, {start.tolist()}, 1, seed=0, checkpoint={str(tmp_path / "run")!r}, {options})
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+    calls = []
+
+    def density(x):
+        calls.append(1)
+        return -0.5 * x @ x
+
+    resumed = en.run(density, start, 1, seed=0, checkpoint=tmp_path / "run")
+    # Without the journal, the sweep alone would take 120 calls.
+    assert len(calls) < 100
+    assert_same(resumed, en.run(density, start, 1, seed=0))
+
+
+def test_each_read_during_a_run_is_a_prefix(start, normal, tmp_path):
     reads = []
 
     def density(points):

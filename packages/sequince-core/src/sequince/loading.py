@@ -17,7 +17,7 @@ _LOADERS = {
 
     "nested sampling result": "sequince_ns:NestedSamplingSMCResult.load",
 
-    "ensemble": "ensemble:read_chain",
+    "ensemble": "ensemble.storage.checkpoints:open_folder",
 }  # fmt: skip
 
 

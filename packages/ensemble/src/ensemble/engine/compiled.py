@@ -5,12 +5,13 @@ only between sweeps, so that Ctrl-C works, and less often if they are quick.
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ensemble.arrays import Array
 from ensemble.engine.groups import evaluate_valid, prepare_evaluation, propose_custom
 from ensemble.engine.kernels.sweep import (
     CUSTOM,
@@ -26,11 +27,10 @@ from ensemble.engine.kernels.sweep import (
 )
 from ensemble.engine.stages import accept_group, deal_groups, group_bounds, propose_group
 from ensemble.engine.workspace import History, Workspace
-from ensemble.evaluation.executors import Evaluator
+from ensemble.evaluation.evaluators import Evaluator
 from ensemble.evaluation.native import call_address
-from ensemble.moves import MoveMixture
-from sequince.arrays.backend import Array
 from sequince.kernels.cpu import compile_for
+from sequince.proposals.moves import EnsembleMove
 
 # Requests. Any other is to evaluate a whole group, and is its size plus move × walkers.
 _PAUSE, _PROPOSE, _EVALUATE_VALID = -1, -2, -3
@@ -39,20 +39,26 @@ _QUICK_SECONDS, _QUICK_SWEEPS = 1e-3, 16
 
 class CompiledDriver:
     def __init__(
-        self, work: Workspace, mixture: MoveMixture, evaluator: Evaluator, no_history: History
+        self,
+        work: Workspace,
+        moves: Sequence[EnsembleMove],
+        period: int,
+        evaluator: Evaluator,
+        no_history: History,
     ) -> None:
-        self._work, self._evaluator = work, evaluator
         pacer = _Pacer()
-        self._fixed = work, mixture.period, evaluator.addresses, pacer.sweeps
+        # A journal must see every call.
+        addresses = np.zeros_like(evaluator.addresses) if evaluator.journal else evaluator.addresses
+        self._fixed = work, period, addresses, pacer.sweeps
         self._sweeps = compile_for(_sweeps, *self._fixed, no_history, 0, 1)
         self._handlers: dict[int, Callable[[], object]] = {
             _PAUSE: pacer.adjust,
-            _PROPOSE: partial(_propose, work, mixture),
+            _PROPOSE: partial(_propose, work, moves),
             _EVALUATE_VALID: partial(_evaluate_valid, work, evaluator),
         }
         nwalkers = len(work.order)
-        for index, move in enumerate(mixture.moves):
-            for size in {nwalkers // move.num_groups, -(-nwalkers // move.num_groups)}:
+        for index, num_groups in enumerate(work.moves[:, NUM_GROUPS].astype(int).tolist()):
+            for size in {nwalkers // num_groups, -(-nwalkers // num_groups)}:
                 evaluate = prepare_evaluation(evaluator, work, index, size)
                 self._handlers[size + index * nwalkers] = evaluate
 
@@ -73,8 +79,8 @@ class _Pacer:
         self.sweeps[0] = _QUICK_SWEEPS if self._last - last < _QUICK_SECONDS else 1
 
 
-def _propose(work: Workspace, mixture: Any) -> None:
-    propose_custom(mixture.moves[work.status[MOVE]], work, work.status[START], work.status[STOP])
+def _propose(work: Workspace, moves: Sequence[EnsembleMove]) -> None:
+    propose_custom(moves[work.status[MOVE]], work, work.status[START], work.status[STOP])
 
 
 def _evaluate_valid(work: Workspace, evaluator: Evaluator) -> None:

@@ -6,12 +6,11 @@ import numpy as np
 
 from ensemble.engine.kernels.sweep import CUSTOM_PURPOSE, INVALID, lane_of
 from ensemble.engine.workspace import Workspace
-from ensemble.evaluation.executors import Evaluator
-from ensemble.moves import CustomMove
+from ensemble.evaluation.evaluators import Evaluator
 from sequince.arrays import backend
 from sequince.kernels import read_only
 from sequince.kernels.random import COUNTER
-from sequince.proposals.moves import checked_proposals
+from sequince.proposals.moves import EnsembleMove, checked_proposals
 
 
 def prepare_evaluation(
@@ -32,7 +31,7 @@ def evaluate_valid(evaluator: Evaluator, work: Workspace, move: int, size: int) 
         work.values[rows], work.proposal_blobs[rows] = values, blobs
 
 
-def propose_custom(move: CustomMove, work: Workspace, start: int, stop: int) -> None:
+def propose_custom(move: EnsembleMove, work: Workspace, start: int, stop: int) -> None:
     """Call a custom move on host copies in slot order, which does not depend on storage order."""
     address = np.array(backend.to_numpy(work.stream))
     address[COUNTER + 3] += lane_of(CUSTOM_PURPOSE, start)

@@ -6,34 +6,48 @@ sweep is a fixed list of launches, which the back end may capture and replay.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ensemble.engine.groups import evaluate_valid, prepare_evaluation, propose_custom
-from ensemble.engine.kernels.sweep import FAULT, INVALID, choose_moves
+from ensemble.engine.kernels.sweep import (
+    CUSTOM,
+    FAULT,
+    INVALID,
+    KIND,
+    NUM_GROUPS,
+    choose_moves,
+    copy_row,
+    tally,
+)
 from ensemble.engine.stages import accept_group, deal_groups, group_bounds, propose_group
 from ensemble.engine.workspace import History, Workspace
-from ensemble.evaluation.executors import Evaluator
-from ensemble.moves import CustomMove, MoveMixture
-from sequince.arrays.backend import Array, to_numpy
-from sequince.kernels import Backend, Kernel, launch, read_only
+from ensemble.evaluation.evaluators import Evaluator
+from sequince.arrays.backend import to_numpy
+from sequince.kernels import Backend, Kernel, is_on_host, launch, read_only
+from sequince.proposals.moves import EnsembleMove
 
 _SWEEPS_BETWEEN_CHECKS = 256
 
 
 class LaunchDriver:
     def __init__(
-        self, device: Backend, work: Workspace, mixture: MoveMixture, evaluator: Evaluator
+        self,
+        device: Backend,
+        work: Workspace,
+        moves: Sequence[EnsembleMove],
+        period: int,
+        evaluator: Evaluator,
     ) -> None:
-        self._device, self._work, self._mixture, self._evaluator = device, work, mixture, evaluator
+        self._device, self._work, self._period, self._evaluator = device, work, period, evaluator
         self._table = to_numpy(work.moves)
-        # Each walker counts its own acceptances, so that a sweep needs no sum over the walkers.
-        self._tallies = device.empty((len(mixture.moves), len(work.order)), np.int32)
-        self._tallies[...] = 0
-        self._sweeps = [self._plan(index) for index in range(len(mixture.moves))]
+        self._tallies = device.asarray(np.zeros((len(moves), len(work.order)), np.int32))
+        # A device has no read-only views, so there a density is lent a copy of the proposals.
+        self._lent = work.proposals if is_on_host(work.proposals) else work.proposals.copy()
+        self._sweeps = [self._plan(index, move) for index, move in enumerate(moves)]
 
     def advance(self, nsweeps: int, history: History, thin: int) -> None:
         work, recording = self._work, len(history.move_indices) > 0
@@ -51,21 +65,22 @@ class LaunchDriver:
 
     def _count(self, moves: list[int]) -> None:
         for move, nsweeps in Counter(moves).items():
-            tally = self._tallies[move]
-            self._work.attempts[move] += nsweeps * len(tally)
-            self._work.acceptances[move] += tally.sum()
-            tally[...] = 0
+            counts = self._tallies[move]
+            self._work.attempts[move] += nsweeps * len(counts)
+            self._work.acceptances[move] += counts.sum()
+            counts[...] = 0
 
     def _next_moves(self, count: int) -> list[int]:
         moves = np.zeros(count, np.int64)
         if len(self._sweeps) > 1:
             status, stream = to_numpy(self._work.status), to_numpy(self._work.stream)
-            launch(choose_moves, count, status, self._mixture.period, self._table, stream, moves)
+            launch(choose_moves, count, status, self._period, self._table, stream, moves)
         return moves.tolist()
 
-    def _plan(self, index: int) -> Callable[[], None]:
+    def _plan(self, index: int, move: EnsembleMove) -> Callable[[], None]:
         """A function that makes one sweep with one move."""
-        work, move, row = self._work, self._mixture.moves[index], self._table[index]
+        work, row = self._work, self._table[index]
+        batch_where = self._evaluator.batch_where
         steps: list[Callable[[], object]] = []
 
         def add_launch(kernel: Kernel, size: int, arguments: tuple[Any, ...]) -> None:
@@ -76,27 +91,24 @@ class LaunchDriver:
                 step()
 
         deal_groups(add_launch, work, index)
-        for group in range(move.num_groups):
+        for group in range(int(row[NUM_GROUPS])):
             start, stop = group_bounds(row, group, len(work.order))
-            if isinstance(move, CustomMove):
+            size = stop - start
+            if row[KIND] == CUSTOM:
                 steps.append(partial(propose_custom, move, work, start, stop))
             propose_group(add_launch, work, row, start, stop)
-            steps.append(self._evaluation(index, stop - start))
+            if batch_where is None:
+                steps.append(self._evaluation(index, size))
+            else:
+                if self._lent is not work.proposals:
+                    add_launch(copy_row, size, (work.proposals, self._lent))
+                points, mask = read_only(self._lent[:size]), read_only(work.valid[:size])
+                steps.append(partial(batch_where, work.values[:size], points, mask))
             accept_group(add_launch, work, start, stop)
-        add_launch(_tally, len(work.order), (work.accepted, self._tallies[index]))
-        needs_host = isinstance(move, CustomMove) or self._evaluator.density.batch_where is None
-        return sweep if needs_host else self._device.capture(sweep)
+        add_launch(tally, len(work.order), (work.accepted, self._tallies[index]))
+        return sweep if row[KIND] == CUSTOM or batch_where is None else self._device.capture(sweep)
 
     def _evaluation(self, move: int, size: int) -> Callable[[], object]:
-        work, evaluator = self._work, self._evaluator
-        if (batch_where := evaluator.density.batch_where) is not None:
-            points, mask = read_only(work.proposals[:size]), read_only(work.valid[:size])
-            return partial(batch_where, work.values[:size], points, mask)
-        whole = prepare_evaluation(evaluator, work, move, size)
-        compacted = partial(evaluate_valid, evaluator, work, move, size)
-        return lambda: compacted() if work.status[INVALID] else whole()
-
-
-def _tally(walker: int, accepted: Array, tally: Array) -> None:
-    if accepted[walker]:
-        tally[walker] += 1
+        whole = prepare_evaluation(self._evaluator, self._work, move, size)
+        compacted = partial(evaluate_valid, self._evaluator, self._work, move, size)
+        return lambda: compacted() if self._work.status[INVALID] else whole()

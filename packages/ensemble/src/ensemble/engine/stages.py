@@ -1,13 +1,11 @@
-"""Which kernels make up each stage of a sweep.
+"""Which kernels make up each stage of a sweep. `row` is the move's row of the host's table."""
 
-`launch(kernel, size, arguments)` is a compiled loop in one driver, and in the other it prepares
-a launch on the device. `row` is the move's row of the table, on the host.
-"""
-
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from ensemble.arrays import Array
 from ensemble.engine.kernels.fit import add_chunks, factorize, sum_chunk
 from ensemble.engine.kernels.sweep import (
     FITTED,
@@ -27,7 +25,11 @@ from ensemble.engine.kernels.sweep import (
     propose,
 )
 from ensemble.engine.workspace import Workspace
-from sequince.arrays.backend import Array
+from sequince.kernels import Kernel
+
+Launch: TypeAlias = Callable[[Kernel, int, tuple[Any, ...]], None]
+"""`launch(kernel, size, arguments)`: a compiled loop in one driver, and in the other a function
+that prepares a launch on the device."""
 
 
 def group_bounds(row: Array, group: int, nwalkers: int) -> tuple[int, int]:
@@ -35,7 +37,7 @@ def group_bounds(row: Array, group: int, nwalkers: int) -> tuple[int, int]:
     return group * nwalkers // num_groups, (group + 1) * nwalkers // num_groups
 
 
-def deal_groups(launch: Any, work: Workspace, move: int) -> None:
+def deal_groups(launch: Launch, work: Workspace, move: int) -> None:
     nwalkers, column_bits = len(work.order), 1
     while 4**column_bits * 2 <= nwalkers:
         column_bits += 1
@@ -43,7 +45,7 @@ def deal_groups(launch: Any, work: Workspace, move: int) -> None:
     launch(deal, nwalkers, (column_bits, work.keys, work.by_id, work.order))
 
 
-def propose_group(launch: Any, work: Workspace, row: Array, start: int, stop: int) -> None:
+def propose_group(launch: Launch, work: Workspace, row: Array, start: int, stop: int) -> None:
     size, walkers = stop - start, (start, work.stream, work.order, work.walker_ids)
     for block in range(len(work.words) if row[KIND] == FITTED else 1):
         launch(draw, size, (block, *walkers, work.words))
@@ -79,7 +81,7 @@ def propose_group(launch: Any, work: Workspace, row: Array, start: int, stop: in
 
 
 def accept_group(
-    launch: Any, work: Workspace, start: int, stop: int, keep_candidates: bool = True
+    launch: Launch, work: Workspace, start: int, stop: int, keep_candidates: bool = True
 ) -> None:
     """Candidates can be left out of a sweep that nobody will see, unless an error quotes them."""
     proposed = work.log_hastings, work.words, work.valid, work.values
@@ -92,4 +94,5 @@ def accept_group(
     new = work.proposals, work.values, work.proposal_blobs
     old = work.positions, work.logdensities, work.blobs
     walkers = start, int(keep_candidates), work.order, work.accepted
-    launch(commit, stop - start, (*walkers, *new, *old, work.candidates, work.status))
+    kept = work.candidates, work.out_of_support
+    launch(commit, stop - start, (*walkers, *new, *old, *kept, work.status))

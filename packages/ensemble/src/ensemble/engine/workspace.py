@@ -4,10 +4,11 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from ensemble.engine.kernels.sweep import MOVE, NUM_STATUS
+from ensemble.arrays import Array
+from ensemble.engine.kernels.sweep import FITTED, KIND, MOVE, NUM_STATUS
 from sequince.arrays.arguments import require_memory
-from sequince.arrays.backend import Array
 from sequince.kernels import Backend
 
 
@@ -23,6 +24,8 @@ class Workspace(NamedTuple):
     candidate_logdensities: Array
     acceptance_probabilities: Array
     walker_ids: Array
+    out_of_support: Array
+    """The walker's latest proposal of zero density, or NaN. It shows where the support ends."""
     # Where walkers are stored: sorted by ID, and by slot in this sweep.
     by_id: Array
     order: Array
@@ -63,18 +66,17 @@ def allocate_workspace(
     blob_size: int,
     moves: Array,
     stream: Array,
-    fitted: bool,
 ) -> Workspace:
-    """Copies of the host arrays, with zeroed buffers. Only `fitted` moves need the d × d ones."""
+    """Copies of the host arrays, with zeroed buffers. Only fitted moves need the d × d ones."""
 
-    def zeros(*shape: int, dtype: type = float) -> Array:
+    def zeros(*shape: int, dtype: DTypeLike = float) -> Array:
         array = device.empty(shape, dtype)
         array[...] = 0
         return array
 
     nwalkers, ndim = positions.shape
     group = math.ceil(nwalkers / 2)
-    fit_size = ndim if fitted else 0
+    fit_size = ndim if FITTED in moves[:, KIND] else 0
     # About √n chunks balance the two stages of the fit's sums, and n/d keep memory linear.
     chunks = max(1, min(4 * math.isqrt(group), group // max(64, ndim)))
     work = Workspace(
@@ -86,6 +88,7 @@ def allocate_workspace(
         candidate_logdensities=zeros(nwalkers),
         acceptance_probabilities=zeros(nwalkers),
         walker_ids=device.asarray(walker_ids.copy()),
+        out_of_support=device.asarray(np.full_like(positions, np.nan)),
         by_id=device.asarray(np.argsort(walker_ids).astype(np.uint32)),
         order=zeros(nwalkers, dtype=np.uint32),
         proposals=zeros(group, ndim, dtype=positions.dtype),
@@ -108,14 +111,20 @@ def allocate_workspace(
     return work
 
 
+def require_history_memory(work: Workspace, rows: int, like: Array | None) -> None:
+    """Refuse a history that cannot fit on the device of `like`, or with None on the host."""
+    recorded = work.positions, work.logdensities, work.accepted, work.blobs
+    require_memory(
+        rows * sum(array.nbytes for array in recorded),
+        f"A history of {rows:,} sweeps of {len(work.positions):,} walkers",
+        "Keep fewer sweeps with thin=, or use step, which keeps none.",
+        like=like,
+    )
+
+
 def allocate_history(device: Backend, work: Workspace, rows: int) -> History:
     recorded = work.positions, work.logdensities, work.accepted, work.blobs
-    if isinstance(work.positions, np.ndarray):
-        require_memory(
-            rows * sum(array.nbytes for array in recorded),
-            f"A history of {rows:,} sweeps of {len(work.positions):,} walkers",
-            "Keep fewer sweeps with thin=, or use step, which keeps none.",
-        )
+    require_history_memory(work, rows, work.positions)
     positions, logdensities, accepted, blobs = (
         device.empty((rows, *array.shape), array.dtype) for array in recorded
     )

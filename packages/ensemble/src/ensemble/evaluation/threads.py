@@ -1,19 +1,29 @@
 """Sharing a group's evaluations among threads, when measurement shows that it pays."""
 
 import contextvars
-import math
 import os
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from typing import TypeVar
+
+from ensemble.arrays import Array
+
+T = TypeVar("T")
 
 _TRIALS = 4
 _LEAST_SHARED_SECONDS = 1e-4
 """Waking a thread and waiting for it takes about half of this."""
 _SECONDS_PER_TASK = 3e-4
 _LEAST_GAIN = 1.1
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 class Calibration:
@@ -41,51 +51,49 @@ class Calibration:
 class CalibratedThreads:
     """The calling thread and some helpers, which end when this object is dropped."""
 
-    def __init__(self, num_threads: int | None) -> None:
-        usable = (
-            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        )
-        self._num_threads = num_threads or usable or 1
+    def __init__(self, num_threads: int) -> None:
+        self._num_threads = num_threads
         self._helpers = ThreadPoolExecutor(max(self._num_threads - 1, 1), "ensemble")
         self._calibrations: dict[int, Calibration] = {}
 
     def calibration(self, move: int) -> Calibration:
         return self._calibrations.setdefault(move, Calibration(self._num_threads == 1))
 
-    def run(self, calibration: Calibration, evaluate: Callable[[slice], None], size: int) -> None:
-        """Call `evaluate` on slices that cover `range(size)` once."""
-        serial, started = calibration.wants_serial(), time.perf_counter()
+    def map(
+        self, calibration: Calibration, function: Callable[[Array], T], points: Array
+    ) -> list[T]:
+        """What `function` returns for consecutive parts of `points`."""
+        serial, size, started = calibration.wants_serial(), len(points), time.perf_counter()
         if serial:
-            evaluate(slice(0, size))
+            results = [function(points)]
         else:
             # Short tasks even out points of unequal cost; long ones hide the cost of a task.
             rounds = min(calibration.serial) * size / (_SECONDS_PER_TASK * self._num_threads)
-            self._share(evaluate, size, min(size, self._num_threads * min(math.ceil(rounds), 16)))
+            count = min(size, self._num_threads * min(int(rounds) + 1, 16))
+            parts = [points[k * size // count : (k + 1) * size // count] for k in range(count)]
+            results = self._share(function, parts)
         calibration.record(serial, time.perf_counter() - started, size)
+        return results
 
-    def _share(self, evaluate: Callable[[slice], None], size: int, num_tasks: int) -> None:
-        num_tasks = max(num_tasks, 1)
-        tasks = deque(
-            slice(task * size // num_tasks, (task + 1) * size // num_tasks)
-            for task in range(num_tasks)
-        )
+    def _share(self, function: Callable[[Array], T], parts: list[Array]) -> list[T]:
+        tasks, results = deque(enumerate(parts)), dict[int, T]()
 
-        def next_task() -> slice | None:
+        def next_task() -> tuple[int, Array] | None:
             with suppress(IndexError):
                 return tasks.popleft()
             return None
 
         def work() -> None:
             try:
-                for task in iter(next_task, None):
-                    evaluate(task)
+                for index, part in iter(next_task, None):
+                    results[index] = function(part)
             finally:
                 tasks.clear()
 
         # The context carries settings such as np.errstate to the helpers.
         helpers = [
             self._helpers.submit(contextvars.copy_context().run, work)
-            for _ in range(min(self._num_threads, num_tasks) - 1)
+            for _ in range(min(self._num_threads, len(parts)) - 1)
         ]
         try:
             work()
@@ -95,3 +103,4 @@ class CalibratedThreads:
             wait(started)
         for helper in started:
             helper.result()
+        return [results[index] for index in range(len(parts))]

@@ -1,127 +1,242 @@
 """Saving an ensemble so that it resumes to the same bits, and the chain that grows beside it.
 
-A checkpoint is a `sequince.storage.folders.CheckpointFolder` of kind "ensemble". Its head is what
-`export_state` returns, with an entry "run" that is None unless `run` wrote it, and then "warm_up"
-too. Each segment holds the fields of `History` for some consecutive recorded sweeps.
+A checkpoint is a `CheckpointFolder` of kind "ensemble". Its head is what `EnsembleState.export`
+returns, with an entry "run" that is None unless `run` wrote it, and then "warm_up" too. Each
+segment holds the fields of `History` for some consecutive recorded sweeps.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from ensemble.engine.kernels.sweep import MOVE, SWEEP
+from ensemble.arrays import Array
 from ensemble.engine.workspace import History
-from ensemble.evaluation.densities import Density
+from ensemble.evaluation.evaluators import LogDensity
 from ensemble.evaluation.executors import Executor
-from ensemble.generators import Philox, Threefry
+from ensemble.generators import CounterGenerator
 from ensemble.moves import Move, MoveMixture, as_mixture, describe, rebuild
-from ensemble.results import NamedChain
-from ensemble.sampler import as_chain, build_state, seek
-from ensemble.state import EnsembleState, require_state
+from ensemble.results import Chain, NamedChain, as_chain
+from ensemble.state import EnsembleState, require_state, restore_state
 from sequince.arrays.arguments import require_memory
 from sequince.arrays.backend import to_numpy
 from sequince.errors import CheckpointError
+from sequince.model.runs import running
 from sequince.storage.files import PathLike
 from sequince.storage.folders import CheckpointFolder
+from sequince.storage.rechecking import require_unchanged
+
+Head: TypeAlias = dict[str, Any]
 
 KIND = "ensemble"
-_SAVED_ARRAYS = (
-    "positions",
-    "logdensities",
-    "blobs",
-    "accepted",
-    "candidates",
-    "candidate_logdensities",
-    "acceptance_probabilities",
-    "walker_ids",
-    "attempts",
-    "acceptances",
-)
-_GENERATORS = {"Philox": Philox, "Threefry": Threefry}
-_POINTS_CHECKED = 8
-
-
-def export_state(state: EnsembleState) -> dict[str, Any]:
-    """A copy of all that a state is, but for its density and executor, as plain host data."""
-    work, rng = require_state(state), state.rng
-    return {
-        "arrays": {name: np.array(to_numpy(getattr(work, name))) for name in _SAVED_ARRAYS},
-        "blob_shape": state.blob_shape,
-        "sweep_count": int(work.status[SWEEP]),
-        "move_index": int(work.status[MOVE]),
-        "generator": [type(rng).__name__, rng.seed, rng.address],
-        "mixture": describe(state.mixture),
-        "origin": state.origin,
-    }
-
-
-def restore_state(
-    saved: dict[str, Any], logdensity: Any, move: Any, executor: Executor | None, like: Any
-) -> EnsembleState:
-    """The inverse of `export_state`, on the device of `like`."""
-    arrays, shape = saved["arrays"], saved["blob_shape"]
-    name, seed, address = saved["generator"]
-    blobs = None if shape is None else arrays["blobs"].reshape(len(arrays["blobs"]), *shape)
-    state = build_state(
-        _GENERATORS[name](seed, address),
-        Density(logdensity, shape is not None),
-        as_mixture(move),
-        executor,
-        like,
-        arrays["positions"],
-        arrays["walker_ids"],
-        (arrays["logdensities"], blobs),
-    )
-    for name in _SAVED_ARRAYS:
-        getattr(state.work, name)[...] = state.device.asarray(arrays[name])
-    state.work.status[MOVE] = saved["move_index"]
-    state.origin = saved["origin"]
-    seek(state, saved["sweep_count"])
-    return state
+_MOST_POINTS_TO_CHOOSE_FROM = 2**16
 
 
 def save(state: EnsembleState, path: PathLike) -> None:
-    """Write a checkpoint folder for `load`. It may replace an earlier save of the same ensemble."""
-    head, folder = export_state(state), CheckpointFolder(path, KIND)
-    if folder.exists():
-        old = folder.read_head()
-        same = all(old[key] == head[key] for key in ("generator", "mixture", "origin"))
-        if old["run"] is not None or not same or old["sweep_count"] > head["sweep_count"]:
-            raise CheckpointError(
-                f"{folder.path} holds a chain, another ensemble or a later state, which saving "
-                "there would lose. Give a new path."
-            )
-    folder.write(head | {"run": None})
+    """Write an ensemble to a checkpoint folder, for `load`.
+
+    Args:
+        state: The ensemble.
+        path: A new folder, or one that holds an earlier save of the same ensemble.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ensemble
+        >>> def logdensity(x):
+        ...     return -0.5 * x @ x
+        >>> start = np.random.default_rng(0).normal(size=(16, 2))
+        >>> state = ensemble.initialize(0, logdensity, start)
+        >>> ensemble.save(state, "state")
+        >>> ensemble.save(ensemble.step(state, 10), "state")
+    """
+    require_state(state)
+    head = state.export()
+    with CheckpointFolder(path, KIND) as folder:
+        if folder.exists():
+            old = read_head(folder)
+            same = all(old[key] == head[key] for key in ("generator", "mixture", "origin"))
+            if old["run"] is not None or not same or old["sweep_count"] > head["sweep_count"]:
+                raise CheckpointError(
+                    f"{folder.path} holds a chain, another ensemble or a later state, which saving "
+                    "there would lose. Give a new path."
+                )
+        folder.write(head | {"run": None})
 
 
+@running()
 def load(
     path: PathLike,
-    logdensity: Any,
+    logdensity: LogDensity,
     *,
     move: Move | MoveMixture | None = None,
     executor: Executor | None = None,
-    like: Any = None,
+    like: object = None,
 ) -> EnsembleState:
-    """The state that `save` or `run` wrote, on the device of the array `like` (default: the CPU).
+    """Open the ensemble that `save` or `run` wrote.
 
-    A few walkers are evaluated again, and a changed density is an error. Only custom moves need
-    `move`.
+    Args:
+        path: The checkpoint folder.
+        logdensity: The same density. It is evaluated at a few saved points, inside and outside its
+            support, and a change is an error.
+        move: The same move or mixture. It is needed only if a move is custom.
+        executor: Where the density is evaluated; by default, `SerialExecutor()`.
+        like: An array on the device to load onto; by default, the CPU.
+
+    Returns:
+        A state that makes the same sweeps as the one that was saved.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ensemble
+        >>> def logdensity(x):
+        ...     return -0.5 * x @ x
+        >>> start = np.random.default_rng(0).normal(size=(16, 2))
+        >>> ensemble.save(ensemble.step(ensemble.initialize(0, logdensity, start), 10), "state")
+        >>> ensemble.load("state", logdensity)
+        EnsembleState(16 walkers, 2 coordinates, 10 sweeps)
     """
     folder = CheckpointFolder(path, KIND)
-    return resume(folder, folder.read_head(), logdensity, move, executor, like)
-
-
-def resume(
-    folder: CheckpointFolder, head: Any, logdensity: Any, move: Any, executor: Any, like: Any
-) -> EnsembleState:
-    mixture = rebuild(head["mixture"]) if move is None else as_mixture(move)
-    require_same(folder, "move", head["mixture"], describe(mixture))
-    state = restore_state(head, logdensity, mixture, executor, like)
-    _require_same_density(folder, state, head["arrays"])
+    state = resume(folder, read_head(folder), logdensity, move, executor, like)
+    _require_same_density(state, state.work.positions[None], state.work.logdensities[None])
     return state
 
 
-def require_same(folder: CheckpointFolder, name: str, saved: Any, given: Any) -> None:
+def read_chain(path: PathLike) -> NamedChain:
+    """Read the sweeps that `run` has saved so far. It is safe while the run goes on.
+
+    Args:
+        path: The folder that `run` was given as `checkpoint`.
+
+    Returns:
+        The chain, in NumPy arrays, with its `names` and `thin`.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ensemble
+        >>> def logdensity(x):
+        ...     return -0.5 * x @ x
+        >>> start = np.random.default_rng(0).normal(size=(16, 2))
+        >>> _ = ensemble.run(logdensity, start, 1000, seed=0, checkpoint="run")
+        >>> ensemble.read_chain("run")
+        NamedChain(1000 sweeps, 16 walkers, 2 coordinates)
+    """
+    folder = CheckpointFolder(path, KIND)
+    head = read_head(folder)
+    rows, latest = head["sweep_count"] // _require_run(folder, head)["thin"], _latest_sweep(head)
+    require_memory(
+        rows * sum(array.nbytes for array in latest),
+        f"The chain at {folder.path}",
+        "Read it on a larger machine, or one segment file at a time.",
+    )
+    history = History(*(np.empty((rows, *row.shape[1:]), row.dtype) for row in latest))
+    _read_history(folder, history, rows, np.asarray)
+    chain = as_chain(history, head["arrays"]["walker_ids"], head["blob_shape"])
+    return NamedChain(**vars(chain), **head["run"])
+
+
+def open_folder(path: PathLike) -> Chain:
+    """What `sequince.load` returns: a run's chain, or a saved state as a chain of one sweep."""
+    head = read_head(CheckpointFolder(path, KIND))
+    if head["run"] is not None:
+        return read_chain(path)
+    return as_chain(_latest_sweep(head), head["arrays"]["walker_ids"], head["blob_shape"])
+
+
+def _latest_sweep(head: Head) -> History:
+    arrays = head["arrays"] | {"move_indices": np.array(head["move_index"], np.int64)}
+    return History(*(arrays[name][None] for name in History._fields))
+
+
+def read_head(folder: CheckpointFolder) -> Head:
+    return folder.read_head(from_format_1=_from_format_1)
+
+
+def _from_format_1(head: Head) -> Head:
+    """Format 1 kept no points outside the support, but its latest candidates may hold some.
+
+    It gave -inf to those that it never evaluated too: ones that are not finite, the walker itself,
+    and any of a custom move's.
+    """
+    arrays = head["arrays"]
+    points, values = arrays["candidates"], arrays["candidate_logdensities"]
+    stayed = (points == arrays["positions"]).all(axis=1)
+    values[stayed] = arrays["logdensities"][stayed]
+    is_built_in = head["mixture"]["moves"][head["move_index"]][1] is not None
+    evaluated = np.isfinite(points).all(axis=1) & is_built_in
+    return head | {"outside": points[evaluated & (values == -np.inf)]}
+
+
+def _read_history(
+    folder: CheckpointFolder, history: History, rows: int, place: Callable[[Array], Array]
+) -> None:
+    """Fill the first `rows` of `history`. `place` moves a host array to its device."""
+    row = 0
+    for segment in folder.segments(rows, lambda segment: len(segment["move_indices"])):
+        count = len(segment["move_indices"])
+        for name, array in history._asdict().items():
+            array[row : row + count] = place(segment[name])
+        row += count
+
+
+def resume(
+    folder: CheckpointFolder,
+    head: Head,
+    logdensity: LogDensity,
+    move: Move | MoveMixture | None,
+    executor: Executor | None,
+    like: object,
+) -> EnsembleState:
+    """The state in `head`. Its density is still to be checked."""
+    mixture = rebuild(head["mixture"]) if move is None else as_mixture(move)
+    _require_same(folder, "move", head["mixture"], describe(mixture))
+    return restore_state(head, logdensity, mixture, executor, like)
+
+
+def resume_history(
+    folder: CheckpointFolder, state: EnsembleState, history: History, thin: int
+) -> History:
+    """Fill in the sweeps that led to a resumed state, and check its density against them."""
+    rows = state.sweep_count // thin
+    with state.device.active():
+        _read_history(folder, history, rows, state.device.asarray)
+        _require_same_density(state, history.positions[:rows], history.logdensities[:rows])
+    return history
+
+
+def _require_same_density(state: EnsembleState, positions: Array, logdensities: Array) -> None:
+    """Check a resumed state's density against its walkers and the latest of these saved sweeps."""
+    work = state.work
+    latest = slice(-max(_MOST_POINTS_TO_CHOOSE_FROM // len(work.positions), 1), None)
+    points = np.vstack([*to_numpy(positions[latest]), to_numpy(work.positions)])
+    values = np.append(to_numpy(logdensities[latest]), to_numpy(work.logdensities))
+    require_unchanged(
+        "logdensity", lambda x: state.evaluate(x).values, points, values, state.outside
+    )
+
+
+def require_same_run(
+    folder: CheckpointFolder,
+    head: Head,
+    settings: dict[str, Any],
+    rng: CounterGenerator,
+    shape: tuple[int, ...],
+    blobs: bool,
+    nsweeps: int,
+) -> None:
+    """Refuse to resume with arguments of `run` that would not continue the saved chain."""
+    for name, value in settings.items():
+        _require_same(folder, name, _require_run(folder, head)[name], value)
+    _require_same(folder, "seed", head["generator"], rng.describe())
+    _require_same(folder, "walkers of shape", head["arrays"]["positions"].shape, shape)
+    _require_same(folder, "blobs", head["blob_shape"] is not None, blobs)
+    if head["sweep_count"] > nsweeps:
+        raise CheckpointError(
+            f"{folder.path} already holds {head['sweep_count']} sweeps, more than nsweeps="
+            f"{nsweeps}. nsweeps is the total; to read what is there, use read_chain."
+        )
+
+
+def _require_same(folder: CheckpointFolder, name: str, saved: object, given: object) -> None:
     if saved != given:
         raise CheckpointError(
             f"{folder.path} was made with {name} {saved!r}, not {given!r}. Resume with the same "
@@ -129,53 +244,7 @@ def require_same(folder: CheckpointFolder, name: str, saved: Any, given: Any) ->
         )
 
 
-def _require_same_density(folder: CheckpointFolder, state: EnsembleState, arrays: Any) -> None:
-    # Walkers from the lowest density to the highest show a change in the tails or in the bulk.
-    ranked = np.argsort(arrays["logdensities"])
-    walkers = np.unique(ranked[np.linspace(0, len(ranked) - 1, _POINTS_CHECKED).astype(int)])
-    points, stored = arrays["positions"][walkers], arrays["logdensities"][walkers]
-    values, _ = state.evaluate(points)
-    # The scalar and batched forms may round differently, in whichever precision they work in.
-    with np.errstate(over="ignore"):
-        narrow = (stored.astype(np.float32) == stored).all() or points.dtype == np.float32
-    relative, absolute = (4e-6, 1e-4) if narrow else (1e-12, 1e-8)
-    if not (close := np.isclose(values, stored, relative, absolute)).all():
-        row = int(np.argmin(close))
-        raise CheckpointError(
-            f"The log density has changed since {folder.path} was written: at "
-            f"{points[row].tolist()} it was {stored[row]}, and is now {values[row]}. Use the same "
-            "density, or give a new path."
-        )
-
-
-def read_chain(path: PathLike) -> NamedChain:
-    """The sweeps that `run` has saved so far. It is safe to call while the run goes on."""
-    folder = CheckpointFolder(path, KIND)
-    head = folder.read_head()
-    arrays, rows = head["arrays"], head["sweep_count"] // require_run(folder, head)["thin"]
-    latest = [arrays[name] for name in History._fields[:-1]] + [np.int64(0)]
-    require_memory(
-        rows * sum(array.nbytes for array in latest),
-        f"The chain at {folder.path}",
-        "Read it on a larger machine, or one segment file at a time.",
-    )
-    history = History(*(np.empty((rows, *array.shape), array.dtype) for array in latest))
-    read_history(folder, history, np.asarray)
-    chain = as_chain(history, arrays["walker_ids"], head["blob_shape"])
-    return NamedChain(**vars(chain), **head["run"])
-
-
-def require_run(folder: CheckpointFolder, head: Any) -> dict[str, Any]:
+def _require_run(folder: CheckpointFolder, head: Head) -> dict[str, Any]:
     if head["run"] is None:
         raise CheckpointError(f"{folder.path} holds a state and no chain. Open it with load.")
     return head["run"]
-
-
-def read_history(folder: CheckpointFolder, history: History, place: Any) -> None:
-    """Fill the first rows of `history`. `place` moves a host array to its device."""
-    row = 0
-    for segment in folder.segments():
-        count = len(segment["move_indices"])
-        for name, array in history._asdict().items():
-            array[row : row + count] = place(segment[name])
-        row += count

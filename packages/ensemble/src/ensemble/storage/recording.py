@@ -2,67 +2,100 @@
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, Self
 
 from ensemble.engine.workspace import History
 from ensemble.state import EnsembleState
-from ensemble.storage.checkpoints import export_state
+from ensemble.storage.checkpoints import Head
 from ensemble.warm_up import WarmUp
 from sequince.arrays.backend import to_numpy
-from sequince.storage.folders import CheckpointFolder
+from sequince.kernels import is_on_host
+from sequince.storage.folders import JOURNAL, CheckpointFolder
+from sequince.storage.journal import CallJournal
+from sequince.storage.pacing import Pacer
 
-# A kill loses a fiftieth of the run's time, within these limits. A long run makes few files.
-_SHORTEST_INTERVAL, _SHARE_AT_RISK, _LONGEST_INTERVAL = 0.25, 0.02, 300.0
 # Writing or reading a segment copies it, so sampling waits for the disk before one grows large.
 # Each write also replaces the head, which is as large as three rows.
 _SEGMENT_BYTES, _FEWEST_ROWS = 2**25, 8
+# Quicker sweeps and calls are made again after a kill, since a journal would slow them down.
+_SLOW_SWEEP_SECONDS, _SLOW_CALL_SECONDS = 0.01, 1e-4
+_REPLAY_SECONDS = 5.0
 
 
 class Recorder:
-    """A context in which `note` is called between sweeps. Leaving it, even by an exception, saves
-    the last state noted."""
+    """A context in which `note` is called between sweeps. Leaving it saves the last state noted.
+
+    While sweeps are slow their calls go through `journal`, so that a resumed run can replay the
+    sweep that was cut short.
+
+    Args:
+        folder: The checkpoint, which the caller holds.
+        journal: That folder's journal.
+        state: The ensemble, which is as `folder` has it unless the folder is new.
+        history: Where the run records its sweeps.
+        settings: The run's `thin` and `names`.
+        warm_up: The run's warm-up, if it has one.
+    """
 
     def __init__(
         self,
         folder: CheckpointFolder,
+        journal: CallJournal,
         state: EnsembleState,
         history: History,
         settings: dict[str, Any],
         warm_up: WarmUp | None,
     ) -> None:
-        self._warm_up = warm_up
-        self._folder, self._state, self._history, self._settings = folder, state, history, settings
-        self._head = self._export()
-        self._sweeps_saved = self._sweeps_queued = self._head["sweep_count"]
+        self._folder, self._state, self._history = folder, state, history
+        self._journal, self._settings, self._warm_up = journal, settings, warm_up
+        self._head, self._thin = self._export(), settings["thin"]
+        self._first_sweep = self._sweeps_saved = self._sweeps_queued = state.sweep_count
         row_bytes = sum(array[0].nbytes for array in history)
-        self._most_sweeps = settings["thin"] * max(_SEGMENT_BYTES // row_bytes, _FEWEST_ROWS)
-        self._writer = ThreadPoolExecutor(1, "ensemble-checkpoint")
+        self._most_sweeps = self._thin * max(_SEGMENT_BYTES // row_bytes, _FEWEST_ROWS)
+        self._pacer, self._writer = Pacer(), ThreadPoolExecutor(1, "ensemble-checkpoint")
         self._writing: Future[None] | None = None
-        self._started = self._last_write = time.monotonic()
+        self._started = self._noted = time.monotonic()
+        # Replayed sweeps are quick, which says nothing of those that follow.
+        self._replay_ends = self._started + _REPLAY_SECONDS * (folder.path / JOURNAL).exists()
 
-    def __enter__(self) -> "Recorder":
+    def __enter__(self) -> Self:
         if not self._folder.exists():
-            # A path that cannot be written to fails now, before any work is at stake.
             self._folder.write(self._head)
+        self._use_journal(True)
         return self
 
-    def note(self) -> None:
-        self._head, now = self._export(), time.monotonic()
-        interval = max(_SHORTEST_INTERVAL, _SHARE_AT_RISK * (now - self._started))
+    def note(self, count: int) -> None:
+        """Take in the `count` sweeps since the last note, and save if it is time."""
+        self._head = self._export()
+        done, now = self._head["sweep_count"], time.monotonic()
         idle = self._writing is None or self._writing.done()
-        is_large = self._head["sweep_count"] - self._sweeps_queued >= self._most_sweeps
-        if is_large or (idle and now - self._last_write >= min(interval, _LONGEST_INTERVAL)):
-            self._last_write = now
+        if done - self._sweeps_queued >= self._most_sweeps or (idle and self._pacer.due()):
             self._flush()
+            if self._state.evaluator.journal:
+                self._wait()
+                self._journal.clear()
+        seconds_each = max(
+            (now - self._noted) / count, (now - self._started) / (done - self._first_sweep)
+        )
+        slow = max(_SLOW_SWEEP_SECONDS, _SLOW_CALL_SECONDS * len(self._state.work.positions))
+        self._use_journal(seconds_each > slow or now < self._replay_ends)
+        self._noted = time.monotonic()
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, failure: object, *details: object) -> None:
+        self._state.use_journal(None)
         with self._writer:
             self._flush()
             self._wait()
+        if failure is None:
+            self._journal.clear()
 
-    def _export(self) -> dict[str, Any]:
-        warm_up = None if self._warm_up is None else dict(vars(self._warm_up))
-        return export_state(self._state) | {"run": self._settings, "warm_up": warm_up}
+    def _export(self) -> Head:
+        warm_up = None if self._warm_up is None else self._warm_up.export()
+        return self._state.export() | {"run": self._settings, "warm_up": warm_up}
+
+    def _use_journal(self, wanted: bool) -> None:
+        wanted &= is_on_host(self._history.positions)
+        self._state.use_journal(self._journal if wanted else None)
 
     def _wait(self) -> None:
         if self._writing is not None:
@@ -74,10 +107,10 @@ class Recorder:
         if self._sweeps_queued != self._sweeps_saved:
             self._writing = self._writer.submit(self._write, self._head)
 
-    def _write(self, head: dict[str, Any]) -> None:
+    def _write(self, head: Head) -> None:
         # Writes are queued on one thread, and only it moves the mark, so Ctrl-C cannot split them.
-        thin = self._settings["thin"]
-        rows = slice(self._sweeps_saved // thin, head["sweep_count"] // thin)
-        segment = {name: to_numpy(array[rows]) for name, array in self._history._asdict().items()}
-        self._folder.write(head, segment if rows.stop > rows.start else None)
+        rows = slice(self._sweeps_saved // self._thin, head["sweep_count"] // self._thin)
+        with self._pacer.saving(), self._state.device.active():
+            segment = {name: to_numpy(a[rows]) for name, a in self._history._asdict().items()}
+            self._folder.write(head, segment if rows.stop > rows.start else None)
         self._sweeps_saved = head["sweep_count"]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from sequince.arrays.backend import Array
+from ensemble.arrays import Array
 
 _EPSILON = float(np.finfo(float).eps)
 
@@ -23,7 +23,12 @@ def outside(index: Any, start: int, stop: int) -> Any:
 
 
 def sum_chunk(
-    chunk: int, start: int, stop: int, order: Array, positions: Array, moments: Array
+    chunk: int,
+    start: int,
+    stop: int,
+    order: Array,
+    positions: Array,
+    moments: Array,
 ) -> None:
     """Sum over one chunk of the walkers, about one of them so that a far origin costs no digits."""
     ndim = np.int64(positions.shape[1])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sequince.arrays.backend import Array
+from ensemble.arrays import Array
 
 
 def stay(x: Array, y: Array) -> Any:
@@ -33,7 +33,14 @@ def differential(x: Array, y: Array, first: Array, second: Array, factor: float)
     return np.float64(0.0)
 
 
-def snooker(x: Array, y: Array, reference: Array, first: Array, second: Array, scale: float) -> Any:
+def snooker(
+    x: Array,
+    y: Array,
+    reference: Array,
+    first: Array,
+    second: Array,
+    scale: float,
+) -> Any:
     """y = x + s (e · (c1 - c2)) e, where e is the unit vector from the reference to x."""
     largest = np.float64(0.0)
     for axis in range(len(x)):
@@ -55,7 +62,13 @@ def snooker(x: Array, y: Array, reference: Array, first: Array, second: Array, s
 
 
 def crank_nicolson(
-    x: Array, y: Array, fit: Array, noise: Array, step: float, freedom: float, variate: float
+    x: Array,
+    y: Array,
+    fit: Array,
+    noise: Array,
+    step: float,
+    freedom: float,
+    variate: float,
 ) -> Any:
     """y - μ = √(1 - ρ²) (x - μ) + ρ √Z L w, for the fit (μ, L) and a standard normal w.
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from ensemble.arrays import Array
 from ensemble.engine.kernels.fit import outside
-from ensemble.engine.kernels.proposals import crank_nicolson, differential, snooker, stretch
-from sequince.arrays.backend import Array
+from ensemble.engine.kernels.proposals import crank_nicolson, differential, snooker, stay, stretch
 from sequince.kernels.random import (
     COUNTER,
     Word,
@@ -61,7 +61,12 @@ def choose_move(ahead: int, sweep: int, period: int, moves: Array, stream: Array
 
 
 def choose_moves(
-    ahead: int, status: Array, period: int, moves: Array, stream: Array, out: Array
+    ahead: int,
+    status: Array,
+    period: int,
+    moves: Array,
+    stream: Array,
+    out: Array,
 ) -> None:
     out[ahead] = choose_move(ahead, status[SWEEP], period, moves, stream)
 
@@ -85,7 +90,13 @@ def deal(slot: int, column_bits: int, keys: Array, by_id: Array, order: Array) -
 
 
 def draw(
-    item: int, block: int, start: int, stream: Array, order: Array, walker_ids: Array, words: Array
+    item: int,
+    block: int,
+    start: int,
+    stream: Array,
+    order: Array,
+    walker_ids: Array,
+    words: Array,
 ) -> None:
     """One block for each walker. As a stage of its own, a CPU overlaps several of these."""
     lane = lane_of(WALKER_PURPOSE, walker_ids[order[start + item]])
@@ -136,7 +147,11 @@ def propose(
     values: Array,
     status: Array,
 ) -> None:
-    """Write the proposal of the group's `item`th walker, and whether the density may see it."""
+    """Write the proposal of the group's `item`th walker, and whether the density may see it.
+
+    An invalid proposal is either not finite, with a Hastings term of NaN, or the walker itself,
+    with a term of -inf.
+    """
     walker = order[start + item]
     x, y = positions[walker], proposals[item]
     w1, w2, w3 = words[0, item, 1], words[0, item, 2], words[0, item, 3]
@@ -160,15 +175,17 @@ def propose(
         term = snooker(x, y, positions[reference], positions[first], positions[second], setting)
     elif kind == FITTED:
         term = crank_nicolson(x, y, fit, noise[item], setting, other_setting, term)
-    usable = np.abs(term) < np.inf
+    finite = True
     for axis in range(len(y)):
-        usable &= np.abs(y[axis]) < np.inf
+        finite &= np.abs(y[axis]) < np.inf
+    usable = finite & (np.abs(term) < np.inf)
+    if not usable:
+        status[INVALID] = 1
+        term = stay(x, y) if finite else np.float64(np.nan)
     log_hastings[item] = term
     valid[item] = usable
     # An entry that a batched density forgets to fill is then an error.
     values[item] = np.nan
-    if not usable:
-        status[INVALID] = 1
 
 
 def _one_from_each_idle_group(
@@ -217,7 +234,8 @@ def decide(
         probability = min(np.exp((value - logdensities[walker]) + log_hastings[item]), 1.0)
     accepted[walker] = uniform(words[0, item, 0]) < probability
     acceptance_probabilities[walker] = probability
-    candidate_logdensities[walker] = value
+    stayed = log_hastings[item] == -np.inf
+    candidate_logdensities[walker] = logdensities[walker] if stayed else value
 
 
 def commit(
@@ -233,6 +251,7 @@ def commit(
     logdensities: Array,
     blobs: Array,
     candidates: Array,
+    out_of_support: Array,
     status: Array,
 ) -> None:
     """Move a walker that passed. Apart from `decide`, its branch need not wait for an exp."""
@@ -248,3 +267,17 @@ def commit(
             positions[walker, axis] = proposals[item, axis]
         for axis in range(blobs.shape[1]):
             blobs[walker, axis] = proposal_blobs[item, axis]
+    elif values[item] == -np.inf:
+        for axis in range(positions.shape[1]):
+            out_of_support[walker, axis] = proposals[item, axis]
+
+
+def tally(walker: int, accepted: Array, counts: Array) -> None:
+    """Each walker counts its own acceptances, so that a sweep needs no sum over the walkers."""
+    if accepted[walker]:
+        counts[walker] += 1
+
+
+def copy_row(row: int, source: Array, target: Array) -> None:
+    for axis in range(source.shape[1]):
+        target[row, axis] = source[row, axis]

@@ -1,18 +1,22 @@
-"""Checks on the walkers' positions, IDs and cached values."""
+"""The type of an ensemble's arrays, and checks on those that a caller gives."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from ensemble.generators import NUM_PARTS
 from sequince.arrays import backend
-from sequince.arrays.backend import Array
 from sequince.arrays.conversion import as_float_array, as_particles
+from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
 from sequince.kernels import backend_for, is_on_host
 
+Array: TypeAlias = NDArray[Any]
+"""An array on the ensemble's device: NumPy's, or CuPy's, which has the same interface."""
 
-def on_host(values: Any, name: str) -> Array:
+
+def on_host(values: object, name: str) -> HostArray:
     """`values` as a floating NumPy array, which may share their memory."""
     if isinstance(values, list | tuple) and {getattr(row, "dtype", None) for row in values} == {
         np.dtype(np.float32)
@@ -23,7 +27,7 @@ def on_host(values: Any, name: str) -> Array:
     return backend.to_numpy(as_float_array(values, name))
 
 
-def as_positions(values: Any, name: str) -> Array:
+def as_positions(values: object, name: str) -> HostArray:
     """A finite host array of shape (walker, coordinate) that owns its memory."""
     positions = on_host(values, name)
     if positions.ndim != 2:
@@ -31,10 +35,10 @@ def as_positions(values: Any, name: str) -> Array:
             f"{name} must have shape (walker, coordinate), even for one coordinate; "
             f"got shape {positions.shape}."
         )
-    return as_particles(positions, name)
+    return np.asarray(as_particles(positions, name))
 
 
-def require_full_rank(positions: Array, name: str) -> None:
+def require_full_rank(positions: HostArray, name: str) -> None:
     """Refuse walkers that lie in a plane, which ensemble moves could never leave."""
     nwalkers, ndim = positions.shape
     # Scaling by powers of two is exact. It removes the units, and nothing can overflow after it.
@@ -54,12 +58,23 @@ def require_full_rank(positions: Array, name: str) -> None:
         )
 
 
-def validate_positions(positions: Any) -> None:
-    """Raise `ArgumentError` unless the rows are finite and have full affine rank."""
+def validate_positions(positions: ArrayLike) -> None:
+    """Check walkers as `initialize` does, for example before `synchronize`.
+
+    Args:
+        positions: Shape (walker, d), in any units.
+
+    Raises:
+        ArgumentError: Unless they are finite and span all d dimensions, to their own precision.
+
+    Examples:
+        >>> import ensemble
+        >>> ensemble.validate_positions([[0, 0], [1, 0], [0, 1e-9]])
+    """
     require_full_rank(as_positions(positions, "positions"), "positions")
 
 
-def as_logdensities(values: Any, nwalkers: int) -> Array:
+def as_logdensities(values: object, nwalkers: int) -> HostArray:
     logdensities = np.array(on_host(values, "logdensities"), float)
     if logdensities.shape != (nwalkers,):
         raise ArgumentError(
@@ -74,14 +89,14 @@ def as_logdensities(values: Any, nwalkers: int) -> Array:
     return logdensities
 
 
-def as_blobs(values: Any, nwalkers: int) -> Array:
+def as_blobs(values: object, nwalkers: int) -> HostArray:
     blobs = np.array(on_host(values, "blobs"), float)
     if blobs.shape[:1] != (nwalkers,):
         raise ArgumentError(f"blobs must have a row for each of {nwalkers} walkers; got {values}.")
     return blobs
 
 
-def as_walker_ids(values: Any, nwalkers: int) -> Array:
+def as_walker_ids(values: object, nwalkers: int) -> HostArray:
     if values is None:
         return np.arange(nwalkers, dtype=np.int64)
     ids = on_host(values, "walker_ids")
