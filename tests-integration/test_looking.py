@@ -287,16 +287,19 @@ def test_gaussian_and_particle_bands_agree(pyplot):
 def test_particle_chains_and_smc2_are_exported_and_plotted(pyplot):
     import smcx
 
+    rest = dict.fromkeys(["final_states", "acceptance_rates", "num_particles", "loglik_variance"])
+    rest["names"] = ("rho",)
     rho = np.array([[0.1, 0.1, 0.1, 0.2, 0.3], [0.4, 0.5, 0.6, 0.6, 0.6]])
-    chains = smcx.PMMHPosterior({"rho": rho}, -rho, None, {"rho": np.array(4.0)}, None, 128, 1.0)
+    chains = smcx.PMMHPosterior(params={"rho": rho}, log_likelihoods=-rho, ess={"rho": 4}, **rest)
     assert {"rho", "log likelihood", "chain 1"} <= lettering(plots.traces(chains))
     height, rate, wait = (panel.lines[0].get_ydata() for panel in plots.diagnostics(chains).axes)
     assert height == pytest.approx(-rho.mean(axis=0))
     assert (rate.tolist(), wait.tolist()) == ([0, 0.5, 0.5, 0.5, 0.5], [0, 1, 2, 1, 2])
     assert np.array_equal(chains.to_arviz().posterior["rho"], rho)
 
-    steps = np.array([-1.0, 0.0, -2.0]), None, np.array([5.0, 5.0, 3.0])
-    cloud = smcx.SMC2Posterior({"rho": rho[0]}, np.log(rho[1]), -3.0, 0.01, *steps, None, 128, 1.0)
+    rest |= {"log_evidence_increments": np.array([-1.0, 0, -2]), "ess": np.array([5.0, 5, 3])}
+    rest |= {"marginal_loglik": -3.0, "marginal_loglik_variance": 0.01}
+    cloud = smcx.SMC2Posterior(params={"rho": rho[0]}, log_weights=np.log(rho[1]), **rest)
     assert cloud.to_anesthetic()["rho"].mean() == pytest.approx(np.average(rho[0], weights=rho[1]))
     assert np.isnan(plots.diagnostics(cloud).axes[0].lines[0].get_ydata()).tolist() == [0, 1, 0]
     assert {"rho", "SMC²"} <= lettering(plots.corner({"PMMH": chains, "SMC²": cloud}))

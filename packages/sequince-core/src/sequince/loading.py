@@ -18,6 +18,14 @@ _LOADERS = {
     "nested sampling result": "sequince_ns:NestedSamplingSMCResult.load",
 
     "ensemble": "ensemble.storage.checkpoints:open_folder",
+    "fit result": "smcx:FitResult.load",
+    "PMMH result": "smcx:PMMHPosterior.load",
+    "PMMH checkpoint": "smcx.parameters.pmmh:load_checkpoint",
+    "SMC2 result": "smcx:SMC2Posterior.load",
+    "SMC2 checkpoint": "smcx.parameters.smc2:load_checkpoint",
+    "tempering result": "smcx:TemperedPosterior.load",
+    "tempering checkpoint": "smcx.parameters.tempering:load_checkpoint",
+
 }  # fmt: skip
 
 

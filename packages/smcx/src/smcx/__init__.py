@@ -20,9 +20,9 @@ from smcx.gaussian.posterior import (
 from smcx.gaussian.stationary import stationary_start
 from smcx.parameters.fitting import FitResult, fit
 from smcx.parameters.pmmh import pmmh
-from smcx.parameters.posteriors import PMMHPosterior, SMC2Posterior
+from smcx.parameters.posteriors import PMMHPosterior, SMC2Posterior, TemperedPosterior
 from smcx.parameters.smc2 import smc2
-from smcx.parameters.tempering import TemperedPosterior, temper
+from smcx.parameters.tempering import temper
 from smcx.particle.custom import run_particle_filter
 from smcx.particle.diagnosis import ParticleDiagnosis, diagnose
 from smcx.particle.filters import (

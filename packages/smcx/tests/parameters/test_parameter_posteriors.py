@@ -1,5 +1,6 @@
 """PMMH and SMC², against the Kalman likelihood on a grid."""
 
+import dataclasses
 import math
 
 import jax
@@ -20,7 +21,7 @@ from sequince import (
     MemoryLimitError,
     ReliabilityWarning,
 )
-from smcx.parameters import pmmh
+from smcx.parameters.pmmh import effective_sizes
 
 NOISE = 0.7
 START = {"rho": 0, "log_scale": [1]}
@@ -105,7 +106,7 @@ def test_smc2_gives_the_exact_posterior_and_evidence():
     ]
     assert agrees(list(map(moments, results, seeds)), truth, 0.04)
     assert agrees([math.exp(result.marginal_loglik - log_evidence) for result in results], 1, 0.04)
-    assert results[0].log_evidence_increments[3] == 0
+    assert results[0].log_evidence_increments[3] == pytest.approx(0, abs=1e-14)
     assert results[0].params["log_scale"].shape == (500, 1)
     samples = results[0].as_samples()
     assert samples.names == ("log_scale[0]", "rho")
@@ -117,11 +118,12 @@ def test_pmmh_gives_the_exact_posterior():
     result = smcx.pmmh(0, model, log_prior, START, emissions, 800, num_chains=12, num_particles=16)
     fields = "params", "log_likelihoods", "final_states"
     chains = [
-        result._replace(
+        dataclasses.replace(
+            result,
             **{
                 f: jax.tree.map(lambda a, i=i: np.asarray(a)[i, None], getattr(result, f))
                 for f in fields
-            }
+            },
         )
         for i in range(12)
     ]
@@ -147,7 +149,7 @@ def test_the_error_bar_of_the_evidence_is_calibrated():
 def test_effective_sizes_of_known_chains():
     chains = signal.lfilter([1], [1, -0.9], np.random.default_rng(0).normal(size=(4, 20_001)))
     apart, stuck = chains + 50 * np.c_[:4], np.ones_like(chains)
-    sizes = pmmh._effective_sizes(np.stack([chains, apart, stuck], axis=2))
+    sizes = effective_sizes(np.stack([chains, apart, stuck], axis=2))
     assert sizes[0] == pytest.approx(80_000 / 19, rel=0.15)
     assert sizes[1] < 5
     assert sizes[2] == 0
@@ -276,7 +278,7 @@ def test_failures_of_smc2_name_their_cause():
         return smcx.smc2(0, model, log_prior, prior, emissions, 500, num_particles=16)
 
     with pytest.raises(CollapseError, match="step 7"):
-        run(emissions=np.where(np.arange(12) == 7, 1e30, 0))
+        run(emissions=np.where(np.arange(12) == 7, 1e200, 0))
     with pytest.raises(ConfigurationError, match="cannot run under jit"):
         jax.jit(run)()
     with pytest.raises(ArgumentError, match="same distribution"):

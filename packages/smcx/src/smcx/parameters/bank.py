@@ -9,80 +9,84 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.flatten_util import ravel_pytree
+from numpy.random import Generator
 
 from sequince.arrays.arguments import require_callable, require_count, require_memory
+from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError, DensityError
+from sequince.storage.rechecking import keep_outside
 from smcx import likelihood
-from smcx.data import Array, ArrayLike, as_inputs, as_series, with_series
+from smcx.data import with_series
 from smcx.display import brief
+from smcx.parameters import pytrees
 from smcx.particle import filters, loop, plans
-from smcx.particle.loop import Observation, Progress
+from smcx.particle.loop import Observation, ParticleFilterRecord, Progress
 from smcx.tracing import keys
+from smcx.tracing.precision import has_float32, is_finite_unchecked
 from smcx.tracing.returns import log_density
-from smcx.tracing.staging import Callback, PyTree, compiled, num_bytes, row_spec, spec, stage
+from smcx.tracing.staging import Callback, PyTree, compiled, num_bytes, row_spec, stage
 
 FEWEST_PARTICLES = 128
 MOST_PARTICLES = 2**13
 """The limits on a number of state particles that is chosen for the caller."""
-_TOLERABLE_VARIANCE = 4.0
-"""Above this variance of the log likelihood, a pseudo-marginal chain starts to stick."""
 
 _MODELS: dict[Any, Callable[..., Any]] = {
     filters.bootstrap_filter: plans.bootstrap,
     filters.auxiliary_filter: plans.auxiliary,
     filters.guided_filter: plans.guided,
 }
+_MOST_UNDEFINED = 4096
 _NOISE_PAIRS = 100
 _UPPER_QUARTILE = 1.1503
-"""That of the size of a standard normal draw."""
+"""That of the absolute value of a standard normal draw."""
 
 
 class Filters(NamedTuple):
-    """A row for each parameter vector. All but `progress` are in float64 on the host."""
+    """A row for each parameter vector. All but `cloud` are NumPy arrays, and floats are float64."""
 
-    positions: Array
-    log_prior: Array
-    earlier: Array
+    positions: HostArray
+    log_prior: HostArray
+    earlier: HostArray
     """The log likelihood of all the emissions so far but the last."""
-    latest: Array
-    is_undefined: Array
+    latest: HostArray
+    """The log likelihood of the last emission, given the earlier ones."""
+    is_undefined: HostArray
     """Whether the filter gave NaN, which counts as zero likelihood. See `overflow`."""
-    progress: Progress
+    cloud: dict[str, Any]
+    """The leaves of the last "particles", their "log_weights" and their "ess"."""
 
-    def log_likelihood(self, power: float = 1.0) -> Array:
+    def log_likelihood(self, power: float = 1.0) -> HostArray:
         """With the last emission's factor raised to `power`."""
         return self.earlier + power * self.latest
 
-    def log_density(self, power: float = 1.0) -> Array:
-        """That of the posterior, unnormalised."""
+    def log_density(self, power: float = 1.0) -> HostArray:
+        """The unnormalised log posterior."""
         return self.log_prior + self.log_likelihood(power)
 
-    def take(self, indices: Array) -> Self:
+    def take(self, indices: HostArray | slice) -> Self:
         return jax.tree.map(lambda rows: np.asarray(rows)[indices], self)
 
-    def where(self, mask: Array, others: Self) -> Self:
+    def where(self, mask: HostArray, others: Self) -> Self:
         """These rows where `mask` holds, and the others elsewhere."""
 
-        def choose(ours: Array, theirs: Array) -> Array:
+        def choose(ours: HostArray, theirs: HostArray) -> HostArray:
             chosen = np.array(theirs)
             chosen[mask] = np.asarray(ours)[mask]
             return chosen
 
-        return jax.tree.map(choose, self, others)
+        return jax.tree.map(choose, self, others) if mask.any() else others
 
 
 class Bank:
-    """The caller's model as a function of flat vectors, with the data and the random numbers."""
+    """The caller's model and data, as a function of flat parameter vectors."""
 
     def __init__(
         self,
-        key: Any,
         model_fn: Callable[[PyTree], Any],
         log_prior_fn: Callable[[PyTree], Any],
         example: PyTree,
-        emissions: ArrayLike,
-        inputs: ArrayLike,
+        num_filters: int,
+        data: tuple[HostArray, HostArray | None],
         filter_fn: Callable[..., Any],
         *resampling: Any,
     ) -> None:
@@ -93,28 +97,33 @@ class Bank:
                 "filter_fn must be smcx.bootstrap_filter, smcx.auxiliary_filter or "
                 f"smcx.guided_filter; got {filter_fn!r}."
             )
-        self.rng = np.random.default_rng(np.asarray(keys.root(keys.as_key(key))))
-        flat, self._unravel = ravel_pytree(example)
-        self._example, self._position = example, spec(flat)
-        self._log_prior = stage(
-            "log_prior_fn", lambda x: log_prior_fn(self._unravel(x)), flat, check=log_density
+        self.params = partial(pytrees.unflatten, example)
+        size = len(pytrees.flatten(example))
+        self._position = jax.ShapeDtypeStruct((size,), jnp.result_type(float))
+        self.log_prior = stage(
+            "log_prior_fn",
+            lambda position: log_prior_fn(self.params(position)),
+            self._position,
+            check=log_density,
         )
         self._model_fn, self._filter_fn, self._resampling = model_fn, filter_fn, resampling
-        emissions = as_series("emissions", emissions)
-        self._series = emissions, as_inputs(inputs, len(emissions))
-        self.length = len(emissions)
-        self.undefined: list[Array] = []
-        """Batches of the positions at which a filter gave NaN."""
+        self._data, self.length = data, len(data[0])
+        self.num_filters, self.num_particles = num_filters, 0
+        self.undefined: HostArray = np.empty((0, size))
+        """The latest positions at which a filter gave NaN."""
+        self.outside: HostArray = np.empty((0, size))
+        """Some positions at which the density was zero."""
 
-    def resize(self, num_filters: int, num_particles: int) -> None:
-        """Prepare to run this many filters at once, each with this many particles."""
-        num_particles = require_count("num_particles", num_particles)
+    def resize(self, num_particles: int) -> None:
+        """Prepare to run filters with this many particles."""
+        if num_particles == self.num_particles:
+            return
         model = _MODELS[self._filter_fn]
         names = plans.argument_names(model)
 
-        def prepare(*series: Array) -> tuple[Callback, Observation]:
-            def kernel_at(position: Array) -> Any:
-                callbacks = self._model_fn(self._unravel(position))
+        def prepare(*series: HostArray) -> tuple[Callback, Observation]:
+            def kernel_at(position: HostArray) -> Any:
+                callbacks = self._model_fn(self.params(position))
                 if not isinstance(callbacks, tuple | list) or len(callbacks) != len(names):
                     raise ArgumentError(
                         f"model_fn must return the callbacks of {self._filter_fn.__name__}, "
@@ -127,38 +136,52 @@ class Bank:
             # A kernel is a PyTree, so the function that builds it can itself be staged.
             return stage("model_fn", kernel_at, self._position), _observe(*series)
 
-        self._kernel_at, self._observations = with_series(prepare, *self._series)
+        self._kernel_at, self._observations = with_series(prepare, *self._data)
+        self.state = row_spec(self._record.particles)
         require_memory(
-            8 * num_filters * num_bytes(self._record),
-            f"Running {num_filters:,} filters of {num_particles:,} particles",
+            8 * self.num_filters * num_bytes(self._record),
+            f"Running {self.num_filters:,} filters of {num_particles:,} particles",
             "Use fewer.",
         )
-        shapes = Progress(None, self._record, self._record.log_evidence_increment)
-        blank = jax.tree.map(lambda leaf: np.zeros((num_filters, *leaf.shape), leaf.dtype), shapes)
+        cloud = _cloud(Progress(None, self._record, self._record.log_evidence_increment))
+        blank = jax.tree.map(lambda a: np.zeros((self.num_filters, *a.shape), a.dtype), cloud)
         self._blank, self.num_particles = jax.device_put(blank), num_particles
 
-    def run(self, positions: Array, stop: int, needed: Array = None) -> Filters:
-        """New filters over the first `stop` emissions. Rows that are not `needed` get -inf."""
-        return self._run(positions, self._blank, 0, stop, needed)
+    def run(self, rng: Generator | None, positions: HostArray, stop: int) -> Filters:
+        """New filters over the first `stop` emissions, for at most `num_filters` positions.
 
-    def advance(self, before: Filters, time: int) -> Filters:
+        Without `rng`, every filter has the same fixed random numbers.
+        """
+        if not (spare := self.num_filters - len(positions)):
+            return self._run(rng, positions, self._blank, 0, stop)
+        # Another number of rows would compile again. Rows of NaN are skipped.
+        padded = np.vstack([positions, np.full((spare, positions.shape[1]), np.nan)])
+        return self._run(rng, padded, self._blank, 0, stop).take(slice(len(positions)))
+
+    def advance(self, rng: Generator, before: Filters, time: int) -> Filters:
         """The same filters, after the emission at `time`."""
         so_far = before.log_likelihood()
-        after = self._run(before.positions, before.progress, time, time + 1, so_far > -np.inf)
+        after = self._run(rng, before.positions, before.cloud, time, time + 1, so_far > -np.inf)
         return after._replace(earlier=so_far)
 
     def _run(
-        self, positions: Array, progress: Progress, start: int, stop: int, needed: Array
+        self,
+        rng: Generator | None,
+        positions: HostArray,
+        cloud: PyTree,
+        start: int,
+        stop: int,
+        is_alive: HostArray | bool = True,
     ) -> Filters:
         with np.errstate(over="ignore"):
             positions = positions.astype(self._position.dtype)
-        words = self.rng.integers(2**32, size=(len(positions), 2), dtype=np.uint32)
-        is_needed = np.isfinite(positions).all(axis=1) & (True if needed is None else needed)
-        span = np.array([start, stop], np.int32)
-        rows = positions, words, is_needed, progress
-        figures, progress = _run_each(
-            self._kernel_at, self._log_prior, self._observations, span, rows
+        shape = len(positions), 2
+        words = (
+            rng.integers(2**32, size=shape, dtype=np.uint32) if rng else np.ones(shape, np.uint32)
         )
+        is_needed = np.isfinite(positions).all(axis=1) & is_alive
+        span, rows = np.array([start, stop], np.int32), (positions, words, is_needed, cloud)
+        figures, cloud = _run_each(self._kernel_at, self.log_prior, self._observations, span, rows)
         log_prior, earlier, error, latest = np.asarray(figures, float).T
         if not (is_valid := log_prior < np.inf).all():
             params = brief(self.params(positions[is_valid.argmin()]))
@@ -168,88 +191,104 @@ class Bank:
             )
         positions, earlier = positions.astype(float), earlier + error
         if (is_undefined := ~(np.maximum(earlier, latest) < np.inf)).any():
-            self.undefined.append(positions[is_undefined])
+            self.undefined = np.vstack([self.undefined, positions[is_undefined]])[-_MOST_UNDEFINED:]
             earlier, latest = np.where(is_undefined, -np.inf, [earlier, latest])
-        return Filters(positions, log_prior, earlier, latest, is_undefined, progress)
+        if (values := (earlier + latest)[is_needed]).min(initial=0) == -np.inf:
+            self.outside = keep_outside(self.outside, positions[is_needed], values)
+        return Filters(positions, log_prior, earlier, latest, is_undefined, cloud)
 
-    def noise(self, positions: Array, stop: int) -> float:
+    def noise(self, rng: Generator, positions: HostArray, stop: int) -> float:
         """The typical variance of the log likelihood at these positions, from pairs of runs."""
-        count, gaps = len(positions), []
-        needed = self.rng.permutation(count) < _NOISE_PAIRS
-        for _ in range(math.ceil(_NOISE_PAIRS / count)):
-            pair = [self.run(positions, stop, needed).log_likelihood()[needed] for _ in "ab"]
+        positions, gaps = rng.permutation(positions)[:_NOISE_PAIRS], []
+        for _ in range(math.ceil(_NOISE_PAIRS / len(positions))):
+            first, second = (self.run(rng, positions, stop).log_likelihood() for _ in range(2))
             with np.errstate(invalid="ignore"):
-                gaps.append(np.nan_to_num(np.abs(pair[0] - pair[1]), nan=np.inf, posinf=np.inf))
-        quartile = np.quantile(gaps, 0.75, method="nearest")
-        deviation = float(quartile) / _UPPER_QUARTILE
+                gaps.append(np.nan_to_num(np.abs(first - second), nan=np.inf, posinf=np.inf))
+        deviation = float(np.quantile(gaps, 0.75, method="nearest")) / _UPPER_QUARTILE
         return deviation * deviation / 2
-
-    def noise_problems(self, variance: float) -> list[str]:
-        """A sentence of warning, if this variance is too high."""
-        if variance <= _TOLERABLE_VARIANCE:
-            return []
-        return [
-            f"The log likelihood has a variance of {variance:.3g} with {self.num_particles:,} "
-            "particles, so the parameters may stick. Raise num_particles, or use a guided filter."
-        ]
 
     def particles_for(self, variance: float) -> int:
         """The power of two that would bring this variance near one, within limits."""
         wanted = self.num_particles * np.clip(variance, 1 / 16, 16)
         return int(np.clip(2 ** round(math.log2(wanted)), FEWEST_PARTICLES, MOST_PARTICLES))
 
-    def draw_states(self, current: Filters) -> PyTree:
-        """One of each filter's last particles, drawn by weight."""
-        particles, log_weights = current.progress.record[:2]
-        running = np.exp(np.asarray(log_weights, float)).cumsum(axis=1)
-        marks = running[:, -1:] * self.rng.random((len(running), 1))
+    def draw_states(self, rng: Generator, current: Filters) -> list[HostArray]:
+        """The leaves of one of each filter's last particles, drawn by weight."""
+        running = np.exp(np.asarray(current.cloud["log_weights"], float)).cumsum(axis=1)
+        marks = running[:, -1:] * rng.random((len(running), 1))
         chosen = np.arange(len(running)), (running > marks).argmax(axis=1)
-        return jax.tree.map(lambda leaf: np.asarray(leaf)[chosen], particles)
+        return [np.asarray(leaf)[chosen] for leaf in current.cloud["particles"]]
 
-    def params(self, positions: Array) -> PyTree:
-        """Vectors along the last axis, as the caller's PyTree with the other axes in front."""
-        leaves, structure = jax.tree.flatten(self._example)
-        parts = np.split(positions, np.cumsum([leaf.size for leaf in leaves])[:-1], axis=-1)
-        shaped = [
-            jnp.asarray(part.reshape(positions.shape[:-1] + leaf.shape).astype(leaf.dtype))
-            for part, leaf in zip(parts, leaves, strict=True)
-        ]
-        return jax.tree.unflatten(structure, shaped)
+    def is_unresolved(self, position: HostArray) -> bool:
+        """Whether the filter gave NaN here because float32 cannot resolve the model's noise."""
+
+        def again() -> float:
+            return np.nan if self.run(None, position[None], self.length).is_undefined[0] else 0.0
+
+        is_narrow = has_float32((self._kernel_at, self._record, self._position))
+        return is_narrow and is_finite_unchecked(again)
 
 
-_observe = jax.jit(loop.observe)
+def first_size(num_particles: int | None) -> int:
+    """The number of state particles to start with."""
+    if num_particles is None:
+        return FEWEST_PARTICLES
+    return require_count("num_particles", num_particles)
+
+
+_observe = compiled()(loop.observe)
+
+
+def _cloud(progress: Progress) -> dict[str, Any]:
+    particles, log_weights = progress.record[:2]
+    return {
+        "particles": jax.tree.leaves(particles),
+        "log_weights": log_weights,
+        "ess": progress.ess,
+    }
 
 
 @compiled()
 def _run_each(
-    kernel_at: Callback, log_prior: Callback, observations: Observation, span: Array, rows: Any
-) -> tuple[Array, Progress]:
+    kernel_at: Callback, log_prior: Callback, observations: Observation, span: HostArray, rows: Any
+) -> tuple[jax.Array, PyTree]:
     start, stop = span
 
-    def run_one(row: tuple[Array, Array, Array, Progress]) -> tuple[Array, Progress]:
-        position, words, is_needed, before = row
-        zero = jnp.zeros_like(before.ess)
+    def run_one(row: tuple[jax.Array, jax.Array, jax.Array, PyTree]) -> tuple[jax.Array, PyTree]:
+        position, words, is_needed, cloud = row
+        zero = jnp.zeros_like(cloud["ess"])
         prior = jnp.where(is_needed, log_prior(position).astype(zero.dtype), -jnp.inf)
 
-        def keep(held: Any, row: Array, progress: Progress) -> Any:
+        def keep(held: Any, row: jax.Array, progress: Progress) -> Any:
             return likelihood.add(*held), progress.record.log_evidence_increment
 
-        def run() -> tuple[Array, Progress]:
+        def run() -> tuple[jax.Array, PyTree]:
             kernel = kernel_at(position)
-            first = lax.cond(
-                start == 0,
-                lambda: loop.begin(kernel, words, observations)._replace(private=None),
-                lambda: before,
-            )
-            latest = jnp.where(start == 0, first.record.log_evidence_increment, 0)
-            times, held = (jnp.maximum(start, 1), stop), (first, ((zero, zero), latest))
-            last, ((earlier, error), latest) = loop.fold(
-                kernel, partial(keys.derive, words), observations, times, keep, held
-            )
-            return jnp.stack([prior, earlier, jnp.nan_to_num(error), latest]), last
 
-        def skip() -> tuple[Array, Progress]:
-            return jnp.stack([prior, zero, zero, zero - jnp.inf]), before
+            def begin() -> Progress:
+                return loop.begin(kernel, words, observations)._replace(private=None)
+
+            def go_on() -> Progress:
+                shapes, log_weights = kernel.model.initial_sampler.output, cloud["log_weights"]
+                particles = pytrees.with_leaves(shapes, cloud["particles"])
+                ancestors = jnp.zeros(len(log_weights), jnp.int32)
+                record = ParticleFilterRecord(particles, log_weights, ancestors, zero)
+                return Progress(None, record, cloud["ess"])
+
+            first = lax.cond(start == 0, begin, go_on)
+            held = first, ((zero, zero), first.record.log_evidence_increment)
+            last, ((earlier, error), latest) = loop.fold(
+                kernel,
+                partial(keys.derive, words),
+                observations,
+                (jnp.maximum(start, 1), stop),
+                keep,
+                held,
+            )
+            return jnp.stack([prior, earlier, jnp.nan_to_num(error), latest]), _cloud(last)
+
+        def skip() -> tuple[jax.Array, PyTree]:
+            return jnp.stack([prior, zero, zero, zero - jnp.inf]), cloud
 
         return lax.cond(prior > -jnp.inf, run, skip)
 

@@ -1,21 +1,38 @@
 """Maximum likelihood over a PyTree of parameters."""
 
-import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sequince.arrays.arguments import require_callable, require_memory
-from sequince.errors import ArgumentError, ConfigurationError, ReliabilityWarning
-from smcx.data import Array, as_array
-from smcx.display import brief, summarized
+from sequince.arrays.arguments import choose, require_callable, require_memory
+from sequince.arrays.types import HostArray
+from sequince.errors import ArgumentError
+from smcx.display import brief
+from smcx.parameters import pytrees
 from smcx.parameters.maximizing import maximize
+from smcx.parameters.posteriors import STATIC, Saved, announced
+from smcx.tracing.precision import (
+    has_float32,
+    in_precision,
+    is_unresolved,
+    nudged,
+    unresolved_error,
+)
 from smcx.tracing.returns import as_arrays
-from smcx.tracing.staging import Callback, PyTree, describe, is_plain_call, spec, stage
+from smcx.tracing.staging import (
+    Callback,
+    PyTree,
+    compiled,
+    describe,
+    require_plain_call,
+    spec,
+    stage,
+)
 
 _MOST_DIFFERENCED = 24
 """Up to this many parameters, differences of the compiled function beat its reverse-mode gradient,
@@ -23,88 +40,157 @@ which takes none of the Kalman filter's shortcuts and four times as long to comp
 _BATCH = 32
 
 
-@summarized
-class FitResult(NamedTuple):
-    """A maximum of a log likelihood."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class FitResult(Saved):
+    """The maximum that `fit` finds. It prints as a table, and `result[name]` is one estimate.
+
+    Examples:
+        >>> import smcx
+        >>> found = smcx.fit(lambda params: -2 * (params["mean"] - 3) ** 2, {"mean": 0})
+        >>> found.names, round(found["mean"], 4), found.warnings
+        (('mean',), 3.0, ())
+    """
+
+    kind = "fit result"
 
     params: PyTree
+    """NumPy float64, in the structure of `initial_params`."""
     log_likelihood: float
     standard_errors: PyTree
     """From the curvature at the maximum. They are NaN on the edge of the valid region, and infinite
     where the data do not determine a parameter."""
-    converged: bool
+    converged: bool = field(metadata=STATIC)
+    """Whether the point was shown to be a local maximum."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The name of each parameter, from its place in the PyTree."""
+        return pytrees.names(self.params)
+
+    def __getitem__(self, name: str) -> float:
+        estimates = pytrees.flatten(self.params).tolist()
+        return choose("name", name, dict(zip(self.names, estimates, strict=True)))
+
+    def table(self) -> str:
+        """The estimate and standard error of each parameter, as text."""
+        columns = self.names, pytrees.flatten(self.params), pytrees.flatten(self.standard_errors)
+        width = max(map(len, self.names))
+        rows = [f"{'':{width}}  {'estimate':>17}  standard error"]
+        for name, estimate, error in zip(*columns, strict=True):
+            # An estimate far from zero needs more digits, to show three of its error.
+            ratio = abs(estimate) / error if 0 < error < np.inf else 1
+            digits = int(np.clip(4 + np.log10(max(ratio, 1)), 7, 16))
+            rows.append(f"{name:{width}}  {estimate:17.{digits}g}  {error:14.4g}")
+        return "\n".join(rows)
+
+    def __repr__(self) -> str:
+        verdict = "converged" if self.converged else "NOT converged"
+        return f"FitResult: log likelihood {self.log_likelihood:.10g}, {verdict}\n{self.table()}"
 
 
 def fit(log_likelihood_fn: Callable[[PyTree], Any], initial_params: PyTree) -> FitResult:
     """Climb from `initial_params` to a maximum of `log_likelihood_fn(params)`, in float64.
 
-    The function must work under `jax.jit`. Parameters may have any units, and need no transform:
-    where they are invalid it may return NaN or -inf, as the filters do for a negative variance.
+    Args:
+        log_likelihood_fn: From the parameters to one number. It must work under `jax.jit`. Where
+            they are invalid it may return NaN or -inf, as the filters do for a negative variance.
+        initial_params: A PyTree of numbers, arrays or pandas objects, in any units.
+
+    Returns:
+        The `params` and their `standard_errors`, both in the structure of `initial_params`.
+
+    Examples:
+        >>> import jax.numpy as jnp, numpy as np, smcx
+        >>> data = np.array([1.0, 2, 3, 6])
+        >>> def normal(p):
+        ...     squares = (data - p["mean"]) ** 2
+        ...     return -jnp.sum(squares / p["variance"] + jnp.log(p["variance"])) / 2
+        >>> print(smcx.fit(normal, {"mean": 0, "variance": 1}))
+        FitResult: log likelihood -4.5055..., converged
+                     estimate  standard error
+        mean                3          0.9354
+        variance          3.5           2.475
     """
-    if not is_plain_call():
-        raise ConfigurationError("fit cannot run under jit, grad or vmap. Call it plainly.")
+    require_plain_call("fit searches on the host")
     require_callable("log_likelihood_fn", log_likelihood_fn)
-    given, structure = jax.tree.flatten(initial_params)
-    leaves = [np.asarray(as_array("initial_params", leaf), float) for leaf in given]
-    start = np.concatenate([np.empty(0), *(leaf.ravel() for leaf in leaves)])
-    if not start.size or not np.isfinite(start).all():
-        raise ArgumentError(
-            f"initial_params must hold finite numbers; got {brief(initial_params)}."
-        )
+    example, start = pytrees.as_start(initial_params)
     require_memory(
         80 * start.size**2, f"The curvature of {start.size:,} parameters", "Fit fewer at once."
     )
-    ends = np.cumsum([leaf.size for leaf in leaves])
 
-    def unravel(point: Array, label: Callable[[Any, Array], Any] = _labelled) -> PyTree:
-        parts = zip(leaves, ends, strict=True)
-        arrays = [point[end - leaf.size : end].reshape(leaf.shape)[()] for leaf, end in parts]
-        return jax.tree.unflatten(structure, map(label, given, arrays))
+    def labelled(point: Any) -> PyTree:
+        return jax.tree.map(_labelled, initial_params, pytrees.unflatten(example, point))
 
-    def of_point(point: Array) -> Any:
+    def of_point(point: Any) -> Any:
         try:
-            return log_likelihood_fn(unravel(point, lambda _, array: array))
+            return log_likelihood_fn(pytrees.unflatten(example, point))
         except (TypeError, AttributeError, IndexError):
             # A function may read a Series by name, which a traced array cannot offer.
-            if not any(hasattr(leaf, "axes") for leaf in given):
+            if not any(hasattr(leaf, "axes") for leaf in jax.tree.leaves(initial_params)):
                 raise
-            return log_likelihood_fn(unravel(point))
+            return log_likelihood_fn(labelled(point))
 
-    with jax.enable_x64(True):
-        function = stage("log_likelihood_fn", of_point, spec(start), check=_one_number)
-        function = jax.device_put(function)
-        room = np.empty((_BATCH, start.size))
-
-        def values(points: Array) -> Array:
-            """One call takes many points, since it costs as much to start as a small filter."""
-            if (count := len(points)) > _BATCH:
-                firsts = range(0, count, _BATCH)
-                return np.concatenate([values(points[first:][:_BATCH]) for first in firsts])
-            room[:count] = points
-            return np.asarray(_values(function, room, count))[:count]
-
-        if not np.isfinite(first := values(start[None])[0]):
-            # Called plainly, a filter names the argument at fault.
-            of_point(start)
-            raise ArgumentError(
-                f"log_likelihood_fn is {first} at initial_params, {brief(initial_params)}. Start "
-                "where it is finite."
-            )
-        gradient = _gradient(function) if start.size > _MOST_DIFFERENCED else None
-        point, value, errors = maximize(values, gradient, start, float(jnp.finfo(first.dtype).eps))
-    if errors is None:
-        warnings.warn(
-            f"fit found no maximum, and stopped at {brief(unravel(point))}. The likelihood "
-            "may be unbounded or not smooth, or greatest on an edge that depends on several "
-            "parameters. Such an edge goes away if you fit a Cholesky factor or a ratio instead.",
-            ReliabilityWarning,
-            stacklevel=2,
+    point, value, errors = in_precision(lambda: _search(of_point, start, brief(initial_params)))
+    doubt = (
+        f"fit found no maximum, and stopped at {brief(labelled(point))}. The likelihood may be "
+        "unbounded or not smooth, or greatest on an edge that depends on several parameters. Such "
+        "an edge goes away if you fit a Cholesky factor or a ratio instead."
+    )
+    return announced(
+        FitResult(
+            params=labelled(point),
+            log_likelihood=value,
+            standard_errors=labelled(np.full(start.size, np.nan) if errors is None else errors),
+            converged=errors is not None,
+            warnings=(doubt,) if errors is None else (),
         )
-    standard_errors = unravel(np.full(start.size, np.nan) if errors is None else errors)
-    return FitResult(unravel(point), value, standard_errors, errors is not None)
+    )
 
 
-def _labelled(like: Any, array: Array) -> Any:
+def _search(
+    of_point: Callable[[Any], Any], start: HostArray, start_text: str
+) -> tuple[HostArray, float, HostArray | None]:
+    """Compile the function and `maximize` it, refusing one whose maximum would mean nothing."""
+    function = jax.device_put(stage("log_likelihood_fn", of_point, spec(start), check=_one_number))
+    room, is_constant = np.empty((_BATCH, start.size)), True
+
+    def values(points: HostArray, function: Callback = function) -> HostArray:
+        """One call takes many points, since it costs as much to start as a small filter."""
+        if (count := len(points)) > _BATCH:
+            firsts = range(0, count, _BATCH)
+            return np.concatenate([values(points[first:][:_BATCH]) for first in firsts])
+        room[:count] = points
+        return np.asarray(_values(function, room, count))[:count]
+
+    def watched(points: HostArray) -> HostArray:
+        nonlocal is_constant
+        found = values(points)
+        is_constant = is_constant and np.allclose(found[np.isfinite(found)], first, 1e-12, 0)
+        return found
+
+    if not np.isfinite(first := values(start[None])[0]):
+        # Called plainly, a filter names the argument at fault.
+        of_point(start)
+        raise ArgumentError(
+            f"log_likelihood_fn is {first} at initial_params, {start_text}. Start where it "
+            "is finite."
+        )
+    gradient = _gradient(function) if start.size > _MOST_DIFFERENCED else None
+    point, value, errors = maximize(watched, gradient, start, float(jnp.finfo(first.dtype).eps))
+    if is_constant:
+        raise ArgumentError(
+            f"log_likelihood_fn is {first} wherever it is finite, so there is nothing to fit. "
+            "Check that the data are not all missing, and that the function uses its argument."
+        )
+    if has_float32(function):
+        after = values(point[None], nudged(function)).astype(float)
+        if is_unresolved(jnp.array([value]), jnp.asarray(after), jnp.ones(1)):
+            raise unresolved_error("at the maximum")
+    return point, value, errors
+
+
+def _labelled(like: Any, array: Any) -> Any:
     """`array` with the labels of `like`, if that is a pandas object."""
     if not hasattr(like, "axes"):
         return array
@@ -115,7 +201,7 @@ def _labelled(like: Any, array: Array) -> Any:
     return type(like)(array, *like.axes)
 
 
-def _one_number(name: str, returned: Any) -> Array:
+def _one_number(name: str, returned: Any) -> jax.Array:
     value = as_arrays(name, returned)
     if not isinstance(value, jax.Array) or value.size != 1 or value.dtype.kind != "f":
         raise ArgumentError(
@@ -125,16 +211,16 @@ def _one_number(name: str, returned: Any) -> Array:
     return value.reshape(())
 
 
-def _gradient(function: Callback) -> Callable[[Array], Array]:
+def _gradient(function: Callback) -> Callable[[HostArray], HostArray]:
     # It is compiled anew, since callbacks that are equal may differ in their custom derivatives.
     slope = jax.jit(jax.grad(lambda point: function(point)))
     return lambda point: np.asarray(slope(point))
 
 
-@jax.jit
-def _values(function: Callback, points: Array, count: int) -> Array:
+@compiled()
+def _values(function: Callback, points: HostArray, count: int) -> jax.Array:
     # JAX prunes unread results inside a scan, but not inside a loop of traced length.
-    def value(entry: tuple[Array, Array]) -> Array:
+    def value(entry: tuple[jax.Array, jax.Array]) -> jax.Array:
         blank = jnp.zeros((), function.output.dtype)
         return lax.cond(entry[0] < count, lambda point: function(point), lambda _: blank, entry[1])
 

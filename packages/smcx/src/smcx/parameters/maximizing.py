@@ -14,7 +14,7 @@ from typing import TypeAlias
 import numpy as np
 from scipy.optimize import Bounds, minimize
 
-from smcx.data import Array
+from sequince.arrays.types import HostArray
 
 _ROUNDS = 20
 _RESTARTS = 3
@@ -22,20 +22,20 @@ _NEGLIGIBLE = 1e-4
 """A change in log likelihood, or a curvature in units of the last one, that counts as none."""
 _TINY = 1e-100
 
-Function: TypeAlias = Callable[[Array], Array]
+Function: TypeAlias = Callable[[HostArray], HostArray]
 """From points in rows to their values."""
-Gradient: TypeAlias = Callable[[Array], Array] | None
+Gradient: TypeAlias = Callable[[HostArray], HostArray] | None
 
 
 def maximize(
-    function: Function, gradient: Gradient, start: Array, eps: float
-) -> tuple[Array, float, Array | None]:
+    function: Function, gradient: Gradient, start: HostArray, eps: float
+) -> tuple[HostArray, float, HostArray | None]:
     """The highest point found, its value, and if it is a maximum, its standard errors.
 
     Without a `gradient` it takes differences of the `function`, whose precision is `eps`.
     """
 
-    def search_from(point: Array, order: int) -> _Search:
+    def search_from(point: HostArray, order: int) -> _Search:
         search = _Search(function, gradient, point, eps)
         search.errors = search.run(order)
         return search
@@ -59,17 +59,19 @@ def maximize(
 class _Search:
     """The best point so far, and what is known of each axis there: its scale and its edges."""
 
-    def __init__(self, function: Function, gradient: Gradient, point: Array, eps: float) -> None:
+    def __init__(
+        self, function: Function, gradient: Gradient, point: HostArray, eps: float
+    ) -> None:
         self._function, self._gradient, self._eps = function, gradient, eps
         self.point, self.value, self._roughness = point, -math.inf, 0.0
         self._harmless_zeros: set[bytes] = set()
         self.value = self._at(point)
-        self.errors: Array | None = None
+        self.errors: HostArray | None = None
         self._scales = np.where(point != 0, np.abs(point) / 10, 0.1)
         self._edges = {sign: np.full(len(point), sign * np.inf) for sign in (-1, 1)}
         self._is_flat = np.zeros(len(point), bool)
 
-    def run(self, order: int) -> Array | None:
+    def run(self, order: int) -> HostArray | None:
         """Probe the axes in this `order` and climb. At a maximum, return the standard errors."""
         signs, stalled_at = np.where(self.point < 0, -1, 1), -math.inf
         # Variances go first: until they are about right, every other parameter looks far off.
@@ -96,7 +98,7 @@ class _Search:
                 self._climb(attempt)
         return None
 
-    def restarts(self, start: Array) -> Iterator[Array]:
+    def restarts(self, start: HostArray) -> Iterator[HostArray]:
         """Valid points that are off the edges, with new values for what was left undetermined."""
         if self.errors is None or not (is_lost := np.isinf(self.errors)).any():
             return
@@ -114,18 +116,18 @@ class _Search:
         """The rounding error of a value."""
         return max(16 * self._eps * max(abs(self.value), 100), self._roughness)
 
-    def _inwards(self) -> Array:
+    def _inwards(self) -> HostArray:
         """For each coordinate, the sign that leads off its edge, or zero if it is on none."""
         return 1.0 * (self.point == self._edges[-1]) - (self.point == self._edges[1])
 
-    def _at_each(self, points: Array) -> Array:
+    def _at_each(self, points: HostArray) -> HostArray:
         values = self._function(points).astype(float)
         if not points.all():
             for index in np.flatnonzero(values > self.value + 1):
                 values[index] = self._limit(points[index], values[index])
         return np.where(np.isfinite(values) & np.isfinite(points).all(axis=1), values, -np.inf)
 
-    def _limit(self, point: Array, value: float) -> float:
+    def _limit(self, point: HostArray, value: float) -> float:
         """The `value` at a point, or if it is less, the limit as its zeros are approached.
 
         A model with no noise has a probability and not a density, so it can tower over the rest.
@@ -138,15 +140,15 @@ class _Search:
         self._harmless_zeros.add(zeros)
         return value
 
-    def _at(self, point: Array) -> float:
+    def _at(self, point: HostArray) -> float:
         return self._at_each(point[None]).item()
 
-    def _with(self, axis: int, coordinate: float) -> Array:
+    def _with(self, axis: int, coordinate: float) -> HostArray:
         point = self.point.copy()
         point[axis] = coordinate
         return point
 
-    def _take(self, point: Array, slack: float = 0) -> bool:
+    def _take(self, point: HostArray, slack: float = 0) -> bool:
         """Move to `point` if it is no lower."""
         if is_taken := (value := self._at(point)) >= self.value - slack:
             self.point, self.value = point, value
@@ -228,13 +230,13 @@ class _Search:
         lower, upper = ((self._edges[sign] - origin) / scales for sign in (-1, 1))
         bounds = Bounds(np.where(is_rooted, -roots, lower), np.where(is_rooted, np.inf, upper))
 
-        def point_at(offsets: Array) -> Array:
+        def point_at(offsets: HostArray) -> HostArray:
             rooted = origin * (1 + offsets / roots) ** 3
             return np.where(is_rooted, rooted, origin + scales * offsets).clip(
                 *self._edges.values()
             )
 
-        def loss(offsets: Array) -> tuple[float, Array]:
+        def loss(offsets: HostArray) -> tuple[float, HostArray]:
             nonlocal worst
             steps = np.where(offsets + step > bounds.ub, -step, step)
             points = point_at(np.vstack([offsets, offsets + np.diag(steps)]))
@@ -277,7 +279,7 @@ class _Search:
         if np.isfinite(wiggles := np.diff(self._at_each(self.point + line), 4)).all():
             self._roughness = min(np.abs(wiggles).max(), _NEGLIGIBLE)
 
-    def _leave_idle_edges(self, errors: Array) -> Array:
+    def _leave_idle_edges(self, errors: HostArray) -> HostArray:
         """Move off any edge that is only the end of a level ridge, and return the errors there."""
         for axis in np.flatnonzero(np.isnan(errors)).tolist():
             shift = self._inwards() * self._scales * (np.arange(len(errors)) == axis)
@@ -293,7 +295,7 @@ class _Search:
                     self.point, self.value, errors = inside.point, inside.value, found
         return errors
 
-    def _finish(self) -> Array | None:
+    def _finish(self) -> HostArray | None:
         """Take Newton steps. If they end at a maximum, return the standard errors."""
         room = np.minimum(self.point - self._edges[-1], self._edges[1] - self.point)
         errors = np.where((room > 0) | self._is_flat, np.inf, np.nan)
@@ -339,12 +341,12 @@ class _Search:
         shifts = np.delete(np.diag(self._scales), axis, axis=0)
         return all(self._at(beyond + shift) == -math.inf for shift in (*shifts, *-shifts))
 
-    def _differences(self, basis: Array) -> tuple[Array, Array, Array]:
+    def _differences(self, basis: HostArray) -> tuple[HostArray, HostArray, HostArray]:
         """Along the columns: slopes, downward curvature, and its ratio over twice the distance."""
         step = max(0.01, math.sqrt(300 * self._noise))
         shifts = step * basis.T
 
-        def rises(*shifts: Array) -> list[Array]:
+        def rises(*shifts: HostArray) -> list[HostArray]:
             values = self._at_each(self.point + np.concatenate(shifts))
             return np.split(values - self.value, len(shifts))
 

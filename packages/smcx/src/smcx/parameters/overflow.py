@@ -6,11 +6,13 @@ nothing if the posterior has died away before the NaN begins, and is an error ot
 """
 
 import numpy as np
+from numpy.random import Generator
 
-from sequince.errors import DensityError
-from smcx.data import Array
+from sequince.arrays.types import HostArray
+from sequince.errors import DensityError, SequinceError
 from smcx.display import brief
 from smcx.parameters.bank import Bank, Filters
+from smcx.tracing.precision import unresolved_error
 
 _NEGLIGIBLE = 10.0
 """How far the log posterior must fall below its typical value."""
@@ -18,32 +20,32 @@ _MOST_CHECKED = 8
 _HALVINGS = 12
 
 
-def require_harmless(bank: Bank, typical: Filters, spread: Array) -> None:
+def require_harmless(rng: Generator, bank: Bank, typical: Filters, spread: HostArray) -> None:
     """Bisect from the `typical` rows to the nearest NaNs so far, looking for a negligible density.
 
     `spread` is the posterior's scale in each coordinate.
     """
-    if not bank.undefined:
-        return
-    undefined, count = np.concatenate(bank.undefined), len(typical.positions)
+    undefined = bank.undefined
     level = np.median(typical.log_density()) - _NEGLIGIBLE
     offsets = (undefined - np.median(typical.positions, axis=0)) / np.where(spread > 0, spread, 1)
-    nearest = np.argsort(np.abs(offsets).max(axis=1))[: min(count, _MOST_CHECKED)]
-    inner, outer = typical.positions, undefined[np.resize(nearest, count)]
-    is_suspect = np.arange(count) < len(nearest)
+    nearest = np.argsort(np.abs(offsets).max(axis=1))[: min(len(typical.positions), _MOST_CHECKED)]
+    inner, outer = rng.permutation(typical.positions)[: len(nearest)], undefined[nearest]
     for _ in range(_HALVINGS):
-        middle = bank.run((inner + outer) / 2, bank.length, is_suspect)
-        is_suspect &= middle.is_undefined | (middle.log_density() > level)
-        outer = np.where(middle.is_undefined[:, None], middle.positions, outer)
-        inner = np.where(middle.is_undefined[:, None], inner, middle.positions)
-    bank.undefined.clear()
-    if is_suspect.any():
-        raise undefined_at(bank, outer[is_suspect.argmax()])
+        if not len(inner):
+            return
+        middle = bank.run(rng, (inner + outer) / 2, bank.length)
+        is_suspect = middle.is_undefined | (middle.log_density() > level)
+        outer = np.where(middle.is_undefined[:, None], middle.positions, outer)[is_suspect]
+        inner = np.where(middle.is_undefined[:, None], inner, middle.positions)[is_suspect]
+    if len(outer):
+        raise undefined_at(bank, outer[0])
 
 
-def undefined_at(bank: Bank, position: Array) -> DensityError:
+def undefined_at(bank: Bank, position: HostArray) -> SequinceError:
+    where = f"at params = {brief(bank.params(position))}"
+    if bank.is_unresolved(position):
+        return unresolved_error(where)
     return DensityError(
-        f"A log density of the model was NaN or +inf at params = {brief(bank.params(position))}. "
-        "Wherever the model is not defined, log_prior_fn must return -inf. If a number "
-        "overflowed there, turn on jax_enable_x64."
+        f"A log density of the model was NaN or +inf {where}. "
+        "Wherever the model is not defined, log_prior_fn must return -inf."
     )

@@ -1,34 +1,38 @@
 """Particle marginal Metropolis-Hastings."""
 
-import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
+from sequince import random
 from sequince.arrays.arguments import require_count, require_memory
-from sequince.errors import ArgumentError, CollapseError, ReliabilityWarning
+from sequince.arrays.types import HostArray, Seed
+from sequince.errors import ArgumentError, CollapseError, ResultError
 from sequince.progress import progress_bar
 from sequince.statistics.autocorrelation import summed_autocovariance
-from smcx.data import Array, ArrayLike, as_array
+from sequince.storage.files import PathLike
+from sequince.storage.folders import CheckpointFolder
+from smcx.data import ArrayLike, as_data
 from smcx.display import brief
-from smcx.parameters import overflow
-from smcx.parameters.bank import FEWEST_PARTICLES, Bank
-from smcx.parameters.posteriors import PMMHPosterior
-from smcx.parameters.warm_up import warm_up
+from smcx.parameters import checkpoints, overflow, pytrees, warm_up
+from smcx.parameters.bank import Bank, first_size
+from smcx.parameters.pmmh_record import KIND, Draws, Record, joined, read_draws
+from smcx.parameters.posteriors import PMMHPosterior, announced, noise_warnings
+from smcx.parameters.warm_up import Chains
 from smcx.particle.feynman_kac import Criterion
 from smcx.particle.filters import bootstrap_filter
 from smcx.particle.resampling import ResamplingFn, systematic
+from smcx.tracing.precision import in_precision
 from smcx.tracing.staging import PyTree, num_bytes, require_plain_call
 
 _FEWEST_EFFECTIVE = 100
 
 
 def pmmh(
-    key: jax.Array,
+    key: Seed,
     model_fn: Callable[[PyTree], tuple[Callable[..., Any], ...]],
     log_prior_fn: Callable[[PyTree], Any],
     initial_params: PyTree,
@@ -42,78 +46,172 @@ def pmmh(
     filter_fn: Callable[..., Any] = bootstrap_filter,
     resampling_fn: ResamplingFn | str = systematic,
     resampling_threshold: float | Criterion = 0.5,
+    checkpoint: PathLike | None = None,
     progress: bool = True,
 ) -> PMMHPosterior:
-    """Sample the posterior of a PyTree of real parameters, with `num_samples` in each chain.
+    """Sample the posterior of a state-space model's parameters, with chains that tune themselves.
 
-    `model_fn(params)` returns the callbacks of `filter_fn`, in order. `log_prior_fn(params)` is
-    -inf wherever the model is not defined. The chains start at `initial_params`, and tune their
-    proposals and, unless it is given, `num_particles` during `num_warmup` steps that are not kept.
+    The method is particle marginal Metropolis-Hastings (Andrieu, Doucet and Holenstein, 2010). It
+    cannot run under `jit`.
+
+    Args:
+        key: An integer, a NumPy `Generator` or a JAX key.
+        model_fn: From a PyTree of real parameters to the callbacks of `filter_fn`, in order.
+        log_prior_fn: From the parameters to one number. It is -inf where the model is not defined.
+        initial_params: Where every chain starts.
+        emissions: Shape (T,) or (T, ...), with NaN for gaps.
+        num_samples: The length of each chain, after warm-up.
+        num_chains: The number of chains.
+        num_warmup: Tuning steps, which are not kept. By default 300, and 50 for each parameter.
+        num_particles: State particles in each filter. By default, enough to keep its noise low.
+        inputs: Shape (T,) or (T, ...), as for the filter.
+        filter_fn: `bootstrap_filter`, `auxiliary_filter` or `guided_filter`.
+        resampling_fn: As for the filter.
+        resampling_threshold: As for the filter.
+        checkpoint: A folder to save the run in. The same call goes on from it, and one with a
+            larger `num_samples` lengthens the chains.
+        progress: Whether to show a bar on a terminal.
+
+    Returns:
+        The chains. The leaves of `params` have shape (num_chains, num_samples, ...).
+
+    Examples:
+        >>> import jax.random as jr, smcx
+        >>> from jax.scipy.stats import norm
+        >>> def model(params):
+        ...     return (
+        ...         lambda key, count: jr.normal(key, (count,)),
+        ...         lambda key, state: jr.normal(key),
+        ...         lambda emission, state: norm.logpdf(emission[0], params["mean"] + state),
+        ...     )
+        >>> chains = smcx.pmmh(0, model, lambda p: norm.logpdf(p["mean"]), {"mean": 0}, [1, 2, 2])
+        >>> chains.params["mean"].shape, round(float(chains["mean"].mean()), 1)
+        ((4, 1000), 1.0)
     """
     require_plain_call("pmmh tunes itself on the host")
-    length = require_count("num_samples", num_samples)
-    count = require_count("num_chains", num_chains)
-    example = _as_params(initial_params)
-    point = np.asarray(ravel_pytree(example)[0], float)
+    seed, length = random.as_seed(key, "key"), require_count("num_samples", num_samples)
+    count, size = require_count("num_chains", num_chains), first_size(num_particles)
+    example, point = pytrees.as_start(initial_params)
     if num_warmup is None:
         num_warmup = (1200 + 200 * len(point)) // min(count, 4)
-    num_warmup = require_count("num_warmup", num_warmup, minimum=32)
-    filtering = emissions, inputs, filter_fn, resampling_fn, resampling_threshold
-    bank = Bank(key, model_fn, log_prior_fn, example, *filtering)
-    bank.resize(count, FEWEST_PARTICLES if num_particles is None else num_particles)
-    start = np.tile(point, (count, 1))
-    first = bank.run(start, bank.length)
-    if first.log_prior[0] == -np.inf:
-        raise ArgumentError(f"log_prior_fn is -inf at initial_params = {brief(example)}.")
-    if first.is_undefined.all():
-        raise overflow.undefined_at(bank, point)
-    # Python's own objects take most of the room for each step.
-    size = 3 * (start.nbytes + num_bytes(bank.draw_states(first))) + 1000
-    require_memory(length * size, f"Keeping {length:,} samples of each chain", "Ask for fewer.")
+    data = as_data(emissions, inputs)
+    settings = checkpoints.shared_settings(seed, pytrees.names(initial_params), data, num_particles)
+    settings |= {
+        "initial_params": point.tolist(),
+        "num_chains": count,
+        "num_warmup": require_count("num_warmup", num_warmup, minimum=32),
+    }
+    folder = None if checkpoint is None else CheckpointFolder(checkpoint, KIND)
 
-    with progress_bar(progress, unit="steps", total=num_warmup + length) as bar:
-        chains, fit, mixture = warm_up(bank, start, num_warmup, resize=not num_particles, bar=bar)
-        if (chains.log_likelihood() == -np.inf).any():
-            raise CollapseError(
-                "A chain found no parameters at which the filter kept any weight. Start nearer to "
-                "the data, or use more particles or a guided filter."
+    def sample() -> PMMHPosterior:
+        options = filter_fn, resampling_fn, resampling_threshold
+        bank = Bank(model_fn, log_prior_fn, example, count, data, *options)
+        bank.resize(size)
+        with folder or nullcontext():
+            record = Record(folder, settings, example, bank)
+            _advance(
+                bank, record, record.resume() or _start(bank, point), length, progress=progress
             )
-        spread = fit.points.std(axis=0)
-        overflow.require_harmless(bank, chains, spread)
-        variance, draws = bank.noise(chains.positions, bank.length), []
-        for _ in range(length):
-            chains, moved = mixture.move(bank, chains, [fit], bank.length)
-            draws.append(
-                (chains.positions, chains.log_likelihood(), bank.draw_states(chains), moved)
-            )
-            bar.update()
-    overflow.require_harmless(bank, chains, spread)
-    positions, logliks, states, moved = jax.tree.map(lambda *rows: np.stack(rows, 1), *draws)
-    sizes = _effective_sizes(positions)
-    _warn(sizes.min(), bank.noise_problems(variance))
+        return _posterior(record.draws(length), record.head, example, bank.state)
+
+    return announced(in_precision(sample, data))
+
+
+def load_checkpoint(path: PathLike) -> PMMHPosterior:
+    """The samples that a run has saved so far."""
+    folder = CheckpointFolder(path, KIND)
+    head = folder.read_head()
+    if not head["num_draws"]:
+        raise ResultError(f"The chains in {path} are still warming up, and have no samples yet.")
+    example, state = (pytrees.from_plain(head[name]) for name in ("example", "state_example"))
+    return _posterior(joined(read_draws(folder, head)), head, example, state)
+
+
+def _start(bank: Bank, point: HostArray) -> Chains:
+    filters = bank.run(None, np.tile(point, (bank.num_filters, 1)), bank.length)
+    if filters.log_prior[0] == -np.inf:
+        raise ArgumentError(
+            f"log_prior_fn is -inf at initial_params = {brief(bank.params(point))}."
+        )
+    if filters.is_undefined.all():
+        raise overflow.undefined_at(bank, point)
+    return warm_up.start(filters, bank.num_particles)
+
+
+def _advance(bank: Bank, record: Record, chains: Chains, length: int, *, progress: bool) -> None:
+    """Warm up and sample, until `record` holds `length` draws."""
+    settings = record.head["settings"]
+    edges = warm_up.schedule(settings["num_warmup"], len(settings["names"]))
+    end = edges[-1] + length
+    # Python's own objects take most of the room for each step.
+    size = 3 * (chains.filters.positions.nbytes + bank.num_filters * num_bytes(bank.state)) + 1000
+    require_memory(length * size, f"Keeping {length:,} samples of each chain", "Ask for fewer.")
+    try:
+        with progress_bar(progress, unit="steps", total=end, initial=min(chains.step, end)) as bar:
+            while chains.step < end:
+                chains, draw = _step(bank, chains, edges, settings)
+                record.add(chains, draw)
+                bar.update()
+        record.save()
+    finally:
+        record.save(is_interrupted=True)
+    _require_sound(np.random.default_rng(settings["key"]), bank, chains)
+
+
+def _step(
+    bank: Bank, chains: Chains, edges: list[int], settings: dict[str, Any]
+) -> tuple[Chains, Draws | None]:
+    # Each step has random numbers of its own, so a checkpoint need hold none.
+    rng = np.random.default_rng(np.random.SeedSequence(settings["key"], spawn_key=(chains.step,)))
+    if chains.step < edges[-1]:
+        may_resize = settings["num_particles"] is None
+        chains = warm_up.tune(rng, bank, chains, edges, may_resize=may_resize)
+        if chains.step == edges[-1] - 1:
+            variance = bank.noise(rng, chains.filters.positions, bank.length)
+            chains = chains._replace(loglik_variance=variance, window=np.empty(0))
+            _require_sound(rng, bank, chains)
+        return chains._replace(step=chains.step + 1), None
+    chains, moved = warm_up.move(rng, bank, chains)
+    return chains._replace(step=chains.step + 1), {
+        "positions": chains.filters.positions,
+        "log_likelihoods": chains.filters.log_likelihood(),
+        "final_states": bank.draw_states(rng, chains.filters),
+        "moved": moved,
+    }
+
+
+def _require_sound(rng: np.random.Generator, bank: Bank, chains: Chains) -> None:
+    if (chains.filters.log_likelihood() == -np.inf).any():
+        raise CollapseError(
+            "A chain found no parameters at which the filter kept any weight. Start nearer to "
+            "the data, or use more particles or a guided filter."
+        )
+    overflow.require_harmless(rng, bank, chains.filters, chains.proposal.points.std(axis=0))
+
+
+def _posterior(draws: Draws, head: dict[str, Any], example: PyTree, state: PyTree) -> PMMHPosterior:
+    draws = jax.tree.map(lambda steps: np.ascontiguousarray(steps.swapaxes(0, 1)), draws)
+    chains, sizes = head["chains"], effective_sizes(draws["positions"])
+    doubts = noise_warnings(chains["loglik_variance"], chains["num_particles"])
+    if sizes.min() < _FEWEST_EFFECTIVE:
+        doubts.append(
+            f"One parameter has only {sizes.min():.0f} effective samples. Raise num_samples and "
+            "num_warmup, or use smc2 if the posterior may have several modes."
+        )
     return PMMHPosterior(
-        params=bank.params(positions),
-        log_likelihoods=jnp.asarray(logliks),
-        final_states=jax.tree.map(jnp.asarray, states),
-        ess=bank.params(sizes),
-        acceptance_rates=jnp.asarray(moved.mean(axis=1)),
-        num_particles=bank.num_particles,
-        loglik_variance=variance,
+        params=pytrees.unflatten(example, draws["positions"]),
+        names=head["settings"]["names"],
+        log_likelihoods=draws["log_likelihoods"],
+        final_states=pytrees.with_leaves(state, draws["final_states"]),
+        ess=pytrees.unflatten(example, sizes),
+        acceptance_rates=draws["moved"].mean(axis=1),
+        num_particles=chains["num_particles"],
+        loglik_variance=chains["loglik_variance"],
+        warnings=tuple(doubts),
     )
 
 
-def _as_params(params: PyTree) -> PyTree:
-    def convert(leaf: ArrayLike) -> Array:
-        return jnp.asarray(as_array("Each leaf of initial_params", leaf), float)
-
-    params = jax.tree.map(convert, params)
-    flat = ravel_pytree(params)[0]
-    if flat.size == 0 or not np.isfinite(flat).all():
-        raise ArgumentError(f"initial_params must hold finite numbers; got {brief(params)}.")
-    return params
-
-
-def _effective_sizes(positions: Array) -> Array:
+def effective_sizes(positions: HostArray) -> HostArray:
     """For each parameter of (chain, step, parameter). Chains that stay apart lower it."""
     count, length, _ = positions.shape
     deviations = (positions - positions.mean(axis=(0, 1))).transpose(2, 0, 1)
@@ -121,13 +219,3 @@ def _effective_sizes(positions: Array) -> Array:
     totals = np.maximum(summed_autocovariance(deviations), variances)
     has_moved = np.ptp(positions, axis=(0, 1)) > 0
     return count * length * np.divide(variances, totals, where=has_moved, out=np.zeros_like(totals))
-
-
-def _warn(ess: float, problems: list[str]) -> None:
-    if ess < _FEWEST_EFFECTIVE:
-        problems.append(
-            f"One parameter has only {ess:.0f} effective samples. Raise num_samples and "
-            "num_warmup, or use smc2 if the posterior may have several modes."
-        )
-    if problems:
-        warnings.warn(" ".join(problems), ReliabilityWarning, stacklevel=3)

@@ -2,23 +2,32 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sequince import ParticleState, SMCResult, random, read_checkpoint
 from sequince.arrays.arguments import require_between, require_count, require_memory
+from sequince.arrays.types import Seed
 from sequince.errors import ArgumentError
-from sequince.plots import Curves
 from sequince.proposals.moves import EnsembleMove
 from sequince.steps import Step
-from smcx.data import Array
-from smcx.display import summarized
-from smcx.parameters import exporting
-from smcx.parameters.tempering_pipeline import Densities, Recipe, entry, run_recipe
+from sequince.storage.files import PathLike
+from smcx.parameters import pytrees
+from smcx.parameters.pipelines import draw, run_pipeline
+from smcx.parameters.posteriors import TemperedPosterior, announced
+from smcx.parameters.tempering_pipeline import Densities, Recipe, compiled_steps, entry
 from smcx.particle.resampling import ResamplingFn, stage_resampler, systematic
 from smcx.tracing import keys
+from smcx.tracing.precision import (
+    has_float32,
+    in_precision,
+    is_unresolved,
+    nudged,
+    unresolved_error,
+)
 from smcx.tracing.returns import as_arrays, log_density, matching
 from smcx.tracing.staging import (
     Callback,
@@ -31,35 +40,11 @@ from smcx.tracing.staging import (
     stage,
 )
 
-
-class _TemperedFields(NamedTuple):
-    particles: Array
-    log_weights: Array
-    marginal_loglik: Array
-    temperatures: Array
-    ess: Array
-    """After reweighting, and before resampling."""
-    acceptance_rates: Array
-    marginal_loglik_variance: Array
-    """The Monte Carlo variance of `marginal_loglik`, estimated from this run alone."""
-
-
-@summarized
-class TemperedPosterior(_TemperedFields, exporting.WeightedParameters):
-    """The posterior particles, log Z, and a figure for each stage."""
-
-    def run_curves(self) -> Curves:
-        """Each stage's figures, for `sequince.plots.diagnostics`."""
-        panels = {
-            "temperature": self.temperatures,
-            "effective\nsample size": self.ess,
-            "acceptance rate": self.acceptance_rates,
-        }
-        return Curves("stage", range(1, len(self.ess) + 1), panels)
+_KIND = "tempering checkpoint"
 
 
 def temper(
-    key: jax.Array,
+    key: Seed,
     initial_sampler: Callable[[jax.Array, int], jax.Array],
     log_prior_fn: Callable[[jax.Array], Any],
     log_likelihood_fn: Callable[[jax.Array], Any],
@@ -71,65 +56,129 @@ def temper(
     mutation: str | EnsembleMove | Step | None = None,
     mutation_init_fn: Callable[..., PyTree] | None = None,
     mutation_step_fn: Callable[..., tuple[PyTree, PyTree]] | None = None,
+    checkpoint: PathLike | None = None,
+    progress: bool = True,
 ) -> TemperedPosterior:
     """Move draws from the prior to the posterior, and estimate the evidence.
 
-    `initial_sampler(key, num_particles)` draws from the prior, shape (num_particles, d). The
-    densities take one vector. Each stage raises the likelihood's exponent as far as keeps
-    `target_ess` of the ESS, resamples, and makes `num_mcmc_steps` sweeps; by default, as many as
-    the particles need to decorrelate.
+    Each stage raises the likelihood's exponent, resamples and moves the particles (Del Moral,
+    Doucet and Jasra, 2006). It cannot run under `jit`.
 
-    The sweeps are a random walk fitted to the cloud, unless `mutation` is a step of the core,
-    its name or an ensemble move, or these two are given: `mutation_init_fn(position,
-    logdensity_fn)`, returning a state with a `position`, and `mutation_step_fn(key, state,
-    logdensity_fn)`, returning that state and an object with an `acceptance_rate`.
+    Args:
+        key: An integer, a NumPy `Generator` or a JAX key.
+        initial_sampler: `initial_sampler(key, n)` draws from the prior, with shape (n, d).
+        log_prior_fn: From one position, shape (d,), to one number.
+        log_likelihood_fn: Likewise.
+        num_particles: At least 8(d + 1), for the default mutation.
+        num_mcmc_steps: Sweeps at each stage. By default, until the particles decorrelate.
+        target_ess: The fraction of the ESS that each rise in temperature keeps.
+        resampling_fn: As for the particle filters.
+        mutation: A mutation of the core, its name, or an ensemble move. By default, a random walk
+            that is fitted to the particles.
+        mutation_init_fn: With `mutation_step_fn`, a Markov kernel of your own. It takes
+            `(position, logdensity_fn)`, and returns a state that has a `position`.
+        mutation_step_fn: Takes `(key, state, logdensity_fn)`, and returns the next state and an
+            object that has an `acceptance_rate`.
+        checkpoint: A folder to save the run in. The same call goes on from it.
+        progress: Whether to show a bar on a terminal.
+
+    Returns:
+        The `particles`, shape (num_particles, d), the `log_evidence` and each stage's figures.
+
+    Examples:
+        >>> import jax.random as jr, smcx
+        >>> from jax.scipy.stats import norm
+        >>> draw = lambda key, count: jr.normal(key, (count, 1))
+        >>> cloud = smcx.temper(0, draw, norm.logpdf, lambda x: norm.logpdf(1, x, 0.1), 2000)
+        >>> abs(cloud.log_evidence + 1.419) < 4 * cloud.log_evidence_error < 0.3
+        True
     """
     require_plain_call("temper chooses its stages on the host")
-    count = require_count("num_particles", num_particles, minimum=2)
-    initial = keys.stage_vectors("initial_sampler", initial_sampler, count)
-    require_memory(8 * num_bytes(initial.output), f"Tempering {count:,} particles", "Use fewer.")
-    position = row_spec(initial.output)
-    densities = Densities(
-        stage("log_prior_fn", log_prior_fn, position, check=log_density),
-        stage("log_likelihood_fn", log_likelihood_fn, position, check=log_density),
+    seed, count = (
+        random.as_seed(key, "key"),
+        require_count("num_particles", num_particles, minimum=2),
     )
-    callbacks = None
-    if mutation_init_fn is not None or mutation_step_fn is not None:
-        if mutation_init_fn is None or mutation_step_fn is None or mutation is not None:
-            raise ArgumentError(
-                "Pass mutation_init_fn and mutation_step_fn together, and without mutation."
-            )
-        callbacks = _stage_mutation(mutation_init_fn, mutation_step_fn, densities, position)
-    recipe = Recipe(
-        count,
-        densities,
-        stage_resampler(resampling_fn, count, position.dtype),
-        callbacks,
-        "random-walk" if mutation is None else mutation,
-        None if num_mcmc_steps is None else require_count("num_mcmc_steps", num_mcmc_steps),
-        require_between("target_ess", target_ess, 0, 1),
+    steps = None if num_mcmc_steps is None else require_count("num_mcmc_steps", num_mcmc_steps)
+    ess_ratio = require_between("target_ess", target_ess, 0, 1)
+    own = mutation_init_fn, mutation_step_fn
+    if own != (None, None) and (None in own or mutation is not None):
+        raise ArgumentError(
+            "Pass mutation_init_fn and mutation_step_fn together, and without mutation."
+        )
+
+    def run() -> TemperedPosterior:
+        initial = keys.stage_vectors("initial_sampler", initial_sampler, count)
+        require_memory(
+            8 * num_bytes(initial.output), f"Tempering {count:,} particles", "Use fewer."
+        )
+        position = row_spec(initial.output)
+        densities = Densities(
+            stage("log_prior_fn", log_prior_fn, position, check=log_density),
+            stage("log_likelihood_fn", log_likelihood_fn, position, check=log_density),
+        )
+        recipe = Recipe(
+            count,
+            densities,
+            stage_resampler(resampling_fn, count, position.dtype),
+            None if None in own else _stage_mutation(*own, densities, position),
+            "random-walk" if mutation is None else mutation,
+            steps,
+            ess_ratio,
+        )
+
+        def start() -> tuple[ParticleState, dict[str, Any]]:
+            draws = np.asarray(draw(initial, np.random.default_rng(seed)))
+            return ParticleState(draws), {"temperature": 0.0}
+
+        settings = {"key": seed, "num_particles": count, "initial_sampler": describe(position)}
+        pipeline = compiled_steps(recipe, position)
+        found = run_pipeline(pipeline, start, settings, checkpoint, _KIND, progress=progress)
+        particles: Any = found.state.particles
+        if has_float32((densities, particles)) and _is_unresolved(densities, particles):
+            raise unresolved_error("at the posterior")
+        return _posterior(found)
+
+    return announced(in_precision(run))
+
+
+def load_checkpoint(path: PathLike) -> TemperedPosterior | SMCResult:
+    """The result of a finished run. One that is not finished comes as the core's result."""
+    found = read_checkpoint(path)
+    return _posterior(found) if found.complete else found
+
+
+def _posterior(found: SMCResult) -> TemperedPosterior:
+    return TemperedPosterior(
+        particles=np.array(found.state.particles),
+        names=pytrees.names(found.state.particles[0]),
+        log_weights=np.array(found.state.log_weights),
+        marginal_loglik=np.float64(found.log_evidence()),
+        marginal_loglik_variance=np.float64(found.log_evidence_error() ** 2),
+        temperatures=np.array(found.history("temperature")),
+        ess=np.array([record["ess"] for record in found.records("resampled")], float),
+        acceptance_rates=np.array(found.history("acceptance_rate")),
+        warnings=found.warnings,
     )
-    result = run_recipe(recipe, *jax.device_get(_start(keys.as_key(key), initial)))
-    fields = (
-        result.state.particles,
-        result.state.log_weights,
-        result.log_evidence(),
-        result.history("temperature"),
-        [record["ess"] for record in result.records("resampled")],
-        result.history("acceptance_rate"),
-        result.log_evidence_error() ** 2,
-    )
-    return TemperedPosterior(*(jax.device_put(np.array(each, position.dtype)) for each in fields))
 
 
 @compiled()
-def _start(key: Array, initial: Callback) -> tuple[Array, Array]:
-    words = keys.root(key)
-    return initial(keys.branch(words, 0)), keys.branch(words, 1)
+def _is_unresolved(densities: Densities, particles: jax.Array) -> jax.Array:
+    """Whether the rounding of float32 constants or positions changes the log posterior."""
+
+    def log_posterior(densities: Densities, particles: jax.Array) -> jax.Array:
+        return jax.vmap(partial(densities.tempered, jnp.ones((), particles.dtype)))(particles)
+
+    values = log_posterior(densities, particles)
+    changed = (
+        log_posterior(nudged(densities), particles),
+        log_posterior(densities, nudged(particles)),
+    )
+    shares = jnp.full_like(values, 1 / len(values))
+    return is_unresolved(values, changed[0], shares) | is_unresolved(values, changed[1], shares)
 
 
 def _stage_mutation(
-    init: Callable[..., PyTree], step: Callable[..., Any], densities: Densities, position: PyTree
+    init: Any, step: Any, densities: Densities, position: PyTree
 ) -> tuple[Callback, Callback]:
     def checked_state(name: str, returned: Any) -> PyTree:
         if entry(returned, "position") is None:
@@ -139,7 +188,7 @@ def _stage_mutation(
         matching(position, "the position")(name, entry(returned, "position"))
         return as_arrays(name, returned)
 
-    def checked_step(name: str, returned: Any) -> tuple[PyTree, Array]:
+    def checked_step(name: str, returned: Any) -> tuple[PyTree, jax.Array]:
         match returned:
             case (state, info) if (rate := entry(info, "acceptance_rate")) is not None and (
                 jnp.shape(rate) == ()

@@ -4,9 +4,8 @@ The core's eager driver runs on NumPy arrays, and calls a compiled iteration. On
 the driver's own small operations would be compiled, which takes longer than most runs.
 """
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,17 +14,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sequince import ParticleState, SequentialMonteCarlo, SMCResult, StepContext, random
+from sequince import (
+    ParticleState,
+    SequentialMonteCarlo,
+    StepContext,
+    make_standard_bayesian_smc,
+    random,
+)
 from sequince.arrays import backend
 from sequince.arrays.records import register_with_jax
+from sequince.arrays.types import AnyArray, Array, HostArray
 from sequince.arrays.xla.normals import kept_apart
 from sequince.errors import ArgumentError, ConfigurationError
-from sequince.pipelines.tempering import make_standard_bayesian_smc
-from sequince.smc.targets import power
-from sequince.steps import Group, StepResult
-from sequince.steps.mutation import Space
-from sequince.steps.mutation.per_chain import MarkovKernel, PerChainMutation, Transition
-from smcx.data import Array
+from sequince.smc import power
+from sequince.steps import Group, Step, StepResult
+from sequince.steps.mutation import MarkovKernel, PerChainMutation, Space, Transition
+from smcx.parameters.pipelines import call
 from smcx.particle.resampling import Scheme
 from smcx.tracing import keys
 from smcx.tracing.staging import (
@@ -40,7 +44,7 @@ class Densities(NamedTuple):
     log_prior: Callback
     log_likelihood: Callback
 
-    def tempered(self, temperature: Array, position: Array) -> Array:
+    def tempered(self, temperature: jax.Array, position: jax.Array) -> jax.Array:
         prior, likelihood = (density(position).astype(position.dtype) for density in self)
         return jnp.where(prior == -jnp.inf, prior, prior + power(likelihood, temperature))
 
@@ -52,13 +56,15 @@ def entry(tree: PyTree, name: str) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class _CallbackMutation(PerChainMutation):
+    saved_name = "CallbackMutation"
+
     init: Callback = field(compare=False)
     step: Callback = field(compare=False)
 
     def kernel(self, space: Space, like: Array) -> MarkovKernel:
         temperature = space.context.metadata["temperature"]
 
-        def step(key: Array, state: PyTree) -> Transition:
+        def step(key: Any, state: PyTree) -> Transition:
             state, rate = self.step(jax.random.key_data(key), state, temperature)
             return Transition(state, entry(state, "position"), rate)
 
@@ -93,7 +99,7 @@ class Recipe:
             mutation_kwargs=settings,
         )
 
-    def _evaluate(self, density: Callback, particles: Array) -> Array:
+    def _evaluate(self, density: Callback, particles: Any) -> jax.Array | HostArray:
         if backend.is_traced(particles):
             return _over_cloud(density, particles)
         # NumPy's batches vary in size. Most are half the cloud or less, and all share one shape.
@@ -101,25 +107,20 @@ class Recipe:
         blocks = np.resize(particles, (-(-size // half), half, ndim))
         return np.concatenate([_over_cloud(density, block) for block in blocks])[:size]
 
-    def _resample(self, key: Any, weights: Array, count: int) -> tuple[Array, Any]:
+    def _resample(self, key: Any, weights: AnyArray, count: int) -> tuple[AnyArray, Any]:
         words, key = _draw_words(key, weights)
         # The core's mutations fit one half of the cloud to the other, and need kin together.
-        return backend.namespace(weights).sort(_call(self.resample, words, weights)), key
+        return backend.namespace(weights).sort(call(self.resample, words, weights)), key
 
 
 @compiled()
-def _over_cloud(density: Callback, particles: Array) -> Array:
+def _over_cloud(density: Callback, particles: jax.Array) -> jax.Array:
     return kept_apart(jax.vmap(density), particles)
-
-
-@compiled()
-def _call(callback: Scheme | Callback, *arguments: PyTree) -> PyTree:
-    return callback(*arguments)
 
 
 def _draw_words(key: Any, like: Array) -> tuple[Array, Any]:
     draws, key = random.uniform(key, (2,), like)
-    return (draws * 2**24).astype(np.uint32), key
+    return backend.namespace(like).astype(draws * 2**24, np.uint32), key
 
 
 def _aimed_at(target: Any, state: ParticleState, context: StepContext, *rest: Any) -> Any:
@@ -130,7 +131,7 @@ def _aimed_at(target: Any, state: ParticleState, context: StepContext, *rest: An
 def _stage_iteration(recipe: Recipe, *run: Any) -> Callback:
     smc, target, _ = recipe.build()
 
-    def iterate(state: ParticleState, context: StepContext, words: Array) -> Any:
+    def iterate(state: ParticleState, context: StepContext, words: jax.Array) -> Any:
         run = _aimed_at(target, state, context, keys.wrap(words))
         state, context, _, outputs = Group(smc.config.steps)(*run)
         return _aimed_at(None, state, context, outputs)
@@ -153,7 +154,7 @@ def _iteration_of(recipe: Recipe) -> Callable[..., Any]:
     def iterate(*run: Any) -> Any:
         # A step object can hold any code and data, so each run traces it afresh like a callback.
         staged[:] = staged or [_stage_iteration(recipe, *run)]
-        return _call(staged[0], *run)
+        return call(staged[0], *run)
 
     return iterate
 
@@ -162,21 +163,33 @@ def _iteration_of(recipe: Recipe) -> Callable[..., Any]:
 class _Compiled(Group):
     """Keeps the hooks of `steps`, and hands the work to their compiled form."""
 
-    iterate: Callable[..., Any]
+    saved_name = "Compiled"
+
+    iterate: Callable[..., Any] = field(compare=False)
+
+    def initialize_functional_state_and_context(
+        self, state: ParticleState, context: StepContext
+    ) -> tuple[ParticleState, StepContext]:
+        context = context.replace(functional=True)
+        return super().initialize_functional_state_and_context(state, context)
 
     def __call__(self, state: ParticleState, context: StepContext, key: Any) -> StepResult:
         words, key = _draw_words(key, state.particles)
-        run = _aimed_at(None, state, context.replace(functional=True), words)
+        metadata = dict(context.metadata)
+        # These are for the checkpoint, and are not arrays.
+        settings = metadata.pop("settings")
+        run = _aimed_at(None, state, context.replace(metadata=metadata), words)
         state, context, outputs = _aimed_at(context.target, *jax.device_get(self.iterate(*run)))
-        return state, context, key, outputs
+        return state, context.with_metadata(settings=settings), key, outputs
 
 
-def run_recipe(recipe: Recipe, particles: Array, words: Array) -> SMCResult:
+def compiled_steps(recipe: Recipe, position: jax.ShapeDtypeStruct) -> Sequence[Step]:
+    """The recipe's steps as one compiled step, or as they are if any needs the host."""
     register_with_jax()
-    smc, _, metadata = recipe.build()
-    state, steps = ParticleState(particles), smc.config.steps
-    # Steps that need the host refuse, and run as they are.
-    with contextlib.suppress(ConfigurationError):
-        Group(steps).validate_functional_configuration(smc.config, state)
-        smc = SequentialMonteCarlo([_Compiled(steps, _iteration_of(recipe))])
-    return smc.run(state, rng=int(words.view(np.uint64)[0]), metadata=metadata)
+    config = recipe.build()[0].config
+    state = ParticleState(np.zeros((recipe.count, *position.shape), position.dtype))
+    try:
+        Group(config.steps).validate_functional_configuration(config, state)
+    except ConfigurationError:
+        return config.steps
+    return [_Compiled(config.steps, _iteration_of(recipe))]

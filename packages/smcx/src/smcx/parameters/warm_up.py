@@ -4,84 +4,133 @@ Single coordinates move first, with steps that grow or shrink until they fit. Th
 in windows of growing length, each with a proposal fitted to the last. Between windows the number of
 particles is set so that the log likelihood has a variance near one, which is about the most
 efficient (Doucet, Pitt, Deligiannidis and Kohn, 2015).
+
+Each function takes the chains and returns new ones, so a checkpoint can be written at any step.
 """
 
-from typing import Any
+import bisect
+from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
-from sequince.statistics.covariance import cholesky
-from smcx.data import Array
+from sequince.arrays.types import HostArray
+from sequince.statistics.covariance import cholesky, weighted_moments
 from smcx.parameters.bank import Bank, Filters
-from smcx.parameters.moves import Fit, Mixture, decide
+from smcx.parameters.moves import Proposal, accept
 
 _SEARCH_SWEEPS = 30
-_WINDOWS = np.array([1, 1, 1, 1, 2, 2, 3, 5]) / 16
+_WINDOWS = np.array([0, 1, 1, 1, 1, 2, 2, 3, 5]).cumsum() / 16
 _RESIZE_BEFORE = (0, 4, 6)
 _REGROUP_BEFORE = (1, 2, 3, 4)
 
 
-def warm_up(
-    bank: Bank, start: Array, length: int, *, resize: bool, bar: Any
-) -> tuple[Filters, Fit, Mixture]:
-    """The chains after about `length` steps from the rows of `start`, and how to move them."""
-    positions, steps = _search(bank, start)
-    (count, size), mixture = positions.shape, Mixture()
-    guesses = positions.mean(axis=0) + steps * bank.rng.standard_normal((20 * size, size))
-    fit, levels = Fit.of(guesses), np.zeros(count)
-    for window, span in enumerate(np.diff(np.round(length * _WINDOWS.cumsum()), prepend=0)):
-        if window in _REGROUP_BEFORE:
-            # A chain that is still on its way in would spoil the fit for the others.
-            is_behind = levels < levels.max() - (5 + size)
-            positions = np.where(is_behind[:, None], positions[levels.argmax()], positions)
-        if resize and window in _RESIZE_BEFORE:
-            _resize(bank, positions, may_shrink=window > 0)
-        # A new estimate frees any chain that a lucky one had stuck.
-        chains = bank.run(positions, bank.length)
-        visited, heights, num_moves = [], [], 0
-        for _ in range(int(span)):
-            chains, moved = mixture.move(bank, chains, [fit], bank.length)
-            visited.append(chains.positions)
-            heights.append(chains.log_density())
-            num_moves += moved.sum()
-            bar.update()
-        positions, levels = chains.positions, np.median(heights, axis=0)
-        found = Fit.of(np.concatenate(visited))
-        # With few moves to go by, keep the last shape, and shrink it since it was too bold.
-        trust = num_moves / (num_moves + 2 * size + 2)
-        new, old = (each.factor @ each.factor.T for each in (found, fit))
-        fit = found._replace(factor=cholesky(trust * new + (1 - trust) * old / 4))
-        mixture.adapt()
-    return chains, fit, mixture
+class Chains(NamedTuple):
+    """All that passes from one step of `pmmh` to the next."""
+
+    filters: Filters
+    num_particles: int
+    proposal: Proposal
+    """During the search, its factor is diagonal and holds each coordinate's step."""
+    window: HostArray
+    """For each step of this window and each chain: the position, log density and acceptance."""
+    step: int = 0
+    loglik_variance: float = 0.0
 
 
-def _search(bank: Bank, positions: Array) -> tuple[Array, Array]:
-    """Climb one coordinate at a time. Return the positions, and each coordinate's step."""
-    log_steps = np.log(np.where(positions[0] == 0, 0.1, 0.1 * np.abs(positions[0])))
+def start(filters: Filters, num_particles: int) -> Chains:
+    point = filters.positions[0]
+    steps = np.where(point == 0, 0.1, 0.1 * np.abs(point))
+    return Chains(filters, num_particles, Proposal(point[None], point, np.diag(steps)), np.empty(0))
+
+
+def schedule(num_warmup: int, num_parameters: int) -> list[int]:
+    """The step at which each window begins, after the search, and then the end of warm-up."""
+    return [_SEARCH_SWEEPS * num_parameters + round(num_warmup * share) for share in _WINDOWS]
+
+
+def move(rng: Generator, bank: Bank, chains: Chains) -> tuple[Chains, HostArray]:
+    """One Metropolis-Hastings step of each chain, and which of them moved."""
+    positions, log_hastings, kinds, distances = chains.proposal.draw(rng, chains.filters.positions)
+    filters, moved = accept(
+        rng, chains.filters, bank.run(rng, positions, bank.length), log_hastings
+    )
+    proposal = chains.proposal.tallied(kinds, distances * moved)
+    return chains._replace(filters=filters, proposal=proposal), moved
+
+
+def tune(
+    rng: Generator, bank: Bank, chains: Chains, edges: list[int], *, may_resize: bool
+) -> Chains:
+    """One step of warm-up. `edges` is what `schedule` returns."""
+    if (step := chains.step) < edges[0]:
+        return _search(rng, bank, chains)
+    window = bisect.bisect(edges, step) - 1
+    first, end = edges[window : window + 2]
+    if step == first:
+        chains = _begin_window(rng, bank, chains, window, end - first, may_resize=may_resize)
+    chains, moved = move(rng, bank, chains)
+    row = chains.filters.positions, chains.filters.log_density(), moved
+    chains.window[step - first] = np.column_stack(row)
+    return _refit(chains) if step == end - 1 else chains
+
+
+def _search(rng: Generator, bank: Bank, chains: Chains) -> Chains:
+    """Climb along one coordinate, and adjust its step."""
+    positions, steps = chains.filters.positions, chains.proposal.factor.copy()
+    sweep, axis = divmod(chains.step, len(steps))
+    shifted = positions + steps[axis] * rng.standard_normal((len(positions), 1))
+    # Far from the mode the estimates are so noisy that a chain would stick to a kept one.
+    current, proposed = (bank.run(rng, points, bank.length) for points in (positions, shifted))
+    filters, moved = accept(rng, current, proposed)
+    heights = filters.log_density()
+    if heights.max() > -np.inf:
+        filters = filters.take(_best_for(heights == -np.inf, heights))
+        share = moved.mean()
+    else:
+        # With no likelihood to go by, the steps grow to the prior's scale to look for some.
+        share = np.mean(proposed.log_prior > current.log_prior - 1)
+    # Noise alone accepts half or more of short steps, so the aim must be well below that.
+    gain = 3.0 if sweep < 0.8 * _SEARCH_SWEEPS else 1.0
+    steps[axis] *= np.exp(gain * (share - 0.3))
+    return chains._replace(filters=filters, proposal=chains.proposal._replace(factor=steps))
+
+
+def _best_for(is_replaced: HostArray, heights: HostArray) -> HostArray:
+    """The index of each chain, or where `is_replaced`, that of the highest."""
+    return np.where(is_replaced, heights.argmax(), np.arange(len(heights)))
+
+
+def _begin_window(
+    rng: Generator, bank: Bank, chains: Chains, window: int, length: int, *, may_resize: bool
+) -> Chains:
+    positions, proposal = chains.filters.positions, chains.proposal
     count, size = positions.shape
-    for sweep in range(_SEARCH_SWEEPS):
-        for axis in range(size):
-            shifted = positions.copy()
-            shifted[:, axis] += np.exp(log_steps[axis]) * bank.rng.standard_normal(count)
-            # Far from the mode the estimates are so noisy that a chain would stick to a kept one.
-            current, proposed = bank.run(positions, bank.length), bank.run(shifted, bank.length)
-            moved = decide(bank.rng, current, proposed)
-            positions = np.where(moved[:, None], proposed.positions, positions)
-            heights: Array = np.where(moved, proposed.log_density(), current.log_density())
-            if heights.max() > -np.inf:
-                positions[heights == -np.inf] = positions[heights.argmax()]
-                share = moved.mean()
-            else:
-                # With no likelihood to go by, the steps grow to the prior's scale to look for some.
-                share = np.mean(proposed.log_prior > current.log_prior - 1)
-            # Noise alone accepts half or more of short steps, so the aim must be well below that.
-            gain = 3.0 if sweep < 0.8 * _SEARCH_SWEEPS else 1.0
-            log_steps[axis] += gain * (share - 0.3)
-    return positions, np.exp(log_steps) / 4
+    if window == 0:
+        mean, factor = positions.mean(axis=0), proposal.factor / 4
+        proposal = Proposal(mean + rng.standard_normal((20 * size, size)) @ factor, mean, factor)
+    if window in _REGROUP_BEFORE:
+        # A chain that is still on its way in would spoil the fit for the others.
+        levels = np.median(chains.window[..., -2], axis=0)
+        positions = positions[_best_for(levels < levels.max() - (5 + size), levels)]
+    if may_resize and window in _RESIZE_BEFORE:
+        variance = bank.noise(rng, positions, bank.length)
+        # Each new size compiles again, so a near miss is left alone.
+        if variance > 1.5 or (window > 0 and variance < 0.3):
+            bank.resize(bank.particles_for(variance))
+    # A new estimate frees any chain that a lucky one had stuck.
+    filters = bank.run(rng, positions, bank.length)
+    blank = np.zeros((length, count, size + 2))
+    return Chains(filters, bank.num_particles, proposal, blank, chains.step)
 
 
-def _resize(bank: Bank, positions: Array, *, may_shrink: bool) -> None:
-    variance = bank.noise(positions, bank.length)
-    # Each new size compiles again, so a near miss is left alone.
-    if variance > 1.5 or (may_shrink and variance < 0.3):
-        bank.resize(len(positions), bank.particles_for(variance))
+def _refit(chains: Chains) -> Chains:
+    """Fit the proposal to the window that has just ended."""
+    old, size = chains.proposal.factor, len(chains.proposal.mean)
+    points, num_moves = chains.window[..., :size].reshape(-1, size), chains.window[..., -1].sum()
+    mean, covariance = weighted_moments(points, np.full(len(points), 1 / len(points)))
+    # With few moves to go by, keep the last shape, and shrink it since it was too bold.
+    trust = num_moves / (num_moves + 2 * size + 2)
+    factor = cholesky(trust * covariance + (1 - trust) * (old @ old.T) / 4)
+    proposal = chains.proposal._replace(points=points.copy(), mean=mean, factor=factor)
+    return chains._replace(proposal=proposal.with_new_shares())
