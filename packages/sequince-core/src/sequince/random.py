@@ -83,6 +83,15 @@ def proposal_noise(key: AnyKey, shape: tuple[int, ...], like: AnyArray) -> tuple
     return pairs[:size].reshape(shape), key
 
 
+def walk_noise(key: Key, shape: tuple[int, ...], like: Array) -> tuple[Array, Key]:
+    """`proposal_noise`, which on JAX is faster still, but takes longer to compile."""
+    if backend.library(like) != "jax":
+        return proposal_noise(key, shape, like)
+    from sequince.arrays.xla.rewriting import draw_rewritten
+
+    return draw_rewritten(proposal_noise, key, shape, like)
+
+
 def log_uniform(key: AnyKey, shape: tuple[int, ...], like: AnyArray) -> tuple[AnyArray, AnyKey]:
     """Logarithms of uniform draws. They are always finite.
 

@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from sequince import random
 from sequince.arrays.xla.normals import normal
 
 _BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
@@ -30,10 +29,10 @@ def call_rewritten(function: Callable[..., Any], *arguments: Any, draws: bool = 
     return jax.tree.unflatten(jax.tree.structure(output), leaves)
 
 
-@partial(jax.jit, static_argnums=1)
-def proposal_noise(key: jax.Array, shape: tuple[int, ...], like: jax.Array) -> Any:
-    """`random.proposal_noise` by the fast draw, whether or not the caller is compiled."""
-    return call_rewritten(lambda key: random.proposal_noise(key, shape, like), key)
+@partial(jax.jit, static_argnums=(0, 2))
+def draw_rewritten(draw: Callable[..., Any], key: Any, *arguments: Any) -> Any:
+    """`draw(key, shape, like)` by the fast normal draw, whether or not the caller is compiled."""
+    return call_rewritten(lambda key: draw(key, *arguments), key)
 
 
 def rewritten(jaxpr: Any, *, draws: bool = True) -> Any:

@@ -7,7 +7,7 @@ from sequince.steps.mutation.adapters import (
     MiniPCNMutation,
 )
 from sequince.steps.mutation.adaptive import AdaptiveMutation
-from sequince.steps.mutation.base import Mutation, Reference
+from sequince.steps.mutation.base import REMAINING_IMPORTANCE, Mutation, Reference
 from sequince.steps.mutation.chains import Chains, Decision, Space
 from sequince.steps.mutation.ensemble import EnsembleMutation
 from sequince.steps.mutation.factory import make_mutation
@@ -16,6 +16,7 @@ from sequince.steps.mutation.per_chain import MarkovKernel, PerChainMutation, Tr
 from sequince.steps.mutation.sweeps import SweepingMutation
 
 __all__ = [
+    "REMAINING_IMPORTANCE",
     "AdaptiveMutation",
     "BlackJAXMutation",
     "Chains",

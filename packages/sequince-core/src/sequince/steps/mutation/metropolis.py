@@ -125,13 +125,11 @@ class RandomWalk(SweepingMutation):
     def move(
         self, chains: Chains, space: Space, reference: Reference, key: Key
     ) -> tuple[Chains, dict[str, Any], Key]:
-        factor, draw = self._factor(space, reference), random.proposal_noise
-        if backend.library(factor) == "jax":
-            from sequince.arrays.xla.rewriting import proposal_noise as draw
+        factor = self._factor(space, reference)
 
         def sweep(chains: Chains, nothing: None, key: Key) -> tuple[Chains, None, Key]:
             # XLA vectorises the draws only if their last axis is long.
-            noise, key = draw(key, chains.position.shape[::-1], factor)
+            noise, key = random.walk_noise(key, chains.position.shape[::-1], factor)
             steps = noise.T @ factor.T
             chains, _, key = space.metropolis(chains, chains.position + steps, 0.0, key)
             return chains, None, key
