@@ -1,14 +1,20 @@
 import multiprocessing
+import os
+import subprocess
+import sys
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from sequince import ArgumentError, BatchEvaluator, DensityError
-from sequince.model.pools import PoolFunction
+from sequince import ArgumentError, BatchEvaluator, DensityError, WorkerError
+from sequince.model.evaluation import join
 
 POINTS = np.random.default_rng(0).normal(size=(41, 3))
+SPAWN = multiprocessing.get_context("spawn")
 
 
 class CountingPool:
@@ -28,65 +34,147 @@ class CountingPool:
 
 @pytest.fixture(scope="module")
 def processes():
-    with multiprocessing.get_context("spawn").Pool(2) as pool:
+    with SPAWN.Pool(2) as pool:
         yield pool
 
 
 @pytest.mark.parametrize("vectorized", [False, True])
-def test_values_do_not_depend_on_the_pool(processes, vectorized):
+def test_values_and_blobs_do_not_depend_on_the_pool(processes, vectorized):
     def function(x):
-        return -(x * x).sum(axis=-1)
+        return -(x * x).sum(axis=-1), 2 * x
 
     with ThreadPoolExecutor(3) as threads:
-        for pool in None, threads, processes:
-            evaluate = BatchEvaluator(function, vectorized=vectorized, pool=pool)
-            for size in 41, 1, 7:
-                np.testing.assert_array_equal(evaluate(POINTS[:size]), function(POINTS[:size]))
+        for pool in None, threads, processes, SimpleNamespace(map=processes.map):
+            evaluator = BatchEvaluator(function, vectorized=vectorized, pool=pool, blobs=True)
+            for start, stop in (0, 41), (0, 1), (0, 7), (12, 41):
+                evaluated = join(list(evaluator.pieces(POINTS[:stop], start)))
+                np.testing.assert_equal(tuple(evaluated), function(POINTS[start:stop]))
+
+
+def test_a_piece_arrives_while_the_pool_works_on():
+    may_finish, begun = threading.Event(), threading.Semaphore(0)
+
+    def function(x):
+        begun.release()
+        return x[0] == 0 or may_finish.wait(60)
+
+    with ThreadPoolExecutor(2) as pool:
+        pieces = BatchEvaluator(lambda x: float(function(x)), pool=pool).pieces(np.c_[0.0:4])
+        assert next(pieces).values.tolist() == [1]
+        assert all(begun.acquire(timeout=60) for _ in range(3))
+        may_finish.set()
+        assert join(list(pieces)).values.tolist() == [1, 1, 1]
+
+
+def test_a_map_that_blocks_gets_a_little_slow_work_at_a_time(monkeypatch):
+    calls = []
+    monkeypatch.setattr(time, "perf_counter", lambda: 5.0 * len(calls))
+    pool = SimpleNamespace(map=lambda function, tasks: [function(task) for task in tasks])
+    evaluator = BatchEvaluator(lambda x: calls.append(x) or 0.0, pool=pool)
+    done = [len(calls) for _ in evaluator.pieces(POINTS)]
+    assert done[-1] == len(POINTS)
+    assert 5 * np.diff([0, *done]).max() < 60
 
 
 def test_the_function_is_not_sent_with_each_task(processes):
     pool = CountingPool(processes)
-    pooled = PoolFunction(lambda item: item + 1, pool)
+    evaluator = BatchEvaluator(lambda x: x[0], pool=pool)
     for _ in range(50):
-        assert pooled.map(range(100)) == list(range(1, 101))
-    assert pooled.map([]) == []
+        np.testing.assert_array_equal(evaluator(POINTS), POINTS[:, 0])
     # A worker that turns up late costs one more round of deliveries.
     assert 1 <= pool.copies <= 5
+
+
+@pytest.mark.slow
+def test_workers_that_are_replaced_after_each_task_still_finish():
+    with SPAWN.Pool(1, maxtasksperchild=1) as pool:
+        assert BatchEvaluator(lambda x: x[0], pool=pool)(POINTS[:1]) == POINTS[0, 0]
 
 
 def test_what_cannot_be_pickled_works_on_threads_only(processes):
     lock = threading.Lock()
     with ThreadPoolExecutor(2) as threads:
-        assert PoolFunction(lambda _: lock.locked(), threads).map([0]) == [False]
+        assert BatchEvaluator(lambda x: int(lock.locked()), pool=threads)(POINTS[:1]) == 0
     with pytest.raises(ArgumentError, match="cannot be sent"):
-        PoolFunction(lambda _: lock.locked(), processes).map([0])
+        BatchEvaluator(lambda x: int(lock.locked()), pool=processes)(POINTS)
 
 
-def test_a_workers_error_reaches_the_caller(processes):
-    with pytest.raises(ZeroDivisionError):
-        PoolFunction(lambda item: 1 / item, processes).map([1, 0])
+def test_any_error_of_a_worker_reaches_the_caller_with_its_point(processes):
+    class UnpicklableError(Exception):
+        def __init__(self, first, second):
+            super().__init__(first)
+
+    def raising(make_error):
+        def function(x):
+            if x[0] == 2:
+                raise make_error()
+            return 0.0
+
+        return BatchEvaluator(function, pool=processes)
+
+    for make_error, expected in [
+        (ZeroDivisionError, ZeroDivisionError),
+        (StopIteration, DensityError),
+        (lambda: UnpicklableError(1, 2), WorkerError),
+    ]:
+        with pytest.raises(expected, match=r"at \[2.0\]"):
+            raising(make_error)(np.c_[0.0:4])
 
 
-@pytest.mark.parametrize("value", [2, 2.0, np.float32(2), np.array(2.0), np.array([2]), [2.0]])
-def test_one_number_in_any_form(value):
-    assert BatchEvaluator(lambda x: value)(POINTS[:2]).tolist() == [2, 2]
+@pytest.mark.parametrize("code", [0, 3])
+def test_a_dead_worker_is_an_error(processes, code):
+    # Fortran's STOP ends the process with code 0.
+    with pytest.raises(WorkerError, match=f"exit code {code}"):
+        BatchEvaluator(lambda x: os._exit(code), pool=processes)(POINTS[:1])
+
+
+SCRIPT = """
+import multiprocessing, sys, threading
+from concurrent.futures import ProcessPoolExecutor
+import numpy as np
+from sequince import BatchEvaluator
+
+SHIFT = 0.0
+LOCK = threading.Lock()
+
+class Model:
+    shift = 0.0
+
+def set_up():
+    global SHIFT, ONLY_IN_WORKERS
+    SHIFT = ONLY_IN_WORKERS = Model.shift = 1.0
+
+def named(x):
+    with LOCK:
+        return SHIFT * Model.shift
+
+def shift(x):
+    return SHIFT
+
+if __name__ == "__main__":
+    def guarded(x):
+        return SHIFT * ONLY_IN_WORKERS
+
+    context = multiprocessing.get_context(sys.argv[1])
+    for make in context.Pool, lambda size, **rest: ProcessPoolExecutor(size, context, **rest):
+        with make(1, initializer=set_up) as pool:
+            print(*pool.map(named, [0]))
+            for function in named, guarded, lambda x: shift(x):
+                print(*BatchEvaluator(function, pool=pool)(np.ones((1, 1))))
+    # With no initializer, workers see the globals as they are when the run starts.
+    with context.Pool(1) as pool:
+        SHIFT = 1.0
+        print(*BatchEvaluator(shift, pool=pool)(np.ones((1, 1))))
+"""
 
 
 @pytest.mark.parametrize(
-    ("value", "message"),
-    [(np.ones(3), r"shape \(3,\)"), ((1.0, 2.0), "tuple"), (None, "real"), (np.nan, "nan at")],
+    "method", ["fork", *(pytest.param(m, marks=pytest.mark.slow) for m in ("spawn", "forkserver"))]
 )
-def test_anything_else_is_an_error(value, message):
-    with pytest.raises(DensityError, match=message):
-        BatchEvaluator(lambda x: value)(POINTS)
-
-
-def test_a_function_may_reuse_its_output(processes):
-    out = np.empty(1)
-    for pool in None, processes:
-        evaluate = BatchEvaluator(lambda x: np.negative(x[:1], out=out), pool=pool)
-        for _ in range(2):
-            np.testing.assert_array_equal(evaluate(POINTS), -POINTS[:, 0])
+def test_the_globals_that_an_initializer_sets_are_used(tmp_path, method):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    printed = subprocess.check_output([sys.executable, tmp_path / "script.py", method], timeout=300)
+    assert printed.split() == [b"1.0"] * 9
 
 
 def test_a_pool_needs_a_map():

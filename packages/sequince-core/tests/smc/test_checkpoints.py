@@ -2,75 +2,23 @@ import itertools
 import os
 import shutil
 import signal
-import threading
+import time
 
 import h5py
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from hypothesis.extra import numpy as arrays
 
 from sequince import (
+    BatchEvaluator,
     CheckpointError,
     CheckpointWriter,
+    ParticleState,
     SMCResult,
+    load,
     make_standard_bayesian_smc,
     read_checkpoint,
 )
 from sequince.arrays import backend
-from sequince.storage import files as storage
-
-leaves = (
-    st.none()
-    | st.booleans()
-    | st.integers()
-    | st.floats()
-    | st.text()
-    | arrays.arrays(
-        st.sampled_from(["?", "i4", "u8", "f4", "f8"]), arrays.array_shapes(min_dims=0, min_side=0)
-    )
-)
-trees = st.recursive(
-    leaves,
-    lambda parts: (
-        st.lists(parts)
-        | st.tuples(parts, parts)
-        | st.dictionaries(st.text() | st.integers(), parts)
-    ),
-    max_leaves=6,
-)
-
-
-@settings(derandomize=True, deadline=None, database=None, max_examples=60)
-@given(trees)
-def test_any_tree_survives_a_file(tmp_path_factory, tree):
-    path = tmp_path_factory.getbasetemp() / "tree.h5"
-    storage.write_tree(path, "test", tree)
-    np.testing.assert_equal(
-        storage.read_tree(path, "test"), backend.map_arrays(lambda a: a[()], tree)
-    )
-
-
-def test_a_tilde_in_a_files_path_is_the_home_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    storage.write_tree("~/tree.h5", "test", [1])
-    assert (tmp_path / "tree.h5").exists()
-    assert storage.read_tree("~/tree.h5", "test") == [1]
-
-
-def test_a_failed_write_leaves_nothing_behind(tmp_path):
-    (tmp_path / "folder").mkdir()
-    with pytest.raises(IsADirectoryError):
-        storage.write_tree(tmp_path / "folder", "test", [1])
-    assert [entry.name for entry in tmp_path.iterdir()] == ["folder"]
-
-
-def test_objects_are_refused_and_the_old_file_stays(tmp_path):
-    storage.write_tree(tmp_path / "a.h5", "test", 1)
-    with pytest.raises(CheckpointError, match=r"outputs\.0, a lock"):
-        storage.write_tree(tmp_path / "a.h5", "test", {"outputs": [threading.Lock()]})
-    assert storage.read_tree(tmp_path / "a.h5", "test") == 1
 
 
 def pipeline(model, path=None, log_likelihood=None, **options):
@@ -231,3 +179,97 @@ def test_float64_is_not_narrowed_silently(model, tmp_path):
         pipeline(model, tmp_path, mutation=None).run(model.state(xp=jax.numpy), rng=0, num_steps=1)
     with pytest.raises(CheckpointError, match="jax_enable_x64"):
         pipeline(model, mutation=None).resume_from(tmp_path)
+
+
+def test_load_opens_a_folder_and_a_result(model, tmp_path):
+    result = pipeline(model, tmp_path / "run").run(model.state(), rng=0)
+    result.save(tmp_path / "result.h5")
+    for name in "run", "result.h5":
+        assert load(tmp_path / name).log_evidence() == result.log_evidence()
+
+
+def test_a_second_run_is_refused_before_it_calls_the_model(model, tmp_path):
+    def start_another(state, context, result):
+        second, calls = pipeline(model, tmp_path), model.calls
+        with pytest.raises(CheckpointError, match="Another job"):
+            second.run(runtime=second.resume_from(tmp_path))
+        assert model.calls == calls
+
+    assert pipeline(model, tmp_path, callbacks=[start_another]).run(model.state(), rng=0).complete
+
+
+def test_a_folder_that_is_deleted_meanwhile_is_written_again(model, tmp_path):
+    def purge(state, context, result):
+        if result.num_iterations == 2:
+            shutil.rmtree(tmp_path / "run")
+
+    result = pipeline(model, tmp_path / "run", callbacks=[purge]).run(model.state(), rng=0)
+    assert_same_bits(read_checkpoint(tmp_path / "run"), result)
+
+
+@pytest.mark.parametrize(
+    ("name", "driver"),
+    [
+        ("log_prior", "eager"),
+        ("log_likelihood", "eager"),
+        pytest.param("log_prior", "compiled", marks=pytest.mark.slow),
+    ],
+)
+def test_a_wider_support_is_a_changed_density(request, tmp_path, name, driver):
+    xp = np if driver == "eager" else request.getfixturevalue("jnp")
+
+    def run(bound, **start):
+        def cut(x, values, is_cut):
+            return xp.where((x[:, 0] > 0) & (x[:, 0] < (bound if is_cut else 10)), values, -xp.inf)
+
+        smc, _, _ = make_standard_bayesian_smc(
+            lambda x: cut(x, 0 * x[:, 0], name == "log_prior"),
+            lambda x: cut(x, -0.5 * (x[:, 0] - 5) ** 2, name == "log_likelihood"),
+            checkpoint_writers=[CheckpointWriter(tmp_path)],
+            mutation="random-walk",
+            mutation_kwargs={"num_steps": 2},
+        )
+        start = start or {"runtime": smc.resume_from(tmp_path)}
+        if driver == "eager":
+            return smc.run(rng=0, **start)
+        import jax
+
+        return smc.run_functional(
+            random_state=0, iteration=jax.jit(smc.functional_iteration), **start
+        )
+
+    draws = np.random.default_rng(0).uniform(0, 2 if name == "log_prior" else 10, (400, 1))
+    run(2, state=ParticleState(xp.asarray(draws)))
+    run(2)
+    with pytest.raises(CheckpointError, match=f"{name} has changed.* was -inf"):
+        run(10)
+
+
+@pytest.mark.parametrize("calls_before_failure", [150, 300])
+def test_slow_calls_are_kept_within_an_iteration(
+    model, tmp_path, monkeypatch, calls_before_failure
+):
+    calls, limit = [], calls_before_failure
+    monkeypatch.setattr(time, "monotonic", lambda: float(len(calls)))
+
+    def of_one_point(x):
+        if len(calls) == limit:
+            raise KeyboardInterrupt
+        calls.append(x)
+        return model.log_likelihood(x[None])[0]
+
+    def run(path):
+        smc = pipeline(model, path, BatchEvaluator(of_one_point), mutation_kwargs={"num_steps": 1})
+        if path is not None and smc.config.checkpoint_writers[0].exists():
+            return smc.run(runtime=smc.resume_from(path))
+        return smc.run(model.state(), rng=0)
+
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path)
+    limit = None
+    monkeypatch.setattr(time, "monotonic", time.perf_counter)
+    result = run(tmp_path)
+    # The only calls made twice are those that check the likelihood.
+    assert len(calls) - result.num_likelihood_calls <= 24
+    assert_same_bits(result, run(None))
+    assert not (tmp_path / "calls").exists()

@@ -5,12 +5,12 @@ import math
 import multiprocessing.pool
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import BrokenExecutor, Executor
 from functools import cached_property
 from typing import Any, Protocol
 
 from sequince.errors import ArgumentError, WorkerError
-from sequince.model import tasks
+from sequince.model import forks, tasks
 from sequince.model.tasks import Reply, Task
 
 _SECONDS_PER_TASK = 0.02
@@ -50,7 +50,7 @@ class Workers:
         self.function, self._pool = function, pool
         self._token, self._numbers = uuid.uuid4().hex, itertools.count()
         self._seen: set[tuple[str, int, int]] = set()
-        self._seconds_each = math.inf
+        self._seconds_each, self._counted = math.inf, -1
         self._blocks = not isinstance(pool, Executor | multiprocessing.pool.Pool)
         # The globals that an initializer sets exist only in the workers.
         options = getattr(pool, "_options", {})  # mpi4py's
@@ -63,8 +63,10 @@ class Workers:
             workers = max(len(self._seen), 2)
             if self._blocks:
                 # A map that returns nothing until all is done gets a short round of work at a time.
-                each = min(_SECONDS_PER_ROUND / max(self._seconds_each, 1e-9), size)
-                size = min(size, workers * max(int(each), 2 if self._seen else 8))
+                # While new workers keep turning up, it gets enough to find more.
+                each = int(min(_SECONDS_PER_ROUND / max(self._seconds_each, 1e-9), size))
+                size = min(size, workers * max(each, 2 if len(self._seen) > self._counted else 1))
+                self._counted = len(self._seen)
             # Cheap items travel together, or the cost of a task would swamp them. Tasks come in
             # whole rounds of the workers seen so far, so that none of them stands idle.
             rounds = min(size * self._seconds_each / (_SECONDS_PER_TASK * workers), size)
@@ -102,12 +104,18 @@ class Workers:
 
     def _send(self, chunks: list[Any], parcel: tasks.Parcel | None) -> Iterator[Reply]:
         work = [Task(self._token, next(self._numbers), chunk, parcel) for chunk in chunks]
-        is_watched = isinstance(self._pool, multiprocessing.pool.Pool)
-        for reply in _watch(self._pool, work) if is_watched else self._pool.map(tasks.run, work):
-            if hasattr(reply, "done"):
-                reply, self._blocks = reply.result(), False
-            self._seen.add(reply.worker)
-            yield reply
+        pool = self._pool
+        try:
+            is_watched = isinstance(pool, multiprocessing.pool.Pool)
+            for reply in _watch(pool, work) if is_watched else pool.map(tasks.run, work):
+                if hasattr(reply, "done"):
+                    reply, self._blocks = reply.result(), False
+                self._seen.add(reply.worker)
+                yield reply
+        except (BrokenExecutor, WorkerError) as error:
+            if forks.has_jax_started():
+                error.add_note(f"One possible cause: {forks.EXPLANATION}")
+            raise
 
 
 def _watch(pool: Any, work: list[Task]) -> Iterator[Reply]:
@@ -129,26 +137,3 @@ def _watch(pool: Any, work: list[Task]) -> Iterator[Reply]:
                         "crashed, called exit or run out of memory. Try it with no pool."
                     ) from None
         yield reply
-
-
-class PoolFunction:
-    """A function that a pool applies to each of many items."""
-
-    def __init__(self, function: Callable[[Any], Any], pool: Pool) -> None:
-        self._workers = Workers(lambda items: [function(item) for item in items], pool)
-
-    def map(self, items: Any) -> list[Any]:
-        return [value for chunk in self._workers.share(items) for value in chunk]
-
-
-def split_batch(points: Any) -> list[Any]:
-    import numpy as np
-
-    return np.array_split(points, min(len(points), 32))
-
-
-def one_number_each(returned: Iterable[Any], points: Any, name: str) -> list[float]:
-    from sequince.model.evaluation import Density
-
-    convert = Density(float, name)._as_number
-    return [v if isinstance(v, float) else convert(v) for v in returned]

@@ -1,6 +1,8 @@
 """What travels to a pool's workers, and what they do with it."""
 
 import io
+import linecache
+import marshal
 import multiprocessing
 import os
 import pickle
@@ -12,12 +14,13 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
 
 from sequince.errors import ArgumentError, WorkerError
+from sequince.model.forks import watch_for_hang
 
 _FUNCTIONS_PER_WORKER = 8
 _SECONDS_PER_DELIVERY = 0.05
@@ -68,38 +71,57 @@ def pack(function: Callable[[Any], Any], with_workers_globals: bool, *, by_name:
     """
     if by_name:
         with suppress(pickle.PicklingError, AttributeError, TypeError):
-            return Parcel(pickle.dumps(function) + pickle.dumps([]), True)
-    of_script = []
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def reducer_override(self, part: Any) -> Any:
-            if isinstance(part, FunctionType) and part.__globals__.get("__name__") == "__main__":
-                of_script.append(part)
-            return super().reducer_override(part)
-
-    stream = io.BytesIO()
+            return Parcel(pickle.dumps(function) + pickle.dumps(([], {})), True)
+    pickler = _Pickler(stream := io.BytesIO())
     try:
-        (pickler := Pickler(stream)).dump(function)
-        pickler.dump(of_script.copy() if with_workers_globals else [])
+        pickler.dump(function)
     except Exception as error:
         raise ArgumentError(
             f"The function cannot be sent to the pool's workers: {error}. "
             "Use a thread pool, or create what cannot be pickled inside the function."
         ) from error
+    pickler.dump((pickler.of_script if with_workers_globals else [], pickler.sources))
     return Parcel(stream.getvalue(), False)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Notes the script's functions, and keeps the source that compilers and tracebacks read."""
+
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.of_script: list[FunctionType] = []
+        self.sources: dict[str, list[str]] = {}
+
+    def reducer_override(self, part: Any) -> Any:
+        if isinstance(part, CodeType):
+            self.sources[part.co_filename] = linecache.getlines(part.co_filename)
+            return marshal.loads, (marshal.dumps(part),)
+        if isinstance(part, FunctionType) and part.__globals__.get("__name__") == "__main__":
+            self.of_script.append(part)
+        return super().reducer_override(part)
 
 
 def _unpack(parcel: Parcel) -> Callable[[Any], Any]:
     unpickler = pickle.Unpickler(io.BytesIO(parcel.data))
-    function = unpickler.load()
-    for part in unpickler.load():
-        part.__globals__.update(vars(sys.modules["__main__"]))
+    function, (of_script, sources) = unpickler.load(), unpickler.load()
+    for part in of_script:
+        part.__globals__.update(_script_globals())
+    for name, lines in sources.items():
+        linecache.cache[name] = 0, None, lines, name
     return function
+
+
+def _script_globals() -> dict[str, Any]:
+    # Under spawn, the script's functions share a namespace of which __main__ is only a copy.
+    main = vars(sys.modules["__main__"])
+    spaces = (part.__globals__ for part in main.values() if isinstance(part, FunctionType))
+    return next((space for space in spaces if space.get("__name__") == "__mp_main__"), main)
 
 
 def run(task: Task) -> Reply:
     """Do a task, in a worker."""
     worker = platform.node(), os.getpid(), threading.get_ident()
+    watch_for_hang()
     if (function := _function_for(task)) is None:
         return Reply(worker, False)
     if not len(task.items):
