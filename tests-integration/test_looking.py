@@ -12,6 +12,7 @@ from matplotlib.text import Text
 from scipy import stats
 
 import ensemble
+import sequince
 import sequince_ns
 from sequince import ArgumentError, ParticleState, Prior, ResultError, Samples, plots
 from sequince import make_standard_bayesian_smc as tempering
@@ -97,12 +98,27 @@ def test_arviz_summarises_the_posterior(sampler):
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_every_result_has_a_table_and_plain_draws(sampler):
-    draws = solved(sampler).draws(4000)
+    draws = solved(sampler).draws(4000, seed=0)
     assert draws.shape == (4000, 2)
     assert_posterior(draws.mean(axis=0), draws.std(axis=0))
     rows = [line.rsplit(maxsplit=5) for line in solved(sampler).table().splitlines()[1:]]
     assert tuple(row[0] for row in rows) == NAMES
     assert_posterior(*np.array([row[1:3] for row in rows], float).T)
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_every_result_offers_the_same_things_before_and_after_saving(sampler, tmp_path):
+    solved(sampler).save(tmp_path / "result.h5")
+    for result in solved(sampler), sequince.load(tmp_path / "result.h5"):
+        assert isinstance(result, sequince.Result)
+        assert (result.names, result.warnings) == (NAMES, ())
+        columns = np.array([result[name] for name in NAMES])
+        assert_posterior(columns.mean(axis=1), columns.std(axis=1))
+        assert not np.array_equal(result.draws(9), result.draws(9))
+        seeded = [
+            each.draws(9, seed=np.random.default_rng(0)) for each in (result, solved(sampler))
+        ]
+        assert np.array_equal(*seeded)
 
 
 def test_arviz_gets_each_walker_as_a_chain_and_burn_in_as_warm_up():

@@ -105,11 +105,14 @@ class ParticleState(Record):
         """A copy with each weight multiplied by exp(log_increment)."""
         return self.replace(log_weights=self.log_weights + log_increments)
 
-    def take(self, indices: Array) -> Self:
-        """The particles at `indices`, with everything that they carry."""
-        carried = self.array_fields()
-        del carried["metadata"]
-        return self.replace(**backend.map_arrays(lambda a: backend.take_rows(a, indices), carried))
+    def take(self, indices: Array, **fresh: Array) -> Self:
+        """The particles at `indices`, with all that they carry, except the fields in `fresh`."""
+        taken = {
+            name: backend.take_rows(array, indices)
+            for name, array in self.array_fields().items()
+            if name not in ("metadata", *fresh) and array is not None
+        }
+        return super().replace(**taken, **fresh)
 
     def __repr__(self) -> str:
         return f"ParticleState(particles={self.particles.dtype}{list(self.particles.shape)})"

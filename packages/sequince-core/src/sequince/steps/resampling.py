@@ -82,9 +82,9 @@ class Resample(SMCStep):
             require_memory(8 * size * (state.ndim + 6), f"{size:,} particles", "Ask for fewer.")
         genealogy, variance = state.genealogy.reweighted(weights - 1 / state.num_particles)
         indices, key = as_resampler(self.method)(key, weights, size)
-        state = state.take(indices).replace(
-            log_weights=backend.full(size, -math.log(size), weights),
-            **genealogy.resampled(indices, restart=resized)._asdict(),
+        fresh = genealogy.resampled(indices, restart=resized)._asdict()
+        state = state.take(
+            indices, log_weights=backend.full(size, -math.log(size), weights), **fresh
         )
         context = context.replace(
             log_normalizer_variance=context.log_normalizer_variance + variance

@@ -90,7 +90,7 @@ class WasteFree(Wrapper):
             log_normalizer_variance=context.log_normalizer_variance + variance
         )
         indices, key = as_resampler(self.resampling)(key, weights, num_chains)
-        starts = state.take(indices).replace(log_weights=backend.full(num_chains, 0.0, weights))
+        starts = state.take(indices, log_weights=backend.full(num_chains, 0.0, weights))
 
         def link(carry: tuple[ParticleState, StepContext, Key]) -> tuple[Any, Any]:
             moved, context, key, output = self.inner[0](*carry)
