@@ -14,7 +14,6 @@ from density_examples import gaussian
 import ensemble
 from ensemble.engine.kernels.sweep import choose_moves
 from sequince import ParticleState, make_standard_bayesian_smc
-from sequince.arrays import backend
 from sequince.kernels import helpers_of, launch
 from sequince_gpu import backend as cuda
 from sequince_gpu import batched, fused
@@ -70,20 +69,19 @@ def test_a_sweep_is_recorded_once_and_then_replayed(cupy):
 def test_a_pipeline_gives_the_same_evidence_with_fused_kernels(cupy, monkeypatch):
     used = set()
 
-    def through_device(name, *arguments):
-        # The core makes plain arrays of the stand-in's, so they are moved for each call.
-        result = fused.KERNELS[name](*backend.map_arrays(cupy.asarray, arguments))
+    def noted(name, *arguments):
+        result = fused.KERNELS[name](*arguments)
         used.update([name] * (result is not NotImplemented))
-        return backend.map_arrays(np.asarray, result)
+        return result
 
-    problem = problems.gaussian(2)
+    problem = problems.gaussian(2, cupy)
     smc, _, metadata = make_standard_bayesian_smc(
         problem.log_prior, problem.log_likelihood, mutation="random-walk"
     )
     run = partial(smc.run, ParticleState(problem.draw(0, 300)), rng=0, metadata=metadata)
     expected = run().log_evidence()
     for name in fused.KERNELS:
-        monkeypatch.setitem(fused.SWITCHED_ON, name, partial(through_device, name))
+        monkeypatch.setitem(fused.SWITCHED_ON, name, partial(noted, name))
     assert run().log_evidence() == pytest.approx(expected, abs=1e-9)
     assert used >= {"log_normalize", "systematic", "take_rows", "where_rows"}
 

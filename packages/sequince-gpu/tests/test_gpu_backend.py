@@ -1,27 +1,21 @@
 import inspect
 import subprocess
 import sys
-from types import SimpleNamespace
+import weakref
+from types import ModuleType, SimpleNamespace
 
+import emulated_arrays
 import emulated_device
 import numpy as np
 import pytest
 
-from sequince import ArgumentError, MemoryLimitError, ParticleState, weights
-from sequince.arrays import backend
+from sequince import ArgumentError, MemoryLimitError
 from sequince.kernels import backend_for, launch
-from sequince.random import _create_source
-from sequince.statistics import resamplers
-from sequince_gpu import NoDeviceError, TranslationError, fused, runtime, to_cuda
-from sequince_gpu import backend as cuda
+from sequince_gpu import NoDeviceError, TranslationError, runtime, to_cuda
+from sequince_gpu.backend import CUDABackend
+from sequince_gpu.compiler.cuda import translate, type_of
 
 nvrtc = pytest.mark.nvrtc
-
-
-@pytest.fixture
-def cupy():
-    with emulated_device.installed() as stand_in:
-        yield stand_in
 
 
 def test_without_cupy_it_imports_and_then_says_what_is_missing():
@@ -48,70 +42,7 @@ def test_a_missing_driver_or_device_is_named(monkeypatch):
         found = SimpleNamespace(cuda=SimpleNamespace(runtime=SimpleNamespace(getDeviceCount=count)))
         monkeypatch.setattr(runtime, "import_cupy", lambda found=found: found)
         with pytest.raises(NoDeviceError, match=message):
-            cuda.CUDABackend(5)
-
-
-def test_only_measured_kernels_are_switched_on():
-    from sequince.arrays.fused import _replacements
-
-    assert _replacements() is fused.SWITCHED_ON
-    assert tuple(fused.SWITCHED_ON) == fused.MEASURED_FASTER
-
-
-def test_the_core_offers_each_primitive_and_falls_back_when_it_is_declined(monkeypatch):
-    offered = []
-    for name in fused.KERNELS:
-        decline = lambda *_, name=name: offered.append(name) or NotImplemented  # noqa: E731
-        monkeypatch.setitem(fused.SWITCHED_ON, name, decline)
-    state, rng = ParticleState([1.0, 2.0]), np.random.default_rng(0)
-    monkeypatch.setattr("sequince.arrays.fused.sys", SimpleNamespace(modules={"cupy"}))
-    assert weights.ess(weights.log_normalize(np.zeros(2))[0]) == 2
-    for scheme in resamplers.systematic, resamplers.stratified:
-        assert scheme(rng, np.array([0.0, 1.0]), 2)[0].tolist() == [1, 1]
-    assert state.take(np.array([1])).particles.tolist() == [[2]]
-    assert backend.where_rows(np.array([True]), np.ones(1), np.zeros(1)) == 1
-    assert set(offered) == set(fused.KERNELS)
-    monkeypatch.setitem(fused.SWITCHED_ON, "ess", lambda log_weights: "fused")
-    assert weights.ess(np.zeros(2)) == "fused"
-
-
-def test_plain_resampling_avoids_the_histogram_that_takes_gigabytes_in_cupy(monkeypatch):
-    shares, bincount = np.random.default_rng(0).random(99).round(1), np.bincount
-    schemes = resamplers.RESAMPLERS.values()
-    expected = [scheme(np.random.default_rng(1), shares, 70)[0] for scheme in schemes]
-    monkeypatch.setattr(backend, "library", lambda array: "cupy")
-    monkeypatch.setattr(backend, "device", lambda array: None)
-    monkeypatch.setattr("sequince.random.source", lambda like: _create_source("numpy", None))
-    monkeypatch.setattr(np, "bincount", lambda x, weights, **rest: bincount(x, weights, **rest))
-    found = [scheme(np.random.default_rng(1), shares, 70)[0] for scheme in schemes]
-    np.testing.assert_array_equal(found, expected)
-
-
-@nvrtc
-def test_fused_kernels_decline_what_they_cannot_do(cupy):
-    matrix, flags = cupy.asarray(np.ones((4, 3))), cupy.asarray(np.ones(4, bool))
-    declined = [
-        fused.log_normalize(np.zeros(3)),
-        fused.log_normalize(matrix),
-        fused.ess(matrix[:, 0]),
-        fused.ess(matrix[0, :0]),
-        fused.take_rows(matrix, flags),
-        fused.where_rows(flags, matrix, matrix.astype(np.float32)),
-        fused.where_rows(flags[:3], matrix, matrix),
-    ]
-    assert all(result is NotImplemented for result in declined)
-
-
-@nvrtc
-def test_fused_kernels_handle_more_tiles_than_threads_and_blocks(cupy, monkeypatch):
-    monkeypatch.setattr(fused, "_MOST_SUMMING_BLOCKS", 3)
-    shares = np.random.default_rng(0).random(530_001)
-    found, _ = fused.KERNELS["systematic"](np.random.default_rng(1), cupy.asarray(shares), 999)
-    expected, _ = resamplers.systematic(np.random.default_rng(1), shares, 999)
-    np.testing.assert_array_equal(found, expected)
-    np.testing.assert_allclose(fused.ess(cupy.asarray(shares)), weights.ess(shares), rtol=1e-13)
-    nowhere, _ = fused.KERNELS["systematic"](np.random.default_rng(1), cupy.asarray([0.0] * 3), 5)
-    assert nowhere.tolist() == [0] * 5
+            CUDABackend(5)
 
 
 def scale(item, new, double, bin1, out):
@@ -134,7 +65,7 @@ def row_sums(item, rows, out):
 @nvrtc
 def test_taking_a_row_compiles_to_no_assertion(cupy):
     rows, out = to_cuda(np.ones((2, 2))), to_cuda(np.zeros(2))
-    source = cuda.translate(row_sums, (cuda.type_of(rows), cuda.type_of(out)))
+    source = translate(row_sums, (type_of(rows), type_of(out)))
     assert b"assertfail" not in emulated_device.compile_for_sm_90(source.code, source.options)
 
 
@@ -152,11 +83,45 @@ def test_bad_arguments_and_sizes_are_refused(cupy, monkeypatch):
 @nvrtc
 def test_a_failed_capture_ends_and_raises_its_cause(cupy):
     out = to_cuda(np.zeros(2))
-    replay = backend_for(out).capture(lambda: out[0])
+    replay = backend_for(out).capture(out.get)
     replay()
     with pytest.raises(AssertionError, match="read during a capture"):
         replay()
-    assert emulated_device.Stream.recording is None
+    assert emulated_arrays.context.recording is None
+
+
+@nvrtc
+def test_a_graph_keeps_the_arrays_of_its_launches_alive(cupy):
+    out, held = to_cuda(np.zeros(2)), [to_cuda(np.ones((2, 2)))]
+    replay = backend_for(out).capture(lambda: launch(row_sums, 2, held[0], out))
+    replay(), replay()
+    rows = weakref.ref(held.pop())
+    assert rows() is not None
+
+
+@nvrtc
+def test_a_launch_sees_a_changed_constant_or_helper(cupy, monkeypatch):
+    out = to_cuda(np.zeros(1))
+    for factor, helper, expected in (2.0, halve, 3), (4.0, halve, 6), (4.0, negate, -12):
+        monkeypatch.setattr(settings, "SCALE", factor, raising=False)
+        monkeypatch.setattr(settings, "helper", helper, raising=False)
+        launch(reads_settings, 1, out)
+        assert out.tolist() == [expected]
+
+
+settings = ModuleType("settings")
+
+
+def halve(x):
+    return x / 2
+
+
+def negate(x):
+    return -x
+
+
+def reads_settings(item, out):
+    out[item] = settings.SCALE * settings.helper(3.0)
 
 
 def slices(item, out):

@@ -1,15 +1,24 @@
 """Reaching CuPy and a GPU, or saying which is missing."""
 
-from functools import cache
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-from sequince.arrays.backend import Array
+from numpy.typing import ArrayLike
+
+from sequince.arrays.types import Array
 from sequince.errors import MissingDependencyError
 from sequince.kernels import backend_for, is_on_host
 from sequince_gpu.errors import NoDeviceError
 
+__all__ = ["DeviceArray", "cupy_with_device", "import_cupy", "to_cuda"]
 
-def import_cupy() -> Any:
+if TYPE_CHECKING:
+    from cupy import ndarray as DeviceArray
+else:
+    DeviceArray = Array
+
+
+def import_cupy() -> ModuleType:
     """CuPy, which can translate and compile without a GPU."""
     try:
         import cupy
@@ -22,8 +31,7 @@ def import_cupy() -> Any:
     return cupy
 
 
-@cache
-def cupy_with_device(number: int = 0) -> Any:
+def cupy_with_device(number: int = 0) -> ModuleType:
     """CuPy, once it has found GPU `number`."""
     cupy = import_cupy()
     try:
@@ -38,9 +46,30 @@ def cupy_with_device(number: int = 0) -> Any:
     return cupy
 
 
-def to_cuda(array: Any) -> Array:
-    """`array` as a CuPy array. Host data is copied to the current GPU; a CUDA array of PyTorch or
-    JAX is shared, not copied."""
+def to_cuda(array: ArrayLike | Array) -> DeviceArray:
+    """Put an array on a GPU. A sampler that starts from the result runs there.
+
+    Args:
+        array: Host data of any shape, which is copied to the current GPU; or a CUDA array of CuPy,
+            PyTorch or JAX, which is shared and stays on its own GPU.
+
+    Returns:
+        A CuPy array of the same shape and dtype.
+
+    Raises:
+        MissingDependencyError: CuPy is not installed.
+        NoDeviceError: CuPy finds no GPU.
+
+    Examples:
+        >>> import sequince, sequince_gpu
+        >>> start = [[0.0, 1.0], [2.0, 3.0]]
+        >>> try:
+        ...     start = sequince_gpu.to_cuda(start)
+        ... except (sequince.MissingDependencyError, sequince_gpu.NoDeviceError):
+        ...     pass  # Stay on the CPU.
+        >>> len(start)
+        2
+    """
     if is_on_host(array):
         return cupy_with_device().asarray(array)
     return backend_for(array).asarray(array)

@@ -1,13 +1,4 @@
-// The core's hot primitives. The host defines THREADS, PER_THREAD, WIDTH, and the types Value and
-// Index, before this text.
-
-typedef long long Size;
-#define TILE (THREADS * PER_THREAD)
-#define MINUS_INFINITY (-__longlong_as_double(0x7ff0000000000000LL))
-#define KERNEL extern "C" __global__ void
-// A thread's elements of a tile are THREADS apart, so that a warp reads adjacent ones.
-#define EACH_OF_TILE(k, i, start) \
-  _Pragma("unroll") for (Size k = 0, i = (start) + threadIdx.x; k < PER_THREAD; k++, i += THREADS)
+// Normalising and resampling. The host defines the weights' type, Value.
 
 template <typename Part> __device__ Part block_total(Part own) {
   __shared__ Part parts[THREADS];
@@ -37,8 +28,6 @@ __device__ Size sum_before(Size own, Size &total) {
   }
   return running - own;
 }
-
-#ifdef WEIGHTS
 
 // Sums of exp(log weight - peak) and of its square. A NaN or +inf log weight makes both NaN.
 struct Sums { double peak, linear, square; };
@@ -158,34 +147,3 @@ KERNEL fill_slots(const Value *weights, Size size, const double *masses, const d
     indices[slot] = start + parent;
   }
 }
-
-#else
-
-// Rows are copied as WIDTH words of type Value, whatever their dtype. `size` counts words.
-KERNEL take_rows(const Value *__restrict__ rows, Size num_rows, const Index *__restrict__ indices,
-                 Size size, Value *__restrict__ out) {
-  Size start = (Size)blockIdx.x * TILE, chosen[PER_THREAD];
-  Value held[PER_THREAD];
-  EACH_OF_TILE(k, i, start) chosen[k] = i < size ? indices[(size_t)i / WIDTH] : 0;
-  EACH_OF_TILE(k, i, start) {
-    Size row = chosen[k];
-    if (row < 0 || row >= num_rows) row = (row % num_rows + num_rows) % num_rows;  // As CuPy does.
-    held[k] = rows[row * WIDTH + (size_t)i % WIDTH];
-  }
-  EACH_OF_TILE(k, i, start) if (i < size) out[i] = held[k];
-}
-
-// An input's height is its number of rows if it is column-major, and otherwise zero.
-KERNEL where_rows(const bool *__restrict__ mask, const Value *__restrict__ chosen,
-                  Size chosen_height, const Value *__restrict__ other, Size other_height,
-                  Size size, Value *__restrict__ out) {
-  Size start = (Size)blockIdx.x * TILE;
-  Value held[PER_THREAD];
-  EACH_OF_TILE(k, i, start) if (i < size) {
-    Size row = (size_t)i / WIDTH, height = mask[row] ? chosen_height : other_height;
-    held[k] = (mask[row] ? chosen : other)[height ? (size_t)i % WIDTH * height + row : i];
-  }
-  EACH_OF_TILE(k, i, start) if (i < size) out[i] = held[k];
-}
-
-#endif
