@@ -85,10 +85,7 @@ def test_resampling_avoids_the_histogram_that_takes_gigabytes_in_cupy(cupy, monk
     assert scheme(key, cupy.asarray(shares), 70)[0].tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["mutation-invariance", *(name for name in gpu_checks.CHECKS if name[-8:] == "evidence")],
-)
+@pytest.mark.parametrize("name", ["mutation-invariance", "waste-free-evidence"])
 def test_the_statistical_checks_pass(cupy, name):
     list(gpu_checks.CHECKS[name](cupy, True) or ())
 
@@ -109,21 +106,22 @@ START = np.random.default_rng(0).normal(size=(2000, 2))
 def assert_is_the_posterior(result, tmp_path):
     result.save(tmp_path / "result")
     for each in result, sequince.load(tmp_path / "result"):
-        first = each[each.names[0]]
+        first = each.draws(2000, seed=0)[:, 0]
         assert abs(first.mean() - 0.8) < 0.1
         assert abs(first.std() - 0.2**0.5) < 0.1
-        assert each.names[0] in str(each.table())
 
 
-@pytest.mark.parametrize("mutation", ["adaptive", "random-walk"])
-def test_tempering_runs_on_the_particles_gpu(upload, mutation, tmp_path):
+@pytest.mark.parametrize(
+    ("mutation", "resampling"), [("adaptive", "residual"), ("random-walk", "multinomial")]
+)
+def test_tempering_runs_on_the_particles_gpu(upload, mutation, resampling, tmp_path):
     smc, _, metadata = sequince.make_standard_bayesian_smc(
-        log_prior, overwriting_likelihood, mutation=mutation
+        log_prior, overwriting_likelihood, mutation=mutation, resampling=resampling
     )
     start = upload(START)
     result = smc.run(sequince.ParticleState(start), rng=0, metadata=metadata)
     assert result.state.particles.device == start.device
-    assert abs(result.log_evidence() - LOG_EVIDENCE) < 4 * result.log_evidence_error < 0.4
+    assert abs(result.log_evidence() - LOG_EVIDENCE) < 4 * result.log_evidence_error() < 0.4
     assert_is_the_posterior(result, tmp_path)
 
 
@@ -142,7 +140,10 @@ def test_a_pipeline_resumes_to_the_same_particles(upload, tmp_path):
     state = sequince.ParticleState(upload(START[:200]))
     smc, _, metadata = build(checkpoint_writers=[sequince.CheckpointWriter(tmp_path / "run")])
     smc.run(state, rng=0, metadata=metadata, num_steps=1)
-    resumed = build()[0].resume_from(tmp_path / "run").state.particles
+    smc = build()[0]
+    with state.particles.device:
+        runtime = smc.resume_from(tmp_path / "run")
+    resumed = smc.run(runtime=runtime).state.particles
     expected = build()[0].run(state, rng=0, metadata=metadata).state.particles
     assert resumed.device == expected.device
     assert resumed.tolist() == expected.tolist()
@@ -151,20 +152,19 @@ def test_a_pipeline_resumes_to_the_same_particles(upload, tmp_path):
 def test_a_scipy_prior_serves_particles_on_a_gpu(cupy):
     prior = sequince.Prior({"a": stats.norm(1, 2), "b": stats.gamma(2), "c": stats.beta(2, 3)})
     points = np.random.default_rng(0).random((5, 3))
-    np.testing.assert_allclose(
-        prior.log_density(cupy.asarray(points)).get(), prior.log_density(points)
-    )
+    np.testing.assert_allclose(prior(cupy.asarray(points)).get(), prior(points))
 
 
 def vectorized(x):
     return -0.5 * (x * x).sum(axis=1)
 
 
-class Jitter:
+class Jitter(ensemble.CustomMove):
     def propose(self, rng, walkers, others):
         return walkers + rng.normal(size=walkers.shape), np.zeros(len(walkers))
 
 
+@pytest.mark.filterwarnings("ignore:The run is too short")
 @pytest.mark.parametrize(
     ("density", "options"),
     [

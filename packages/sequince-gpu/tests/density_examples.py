@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 import numpy as np
-from scipy import special
+from scipy import linalg, special
 
 _rng = np.random.default_rng(0)
 TIMES, READINGS = np.linspace(0, 1, 7), _rng.normal(size=7)
@@ -87,6 +87,31 @@ def many_rows(x):
     return np.sum(OUTCOMES * odds - np.log1p(np.exp(odds))) - np.log(1 + (odds @ TABLE) ** 2).sum()
 
 
+FACTOR = linalg.cho_factor(COVARIANCE)
+
+
+def routines(x):
+    curve = (
+        np.polyval(x, TIMES) + np.polyval([1, 2], x[0]) + np.interp(x[1] * TIMES, TIMES, READINGS)
+    )
+    walk = np.cumsum(np.concatenate([x, [1]]))
+    spread = walk.std() + curve.sum() + np.var(np.outer(x, TIMES), axis=1, ddof=1) @ np.sign(x)
+    tails = special.betaln(x[0] ** 2, 2.5) + special.log_ndtr(20 * x).sum()
+    return spread + tails - x @ linalg.cho_solve(FACTOR, x)
+
+
+def sums_in_place(x):
+    """An array that a loop changes, and a number that becomes an array."""
+    model, trend = np.zeros(len(TIMES)), 0
+    for power in range(3):
+        model += x[power] * TIMES**power
+    for weight, series in zip(x, (TIMES, READINGS), strict=False):
+        trend += weight * series
+    model -= READINGS
+    model *= trend
+    return -model @ model
+
+
 class Model:
     def __init__(self, data):
         self.data = data
@@ -115,6 +140,8 @@ EXAMPLES = {
     "functions": functions,
     "lists": lists,
     "many rows": many_rows,
+    "routines": routines,
+    "in place": sums_in_place,
     "object": Model({"y": READINGS}),
     "partial": partial(lambda x, power: FIRST(x) + SECOND(x) ** power, power=2),
 }

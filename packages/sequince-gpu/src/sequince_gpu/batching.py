@@ -1,33 +1,61 @@
-"""Launching a translated density on the device of its argument."""
+"""`batched`: keeping a density's kernel up to date, and launching it on its argument's device."""
 
+import math
+import pkgutil
 import threading
 from collections.abc import Callable
-from types import FunctionType
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_callable
-from sequince.arrays.backend import Array
 from sequince.arrays.conversion import as_float_array
+from sequince.arrays.types import Array, HostArray
 from sequince.errors import ArgumentError
-from sequince.kernels import Backend, Kernel, backend_for, is_on_host, read_only
+from sequince.kernels import Backend, backend_for, is_on_host, read_only
 from sequince.model.batched import BatchedLogDensity
 from sequince.model.densities import check_log_values
-from sequince_gpu.compiler.statements import as_kernel
+from sequince.model.runs import Run, current_run
+from sequince_gpu.comparison import compare
+from sequince_gpu.compiler import definitions
+from sequince_gpu.compiler.statements import translate_density
+
+# A point of zero density may leave most of the function untried, so only finite values count.
+_FINITE_COMPARISONS, _MOST_COMPARISONS = 4, 32
 
 
-def batched(function: Callable[[Any], Any]) -> BatchedLogDensity:
-    """Compile `function(x)`, the log density of one point, for batches on the CPU or a GPU.
+def batched(function: Callable[[HostArray], Any]) -> BatchedLogDensity:
+    """Compile the log density of one point for batches, on the CPU or a GPU.
 
-    The result serves `ensemble` and the SMC pipelines. It computes in float64. Data and constants
-    outside the function are read at the first call, so call `batched` again after changing them.
-    `docs/gpu.md` lists the Python that is understood; anything else is a `TranslationError`.
+    The result serves `ensemble` and the SMC pipelines, and computes in float64. It reads data that
+    has changed again, and is compared with `function` at its first points and those of each run.
+
+    Args:
+        function: From a point of shape (d,) to a number. Its source must be in a file or a
+            notebook. The manual's page on GPUs lists the Python that is understood.
+
+    Returns:
+        A density that maps points of shape (n, d) to values of shape (n,), in the same array
+        library and on the same device. Its `scalar` method takes one point.
+
+    Raises:
+        TranslationError: At a call, if `function` cannot be compiled, or gives other values.
+
+    Examples:
+        >>> import numpy as np, sequince_gpu
+        >>> centre = np.array([1.0, 2.0])
+        >>> @sequince_gpu.batched
+        ... def log_density(x):
+        ...     return -0.5 * np.sum((x - centre) ** 2)
+        >>> log_density([[1, 0], [4, 2]])
+        array([-2. , -4.5])
     """
     require_callable("function", function)
-    translated = _Translated(function)
-    return _CompiledDensity(translated.scalar, translated.fill, batch_where=translated.fill)
+    compiled = _Compiled(function)
+    return _CompiledDensity(compiled.scalar, compiled.fill, batch_where=compiled.fill)
 
 
 class _CompiledDensity(BatchedLogDensity):
@@ -44,7 +72,8 @@ class _CompiledDensity(BatchedLogDensity):
         native = device.asarray(points)
         values = device.empty(native.shape[:1], np.result_type(native.dtype, 0.0))
         self.batch(values, native)
-        check_log_values(values, native, "The log density")
+        with device.active():
+            check_log_values(values, native, "The log density")
         if type(values) is type(points):
             return values
         if is_on_host(points):
@@ -52,61 +81,112 @@ class _CompiledDensity(BatchedLogDensity):
         return backend.namespace(points).from_dlpack(values)
 
 
-class _Translated:
-    """One function's kernels, by the number of coordinates, and its data on each device."""
+class _Version:
+    """A function as translated for one number of coordinates and one state of its data."""
 
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self._function = function
-        self._kernels: dict[int, tuple[Kernel, list[Array]]] = {}
-        self._placed: dict[tuple[int, Backend], list[Any]] = {}
-        self._thread = threading.local()
+    def __init__(self, function: Callable[[HostArray], Any], ndim: int) -> None:
+        self._function, self.translation = function, translate_density(function, ndim)
+        self._placed: dict[Backend, list[Any]] = {}
+        self.run: Run | None = None
+        """The run in which the data was last checked."""
+        self.of_thread = threading.local()
+        self.start_comparing()
 
-    def __reduce__(self) -> Any:
-        return _Translated, (self._function,)
+    def start_comparing(self) -> None:
+        self.comparisons, self._finite = _MOST_COMPARISONS, 0
 
-    def scalar(self, point: Any) -> float:
-        # Walkers start through this, one at a time, so the launch is prepared once.
-        point = backend.to_numpy(point) if backend.is_array(point) else np.asarray(point)
-        launches = self._thread.__dict__
-        if point.shape not in launches:
-            points, values = np.empty((1, *point.shape)), np.empty(1)
-            launches[point.shape] = points, values, self._prepare(values, points, None)
-        points, values, launch = launches[point.shape]
-        points[0] = point
-        launch()
-        return float(values[0])
+    def compare(self, point: HostArray, value: float) -> None:
+        if self.comparisons > 0:
+            compare(self._function, point, value)
+            self._finite += math.isfinite(value)
+            self.comparisons = self.comparisons - 1 if self._finite < _FINITE_COMPARISONS else 0
 
-    def fill(self, values: Array, positions: Array, mask: Array = None) -> None:
-        self._prepare(values, positions, mask)()
-
-    def _prepare(self, values: Array, points: Array, mask: Array) -> Callable[[], object]:
-        if points.ndim != 2:
-            raise ArgumentError(
-                f"A batch must have shape (n, d); got {tuple(points.shape)}. For one point, of "
-                "shape (d,), call the density's scalar method."
-            )
-        size, ndim = points.shape
-        arrays = (values, points) if mask is None else (values, points, mask)
-        if any(tuple(array.shape) != (size,) for array in arrays[::2]):
-            raise ArgumentError(f"values and mask must have shape ({size},), as there are points.")
+    def prepare(self, values: Array, points: Array, mask: Array | None) -> Callable[[], object]:
         device = backend_for(points)
-        if any(backend_for(array) is not device for array in arrays):
-            raise ArgumentError("values, positions and mask must be on one device.")
-        if (ndim, device) not in self._placed:
-            self._placed[ndim, device] = self._place(ndim, device, is_on_host(points))
-        kernel, always, *data = self._placed[ndim, device]
+        if device not in self._placed:
+            from sequince_gpu.compiler import simd  # It imports Numba, which takes a while.
+
+            kernel = self.translation.kernel(simd if is_on_host(points) else np)
+            arrays = np.ones(1, bool), *self.translation.data
+            self._placed[device] = [kernel, *map(device.asarray, arrays)]
+        kernel, always, *data = self._placed[device]
         # With no mask, a step of zero reads one True for every point.
-        mask, step = (always, 0) if mask is None else (device.asarray(mask), 1)
+        chosen, step = (always, 0) if mask is None else (device.asarray(mask), 1)
         # Numba would compile again for each mix of writable and read-only arrays.
-        inputs = read_only(device.asarray(points)), read_only(mask), step
-        return device.prepare(kernel, size, device.asarray(values), *inputs, *data)
+        inputs = read_only(device.asarray(points)), read_only(chosen), step
+        return device.prepare(kernel, points.shape[0], device.asarray(values), *inputs, *data)
 
-    def _place(self, ndim: int, device: Backend, is_host: bool) -> list[Any]:
-        if ndim not in self._kernels:
-            self._kernels[ndim] = as_kernel(self._function, ndim)
-        kernel, data = self._kernels[ndim]
-        if is_host:
-            from sequince_gpu.compiler import simd
 
-            kernel = FunctionType(kernel.__code__, kernel.__globals__ | {"simd": simd})
-        return [kernel, *map(device.asarray, (np.ones(1, bool), *data))]
+class _Compiled:
+    """The two forms of a `BatchedLogDensity`, over the current version of one function."""
+
+    def __init__(
+        self,
+        function: Callable[[HostArray], Any],
+        sent: dict[str, definitions.Definition] | None = None,
+    ) -> None:
+        definitions.found.update(sent or {})
+        self._function = function
+        self._versions: dict[int, _Version] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Under a decorator in a module it goes by name, like a function, and sees that module.
+        with suppress(AttributeError, ImportError, ValueError):
+            name = f"{self._function.__module__}:{self._function.__qualname__}.batch.__self__"
+            if not name.startswith("__main__") and pkgutil.resolve_name(name) is self:
+                return pkgutil.resolve_name, (name,)
+        sent = definitions.definitions_to_send(self._function, _Compiled)
+        return _Compiled, (self._function, sent)
+
+    def _current(self, ndim: int) -> _Version:
+        version, run = self._versions.get(ndim), current_run()
+        if version is not None and run is not None and version.run is run:
+            return version
+        if version is None or version.translation.inputs.have_changed():
+            version = self._versions[ndim] = _Version(self._function, ndim)
+        elif type(run) is Run:
+            version.start_comparing()
+        version.run = run
+        return version
+
+    def scalar(self, point: ArrayLike | Array) -> float:
+        point = backend.to_numpy(point) if backend.is_array(point) else np.asarray(point)
+        if point.ndim != 1:
+            raise ArgumentError(f"A point must have shape (d,); got {point.shape}.")
+        version = self._current(len(point))
+        # Walkers start through this, one at a time, so the launch is prepared once.
+        if not hasattr(held := version.of_thread, "launch"):
+            held.points, held.values = np.empty((1, len(point))), np.empty(1)
+            held.launch = version.prepare(held.values, held.points, None)
+        held.points[0] = point
+        held.launch()
+        version.compare(point, value := float(held.values[0]))
+        return value
+
+    def fill(self, values: Array, positions: Array, mask: Array | None = None) -> None:
+        _check_arrays(values, positions, mask)
+        version = self._current(positions.shape[1])
+        version.prepare(values, positions, mask)()
+        if version.comparisons > 0:
+            found = backend.to_numpy(values)
+            rows = np.arange(len(found)) if mask is None else np.flatnonzero(backend.to_numpy(mask))
+            # Neighbours are often copies of one particle, so the rows are tried out of order.
+            for row in np.random.default_rng(0).permutation(rows)[:_MOST_COMPARISONS].tolist():
+                version.compare(backend.to_numpy(positions[row]), float(found[row]))
+            if mask is not None:
+                # The next call may be recorded in a graph, where nothing can be read.
+                version.comparisons = 0
+
+
+def _check_arrays(values: Array, points: Array, mask: Array | None) -> None:
+    if points.ndim != 2:
+        raise ArgumentError(
+            f"A batch must have shape (n, d); got {tuple(points.shape)}. For one point, of "
+            "shape (d,), call the density's scalar method."
+        )
+    size, device = points.shape[0], backend_for(points)
+    for array in (values,) if mask is None else (values, mask):
+        if tuple(array.shape) != (size,):
+            raise ArgumentError(f"values and mask must have shape ({size},), as there are points.")
+        if backend_for(array) is not device:
+            raise ArgumentError("values, positions and mask must be on one device.")

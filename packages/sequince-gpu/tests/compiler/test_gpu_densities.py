@@ -7,16 +7,16 @@ import textwrap
 import numpy as np
 import pandas as pd
 import pytest
-from density_examples import EXAMPLES, READINGS, gaussian
+from density_examples import COVARIANCE, EXAMPLES, READINGS, TIMES, gaussian
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import stats
+from scipy import linalg, special, stats
 
 from sequince import ArgumentError, DensityError, ParticleState, make_standard_bayesian_smc
 from sequince_gpu import TranslationError, batched
 from sequince_gpu.compiler import simd
-from sequince_gpu.compiler.cuda import define
-from sequince_gpu.compiler.statements import as_kernel
+from sequince_gpu.compiler.definitions import define
+from sequince_gpu.compiler.statements import translate_density
 
 POINTS = np.random.default_rng(1).normal(size=(301, 3)) * 1.2
 
@@ -77,10 +77,7 @@ STATEMENTS = st.recursive(
 def test_random_programs_keep_their_meaning(statements):
     body = f"a, b = 0, x[2]\nv = x * b\n{statements}\nreturn a - 3 * b + v[0]"
     function = define(f"def f(x):\n{textwrap.indent(body, '    ')}\n", "f", {"np": np})
-    kernel, data = as_kernel(function, 3)
-    values = np.empty(8)
-    for item in range(8):
-        kernel(item, values, POINTS, [True], 0, *data)
+    values = interpreted(function, *POINTS[:8])
     np.testing.assert_allclose(values, [function(x) for x in POINTS[:8]], 1e-10, 1e-10)
 
 
@@ -114,19 +111,6 @@ def test_jax_arrays_come_back_as_jax_arrays_but_cannot_be_traced():
         jax.jit(batched(gaussian).__call__)(points)
 
 
-def test_data_is_read_once_by_each_density():
-    data = np.ones(3)
-
-    def function(x):
-        return x @ data
-
-    first = batched(function)
-    assert first.scalar([1, 2, 3]) == 6
-    data[:] = 2
-    assert first(np.array([[1.0, 2, 3]])) == 6
-    assert batched(function).scalar([1, 2, 3]) == 12
-
-
 def test_an_index_out_of_range_is_an_error_that_shows_the_point():
     density = batched(lambda x: READINGS[int(x[0])])
     assert density(np.array([[-7.0], [6.0]])).tolist() == READINGS[[0, 6]].tolist()
@@ -134,13 +118,80 @@ def test_an_index_out_of_range_is_an_error_that_shows_the_point():
         density(np.array([[1.0], [7.0]]))
 
 
-def interpreted(function, point):
-    kernel, data = as_kernel(function, len(point))
-    values = np.empty(1)
-    kernel(0, values, np.array([point]), [True], 0, *data)
-    return values[0]
+def interpreted(function, *points):
+    """The kernel's values, as Python computes them."""
+    translation, values = translate_density(function, len(points[0])), np.empty(len(points))
+    for item in range(len(points)):
+        translation.kernel()(item, values, np.array(points), [True], 0, *translation.data)
+    return values.squeeze()[()]
 
 
+GRID = np.array([-np.inf, -2, -1, 0, 0.5, 1, 3, np.inf, np.nan])
+PARTS = {"short": np.ones(2), "long": READINGS}
+LOWER = np.linalg.cholesky(COVARIANCE)
+ORDINARY = [
+    lambda x: np.sum(np.interp(3 * TIMES - 1, [0, 0.5, 1], x, right=x[0]) * READINGS),
+    lambda x: np.interp(0.1, np.cumsum(x**2), [1, 2, 7]) + np.interp(x[0], [0], [5], -1),
+    lambda x: np.polyval(x, READINGS) @ TIMES + np.polyval(READINGS, x).sum() + np.polyval(x, 2),
+    lambda x: np.cumsum(x * x)[::-1] @ x + np.diff(x.cumsum()) @ x[1:] + np.cumsum(x > 0)[1],
+    lambda x: sum(np.cumsum(x * scale)[2] for scale in x),
+    lambda x: np.sum(np.cumsum(np.outer(x, TIMES), axis=0) * np.outer(x, TIMES).cumsum(1)),
+    lambda x: np.outer(np.outer(x, x[:2]), 2).cumsum() @ TIMES[1:] + np.outer(x[0], x).sum(),
+    lambda x: np.std(x) + x.var(ddof=1) + np.std([x[0], 2]) + np.outer(x, TIMES).std(0) @ TIMES,
+    lambda x: np.concatenate((x[:0], x, TIMES[:1], [x[0], 2, 3])) @ READINGS,
+    lambda x: np.sum(np.concatenate([np.outer(x, x), x[:, None]], axis=-1) * TIMES[:4]),
+    lambda x: x @ linalg.cho_solve((LOWER, True), x) + linalg.solve(COVARIANCE, x)[0],
+    lambda x: x @ linalg.solve_triangular(LOWER, x, lower=True, trans="T"),
+    lambda x: x @ linalg.cho_solve(linalg.cho_factor(COVARIANCE), np.outer(x, x)) @ x,
+    lambda x: sum([np.sum(x[0] * part) for part in PARTS.values()]),
+    lambda x: sum(np.sum(v * PARTS[name]) for v, name in zip(x, PARTS, strict=False)),
+    lambda x: sum(x[k : k + 2] @ x[:2] for k in range(2)),
+]
+
+
+@pytest.mark.parametrize("function", ORDINARY)
+def test_the_functions_of_ordinary_models_agree_with_their_libraries(function):
+    expected = [function(point) for point in POINTS[:9]]
+    np.testing.assert_allclose(interpreted(function, *POINTS[:9]), expected, rtol=1e-12)
+
+
+SIZES = 10.0 ** np.array([-9, -1, 0, 1, 3.9, 4.1, 6, 9, 14])
+
+
+@pytest.mark.parametrize(
+    ("function", "points"),
+    [
+        (lambda x: np.sign(x[0]), GRID),
+        (lambda x: np.interp(x[0], [-1, 0, 0, 1], [1, 2, 4, 8]), GRID),
+        (lambda x: np.interp(x[0], [-3, -1, 0, 2], [-np.inf, 2, -np.inf, -np.inf]), GRID),
+        (lambda x: special.ndtr(x[0]), GRID),
+        (lambda x: special.log_ndtr(x[0]), np.r_[GRID, -SIZES, -29.9, -30.1, -38, -40, 8, 30]),
+        (lambda x: special.betaln(x[0], 1) + special.betaln(1, x[0]), SIZES),
+        (lambda x: special.betaln(x[0], x[0]), SIZES),
+    ],
+)
+def test_edges_and_tails_agree_too(function, points):
+    with np.errstate(all="ignore"):
+        expected = [function([point]) for point in points]
+        np.testing.assert_allclose(interpreted(function, *points[:, None]), expected, 1e-9)
+
+
+def test_betaln_stays_exact_beside_a_huge_argument():
+    # B(a, 2) = 1 / (a (a + 1)).
+    found = interpreted(lambda x: special.betaln(x[0], 2), *SIZES[:, None])
+    np.testing.assert_allclose(found, -np.log(SIZES) - np.log1p(SIZES), 1e-12)
+
+
+def over_columns(x):
+    total = 0.0
+    for column in FRAME:
+        total += np.sum(FRAME[column] * x[0]) ** 2
+    for label in NUMBERED:
+        total += label * x[1]
+    return total
+
+
+NUMBERED = pd.DataFrame(POINTS[:2], columns=[5, 7, 9])
 HEIGHT = pd.Series([1.0, 2, 4, 8], index=list("abcd"))
 WEIGHT = pd.Series([30.0, np.nan, 10, 50, 20], index=list("cdaeb"))
 FRAME = pd.DataFrame(POINTS[:4], index=list("dcba"), columns=list("cab"))
@@ -153,6 +204,13 @@ WITH_PANDAS = [
     lambda x: np.where(HEIGHT > 1, FRAME @ x, 0) @ HEIGHT.to_numpy() + WEIGHT.mean() * x[0],
     lambda x: np.sum(WEIGHT.dropna() * x[0] - WEIGHT[WEIGHT.notna()].iloc[:2]),
     lambda x: np.sum(np.clip(WEIGHT + x[0], 15, 40)) + np.sum(np.clip(x[1], HEIGHT, WEIGHT)),
+    over_columns,
+    lambda x: (
+        np.std(x[0] * WEIGHT) + (x[0] * WEIGHT).var() + np.sum(np.cumsum(x[1] * WEIGHT) * HEIGHT)
+    ),
+    lambda x: (
+        np.sum(np.sign(x[0] * WEIGHT) * HEIGHT) + np.sum(np.polyval(x, HEIGHT) * HEIGHT[::-1])
+    ),
     lambda x: np.sum(np.diff(x[0] * HEIGHT) ** 2) + np.diff(x[1] * WEIGHT)[2],
 ]
 
@@ -173,11 +231,11 @@ def test_the_extremes_of_a_series_of_gaps_are_nan(function):
 @pytest.mark.parametrize("bound", [WEIGHT, np.array([0, np.nan, 1, 2])])
 def test_clipping_a_series_to_an_array_is_refused(bound):
     with pytest.raises(TranslationError, match="clipped to numbers"):
-        as_kernel(lambda x: np.sum(np.clip(x[0] * HEIGHT, bound, None)), 3)
+        translate_density(lambda x: np.sum(np.clip(x[0] * HEIGHT, bound, None)), 3)
 
 
 def test_an_array_that_is_used_twice_is_computed_once():
-    source = inspect.getsource(as_kernel(EXAMPLES["many rows"], 3)[0])
+    source = translate_density(EXAMPLES["many rows"], 3).source
     assert source.count("points[item") == 2  # Once in each sum over the rows.
 
 
@@ -244,9 +302,30 @@ def writes(x):
     return x[1]
 
 
-def shifts_in_place(x):
-    x -= 1  # here
+def changes_a_view(x):
+    tail = x[1:]
+    tail -= 1  # here
     return x[1]
+
+
+def changes_the_data(x):
+    residuals = np.asarray(READINGS[1:])
+    residuals -= x[0]  # here
+    return residuals.sum()
+
+
+def changes_an_alias(x):
+    kept = [x.T, 2]
+    x += 1  # here
+    return kept[0][0]
+
+
+def solves_with_the_point(x):
+    return linalg.cho_solve((np.outer(x, x), True), x)[0]  # here
+
+
+def misuses_a_routine(x):
+    return np.std(x, axis=1)  # here
 
 
 def prints(x):
@@ -281,8 +360,8 @@ def masks(x):
     return chosen.sum()
 
 
-def updates_an_array_in_a_loop(x):
-    for _ in range(2):
+def updates_an_array_in_a_long_loop(x):
+    for _ in range(65):
         x = x * 2  # here
     return x[0]
 
@@ -338,6 +417,23 @@ def test_python_that_cannot_be_translated_is_refused_with_its_line(function):
     (line,) = [first + offset for offset, text in enumerate(lines) if "# here" in text]
     with pytest.raises(TranslationError, match=rf'test_gpu_densities.py", line {line}: .*\n.*here'):
         batched(function)(POINTS)
+
+
+def shift(values):
+    values += 1
+    return values[0]
+
+
+def test_a_helper_may_change_its_argument_only_if_the_caller_has_no_name_for_it():
+    assert interpreted(lambda x: shift(2 * x) + shift(x.copy()) + x[0], [3.0]) == 14
+    with pytest.raises(TranslationError, match="changing values in place"):
+        translate_density(lambda x: shift(x) + x[0], 1)
+
+
+def test_the_longest_loop_that_can_be_unrolled_is_translated():
+    coefficients = np.cos(np.arange(64))
+    function = lambda x: np.polyval(coefficients, np.tanh(x)).sum()  # noqa: E731
+    assert interpreted(function, POINTS[0]) == pytest.approx(function(POINTS[0]))
 
 
 def test_other_bad_input_is_named():

@@ -4,36 +4,59 @@ Outside a run, a density from `sequince_gpu.batched` looks for changed data at e
 may reach it through any number of wrappers, so the run is announced here and not passed down.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 
-@dataclass(frozen=True, eq=False)
 class Run:
-    """One call of a sampler. It equals only itself."""
+    """One call of a sampler, known by its identity."""
 
-    continues: bool
+    __slots__ = ()
+
+    def __enter__(self) -> None:
+        _active.append(self)
+
+    def __exit__(self, *_: object) -> None:
+        _active.remove(self)
+
+    def __call__(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        kind = type(self)
+
+        @wraps(function)
+        def in_run(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+            # A `with` would take twice as long, which shows in a loop of single sweeps.
+            _active.append(run := kind())
+            try:
+                return function(*arguments, **keywords)
+            finally:
+                _active.remove(run)
+
+        return in_run
+
+
+class Continuation(Run):
+    """A call that only advances a chain, and may come from a tight loop."""
+
+    __slots__ = ()
 
 
 _active: list[Run] = []
 
 
-@contextmanager
-def running(*, continues: bool = False) -> Iterator[None]:
-    """Mark a block, or a function that this decorates, as one run of a sampler.
+def running(*, continues: bool = False) -> Run:
+    """Mark a `with` block, or each call of a decorated function, as a `Run` or a `Continuation`.
 
     At its first call in a run, a compiled density reads changed data again and is compared with
-    its plain function. With `continues`, for a call that only advances a chain and may come from a
-    tight loop, it is compared only if its data changed.
+    its plain function. In a continuation it is compared only if its data changed.
     """
-    _active.append(run := Run(continues))
-    try:
-        yield
-    finally:
-        _active.remove(run)
+    return Continuation() if continues else Run()
 
 
 def current_run() -> Run | None:
     """The newest run that has not ended, in any thread."""
-    return next(iter(_active[-1:]), None)
+    newest = _active[-1:]
+    return newest[0] if newest else None

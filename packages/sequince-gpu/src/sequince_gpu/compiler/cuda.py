@@ -1,12 +1,8 @@
 """Portable kernels as CUDA source. Every use of the experimental `cupyx.jit` is in this file."""
 
-import __future__
-
 import ast
-import hashlib
 import inspect
 import io
-import linecache
 import math
 import re
 import textwrap
@@ -21,6 +17,7 @@ import numpy as np
 from sequince.errors import ArgumentError
 from sequince.kernels import Kernel, fingerprint, helpers_of, substituted
 from sequince.kernels.random import multiply_wide
+from sequince_gpu.compiler.definitions import define
 from sequince_gpu.errors import TranslationError
 from sequince_gpu.runtime import import_cupy
 
@@ -184,14 +181,6 @@ def _copy(function: Any) -> Any:
             raise TranslationError.at(filename, first + node.lineno - 1, "an index is negative.")
     renamed = _rename(source, {function.__code__.co_name, *function.__code__.co_varnames})
     return define(renamed, _safe_name(function.__code__.co_name), {})
-
-
-def define(source: str, name: str, scope: dict[str, Any]) -> Any:
-    """The function `name` of `source`, which `inspect` can find again as if it were in a file."""
-    filename = f"<sequince_gpu {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
-    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
-    exec(compile(source, filename, "exec", flags=__future__.annotations.compiler_flag), scope)
-    return scope[name]
 
 
 def _safe_name(name: str) -> str:

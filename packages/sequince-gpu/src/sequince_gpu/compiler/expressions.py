@@ -6,18 +6,19 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import copy
 from dataclasses import replace
-from types import MethodType
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
-from scipy import special
+from scipy import linalg, special
 
 from sequince.arrays import backend
 from sequince.kernels import is_on_host
-from sequince_gpu.compiler import labels, operations
-from sequince_gpu.compiler.operations import FUNCTIONS
+from sequince_gpu.compiler import labels, routines
+from sequince_gpu.compiler.functions import FUNCTIONS
+from sequince_gpu.compiler.indexing import rows_of, subscript
 from sequince_gpu.compiler.program import (
     BOOL,
     FLOAT,
@@ -57,12 +58,13 @@ _OPERATORS: dict[type, tuple[Callable[..., Any], Any]] = {
 }
 _USER_ERRORS = TypeError, ValueError, LookupError, ArithmeticError, NameError, AttributeError
 _METHODS = {"sum", "prod", "mean", "max", "min", "all", "any", "dot"}
-_DATA_METHODS = {"std", "var", "reshape", "ravel", "flatten", "astype", "copy", "diagonal"}
-_DATA_METHODS |= {"to_numpy", "dropna", "isna", "notna", *_METHODS}
+_METHODS |= {"std", "var", "cumsum", "ravel", "copy"}
+_DATA_METHODS = {"reshape", "flatten", "astype", "diagonal", *_METHODS}
+_DATA_METHODS |= {"to_numpy", "dropna", "isna", "notna"}
 # Calls of these on known values are made once. Anything else might be random, or have an effect.
 _PURE = {
     id(value)
-    for module in (math, np, np.linalg, special)
+    for module in (math, np, np.linalg, linalg, special)
     for name in dir(module)
     if not name.startswith(("_", "save", "set", "put", "copyto", "place", "fill"))
     and callable(value := vars(module).get(name))
@@ -70,11 +72,10 @@ _PURE = {
 
 
 class Expressions:
-    """The names of one call of a function. `inline(function, arguments, keywords)` makes a call."""
+    """The expressions of one call of `function`, and the values of its local `names`."""
 
-    def __init__(self, program: Program, function: Any, inline: Callable[..., Any]) -> None:
-        self.program, self._function, self._inline = program, function, inline
-        self.names: dict[str, Any] = {}
+    def __init__(self, program: Program, function: FunctionType, names: dict[str, Any]) -> None:
+        self.program, self._function, self.names = program, function, names
 
     def place(self, node: Any, name: str = "") -> tuple[Any, ...]:
         return self._function.__code__, ast.dump(node, include_attributes=True), name
@@ -86,6 +87,8 @@ class Expressions:
         except TranslationError:
             raise
         except _USER_ERRORS as error:
+            if self._function.__module__ == routines.__name__:
+                raise  # The line to show is the user's call.
             filename, reason = self._function.__code__.co_filename, str(error).rstrip(". ")
             raise TranslationError.at(filename, node.lineno, f"{reason}.") from error
 
@@ -147,7 +150,7 @@ class Expressions:
             case ast.IfExp(test, chosen, other):
                 return self._select(node, test, chosen, other)
             case ast.GeneratorExp(element, [source]) | ast.ListComp(element, [source]):
-                return self._comprehension(element, source)
+                return self._comprehension(node, element, source)
             case ast.Call(function, arguments, keywords):
                 named = {keyword.arg: self.value(keyword.value) for keyword in keywords}
                 given = [value for argument in arguments for value in self._spread(argument)]
@@ -162,7 +165,7 @@ class Expressions:
     def _unrolled(self, value: Any) -> Any:
         if not isinstance(value, Lazy):
             return value
-        return list(map(operations.rows_of(self.program, value).at, range(value.shape[0])))
+        return list(map(rows_of(self.program, value).at, range(value.shape[0])))
 
     def _look_up(self, name: str) -> Any:
         function = self._function
@@ -178,22 +181,26 @@ class Expressions:
             )
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         if name in cells:
-            return cells[name].cell_contents
+            return self.program.inputs.read(getattr, cells[name], "cell_contents")
         for scope in function.__globals__, vars(builtins):
             if name in scope:
-                return scope[name]
+                return self.program.inputs.read(operator.getitem, scope, name)
         raise NameError(f"{name} is not defined")
 
     def _attribute(self, owner: Any, name: str) -> Any:
         if name == "dot" and (labels_of(owner) or isinstance(owner, np.ndarray)):
             return MethodType(np.matmul if labels_of(owner) else np.dot, owner)
+        if isinstance(owner, dict) and name in ("keys", "values", "items"):
+            return partial(list, self.program.inputs.read(_listed, owner, name))
         if is_known(owner):
-            return getattr(owner, name)
+            return self.program.inputs.read(getattr, owner, name)
+        if name in ("std", "var") and labels_of(owner):
+            return partial(getattr(np, name), owner, ddof=1)
         if name in _METHODS:
             return MethodType(getattr(np, name), owner)
         array = self.program.as_lazy(owner)
         if name == "T":
-            return Lazy(array.shape[::-1], lambda *i: array.at(*i[::-1]), labels=array.labels)
+            return replace(array, shape=array.shape[::-1], at=lambda *i: array.at(*i[::-1]))
         sizes = {"shape": array.shape, "size": math.prod(array.shape), "ndim": len(array.shape)}
         if name not in sizes:
             raise AttributeError(f".{name} is not supported")
@@ -201,8 +208,8 @@ class Expressions:
 
     def _subscript(self, owner: Any, key: Any) -> Any:
         if is_known(key) and not isinstance(owner, Lazy | Number):
-            return owner[key]
-        part = operations.subscript(self.program, owner, key)
+            return self.program.inputs.read(operator.getitem, owner, key)
+        part = subscript(self.program, owner, key)
         return replace(part, is_list=True) if _is_list(owner) and isinstance(key, slice) else part
 
     def operate(self, operation: Any, *operands: Any) -> Any:
@@ -231,21 +238,27 @@ class Expressions:
                 self.program.store(result, self.value(branch))
         return self.program.load(result)
 
-    def _comprehension(self, element: Any, source: ast.comprehension) -> Lazy:
+    def _comprehension(self, node: ast.expr, element: ast.expr, source: ast.comprehension) -> Any:
         if source.ifs:
             raise TypeError("a comprehension cannot filter; write `a if test else b`")
-        rows = operations.rows_of(self.program, self.value(source.iter))
+        program, place = self.program, self.place(node)
+        rows = rows_of(program, self.value(source.iter))
         frozen = {
-            name: self.program.load(value) if _is_loadable(value) else value
+            name: program.load(value) if _is_loadable(value) else value
             for name, value in self.names.items()
         }
 
-        def at(row: Any) -> Number:
-            inner = copy(self)
-            inner.names = frozen | dict(self.unpack(source.target, rows.at(row)))
-            return as_number(inner.value(element))
+        def value_at(row: Any) -> Any:
+            names = frozen | dict(self.unpack(source.target, rows.at(row)))
+            return Expressions(program, self._function, names).value(element)
 
-        return Lazy(rows.shape, at, is_list=True)
+        def number_at(row: Any) -> Number:
+            with program.unrolling_on_error(place, rows.shape[0]):
+                return as_number(value_at(row))
+
+        if program.is_unrolled(place):
+            return list(map(value_at, range(rows.shape[0])))
+        return Lazy(rows.shape, number_at, is_list=True)
 
     def unpack(self, target: Any, value: Any) -> list[tuple[str, Any]]:
         """The names that assigning `value` to `target` binds, with their values."""
@@ -262,6 +275,9 @@ class Expressions:
         return [bound for inner, part in pairs for bound in self.unpack(inner, part)]
 
     def _call(self, function: Any, arguments: list[Any], keywords: dict[Any, Any]) -> Any:
+        if isinstance(function, partial):
+            arguments, keywords = [*function.args, *arguments], function.keywords | keywords
+            return self._call(function.func, arguments, keywords)
         if isinstance(function, MethodType) and id(function.__func__) in _PURE:
             function, arguments = function.__func__, [function.__self__, *arguments]
         is_foldable = id(function) in _PURE and function not in (zip, enumerate)
@@ -272,7 +288,11 @@ class Expressions:
                 return function(*arguments, **keywords)
         if id(function) in _PURE and function in FUNCTIONS:
             return labels.apply(self.program, function, *arguments, **keywords)
-        return self._inline(function, arguments, keywords)
+        return self.program.inline(function, arguments, keywords)
+
+
+def _listed(mapping: dict[Any, Any], method: str) -> list[Any]:
+    return list(getattr(mapping, method)())
 
 
 def _is_list(value: Any) -> bool:

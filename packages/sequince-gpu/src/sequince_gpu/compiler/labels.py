@@ -7,10 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from sequince_gpu.compiler.operations import FUNCTIONS, subscript
+from sequince_gpu.compiler.functions import FUNCTIONS
+from sequince_gpu.compiler.indexing import subscript
 from sequince_gpu.compiler.program import Lazy, Program, is_array, labels_of
 
-_IN_PLACE_OF_NAN = {np.sum: 0, np.mean: 0, np.prod: 1, np.max: -math.inf, np.min: math.inf}
+_IN_PLACE_OF_NAN: dict[object, float] = {
+    np.sum: 0,
+    np.mean: 0,
+    np.prod: 1,
+    np.max: -math.inf,
+    np.min: math.inf,
+    np.cumsum: 0,
+}
 
 
 def apply(program: Program, function: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -37,6 +45,8 @@ def _reduce(program: Program, function: Any, series: Any, axis: int | None = Non
     present = FUNCTIONS[np.equal](program, series, series)
     filled = FUNCTIONS[np.where](program, present, series, _IN_PLACE_OF_NAN[function])
     result = FUNCTIONS[function](program, filled, axis)
+    if function is np.cumsum:
+        return _labelled(FUNCTIONS[np.where](program, present, result, math.nan), labels_of(series))
     if function is np.mean:
         return FUNCTIONS[np.divide](program, result, FUNCTIONS[np.mean](program, present))
     if function in (np.max, np.min):

@@ -9,10 +9,14 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
+
+from sequince.arrays.types import HostArray
+from sequince_gpu.compiler.inputs import Inputs
 
 BOOL, INT, FLOAT = range(3)
 _CASTS = "np.bool_", "np.int64", "np.float64"
@@ -20,6 +24,7 @@ _DTYPES = np.bool_, np.int64, np.float64
 _KINDS = {"b": BOOL, "i": INT, "u": INT, "f": FLOAT}
 LONG_LOOP = 48
 """The compiler unrolls a shorter loop, and vectorises the one around it."""
+_MOST_UNROLLED = 64
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,8 @@ class Lazy:
     """Whether Python has a list here, which + joins and * repeats."""
     labels: tuple[Any, ...] = ()
     """The index of each axis, where Python has a pandas object."""
+    memory: object = field(default_factory=object)
+    """The same for an array and its views, all of which `+=` would change in Python."""
 
 
 @dataclass
@@ -74,11 +81,21 @@ def labels_of(value: Any) -> tuple[Any, ...]:
     return tuple(value.axes) if hasattr(value, "iloc") else ()
 
 
+def memory_of(value: Any) -> object:
+    return value.memory if isinstance(value, Lazy) else value
+
+
+def _refuse_masked(value: Any) -> None:
+    if np.ma.is_masked(value):
+        raise TypeError("masked arrays are not supported; select the rows beforehand")
+
+
 def as_number(value: Any) -> Number:
     if isinstance(value, Number):
         return value
     if is_array(value):
         raise TypeError("this needs one number, and got an array")
+    _refuse_masked(value)
     if isinstance(value, int | np.integer) and abs(int(value)) >= 2**63:
         value = float(value)
     if (kind := _KINDS.get(np.asarray(value).dtype.kind)) is None:
@@ -89,13 +106,24 @@ def as_number(value: Any) -> Number:
 
 
 class Program:
-    """`kinds` holds each variable's widest kind so far. If it grows, the attempt is repeated."""
+    """One attempt at writing the kernel.
 
-    def __init__(self, kinds: dict[Hashable, int]) -> None:
+    Args:
+        lessons: What earlier attempts learnt about places in the source: the widest kind of each
+            variable, and the loops that must be unrolled. If this one adds to it, it is repeated.
+        inline: Writes out a call. It takes this program, a function, arguments and keywords.
+    """
+
+    def __init__(self, lessons: dict[Hashable, int], inline: Callable[..., Any]) -> None:
         self.lines: list[str] = []
-        self.data: list[Any] = []
+        self.data: list[HostArray] = []
+        self.inputs = Inputs()
+        self.calls: list[tuple[object, dict[str, Any]]] = []
+        """The function and the local names of each call that is being written."""
+        self.inline = partial(inline, self)
+        self.must_repeat = False
         self._slots: dict[Hashable, int] = {}
-        self._kinds, self._count = kinds, itertools.count()
+        self._lessons, self._count = lessons, itertools.count()
         self._elements: list[dict[Hashable, Any]] = [{}]
         """For each open block, the elements that it has computed."""
 
@@ -118,6 +146,32 @@ class Program:
         name = self.new_name()
         with self.block(f"for {name} in range({', '.join(as_number(b).code for b in bounds)})"):
             yield Number(name, INT)
+
+    def is_unrolled(self, place: Hashable) -> bool:
+        return ("unrolled", place) in self._lessons
+
+    @contextmanager
+    def unrolling_on_error(self, place: Hashable, turns: float) -> Iterator[None]:
+        """If a short loop cannot be a loop of the kernel, the next attempt writes out each turn.
+
+        Its index is then known, so a turn can replace an array, or pick a name or a function.
+        """
+        try:
+            yield
+        except (TypeError, ValueError):
+            if turns <= _MOST_UNROLLED and not (self.must_repeat or self.is_unrolled(place)):
+                self._lessons["unrolled", place], self.must_repeat = True, True
+            raise
+
+    def reserve(self) -> Callable[[str], None]:
+        """A function that writes a statement here, later, once its kinds are known."""
+        line = len(self.lines)
+        self.write("pass")
+
+        def write(statement: str) -> None:
+            self.lines[line] += f"; {statement}"
+
+        return write
 
     def element(self, at: Callable[..., Any], *indices: Any) -> Any:
         """`at(*indices)`, which is not written again if an open block has it already."""
@@ -144,13 +198,13 @@ class Program:
             self.write("return")
 
     def variable(self, place: Hashable) -> Variable:
-        kind = self._kinds.get(place, BOOL)
+        kind = self._lessons.get(place, BOOL)
         return Variable(self.let(("False", "0", "np.nan")[kind], kind).code, kind, place)
 
     def store(self, variable: Variable, value: Any) -> None:
         number = as_number(value)
-        if number.kind > self._kinds.get(variable.place, BOOL):
-            self._kinds[variable.place] = number.kind
+        if number.kind > self._lessons.get(variable.place, BOOL):
+            self._lessons[variable.place], self.must_repeat = number.kind, True
         variable.is_set = True
         self.write(f"{variable.name} = {number.cast(variable.kind)}")
 
@@ -164,15 +218,12 @@ class Program:
         if not is_array(value):
             return Lazy((), lambda: as_number(value))
         if isinstance(value, range):
-            start, step = value.start, value.step
-            return Lazy(
-                (len(value),), lambda i: self.let(f"{start} + {step} * {as_number(i).code}", INT)
-            )
+            code = f"{value.start} + {value.step} * "
+            return Lazy((len(value),), lambda i: self.let(code + as_number(i).code, INT))
         return self._from_data(value) if is_known(value) else self._from_parts(value)
 
     def _from_data(self, value: Any) -> Lazy:
-        if np.ma.is_masked(value):
-            raise TypeError("masked arrays are not supported; select the rows beforehand")
+        _refuse_masked(value)
         array = np.asarray(value)
         if (kind := _KINDS.get(array.dtype.kind)) is None:
             raise TypeError(f"data must be real numbers; got dtype {array.dtype}")
@@ -191,9 +242,9 @@ class Program:
             offset = " + ".join(f"{codes[a]} * {step}" for a, step in zip(axes, steps, strict=True))
             return self.let(f"{self._argument(stored.reshape(-1))}[{offset}]", kind)
 
-        return Lazy(array.shape, at)
+        return Lazy(array.shape, at, memory=array)
 
-    def _argument(self, data: Any) -> str:
+    def _argument(self, data: HostArray) -> str:
         """One argument serves every use of the same data."""
         contents = data.dtype, hashlib.sha256(data).digest()
         if (slot := self._slots.setdefault(contents, len(self.data))) == len(self.data):

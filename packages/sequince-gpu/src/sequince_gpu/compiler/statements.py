@@ -2,21 +2,22 @@
 
 import ast
 import inspect
-import linecache
 import math
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from types import FunctionType, MethodType
-from typing import Any
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache, partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sequince.arrays.backend import Array
+from sequince.arrays.types import HostArray
 from sequince.kernels import Kernel
-from sequince_gpu.compiler.cuda import define
+from sequince_gpu.compiler.definitions import Definition, define, definition_of
 from sequince_gpu.compiler.expressions import Expressions
-from sequince_gpu.compiler.operations import rows_of
+from sequince_gpu.compiler.indexing import rows_of
+from sequince_gpu.compiler.inputs import Inputs
 from sequince_gpu.compiler.program import (
     BOOL,
     FLOAT,
@@ -26,62 +27,89 @@ from sequince_gpu.compiler.program import (
     as_number,
     is_array,
     is_known,
+    labels_of,
+    memory_of,
 )
 from sequince_gpu.errors import TranslationError
 
-_LIBRARIES = "numpy", "scipy", "pandas", "jax", "torch", "cupy", "random"
+_LIBRARIES = "numpy", "scipy", "pandas", "jax", "torch", "cupy", "random", "xarray"
+_FLOAT = re.compile(r"\((-?\d+(?:\.\d+(?:e[-+]\d+)?|e[-+]\d+))\)")
+"""A float as `as_number` writes it."""
 
 
-def as_kernel(function: Callable[[Any], Any], ndim: int) -> tuple[Kernel, list[Array]]:
-    """`kernel(item, values, points, mask, mask_step, *data)` for `ndim` coordinates, and `data`."""
-    kinds: dict[Hashable, int] = {}
+class Translation(NamedTuple):
+    """A density as the source of `kernel(item, values, points, mask, mask_step, *data)`."""
+
+    source: str
+    data: list[HostArray]
+    inputs: Inputs
+
+    def kernel(self, simd: ModuleType = np) -> Kernel:
+        """The kernel, which takes `exp`, `log`, `log1p` and the `add` of long sums from `simd`."""
+        return _define_kernel(self.source, simd)
+
+
+def translate_density(function: Callable[[Any], Any], ndim: int) -> Translation:
+    """The log density `function`, for points of `ndim` coordinates and its data as they are now."""
+    lessons: dict[Hashable, int] = {}
     while True:
-        before, program = dict(kinds), Program(kinds)
+        program = Program(lessons, _inline)
         try:
             _write_density(program, function, ndim)
         except TranslationError:
-            if kinds == before:
+            if not program.must_repeat:
                 raise
-        if kinds == before:
+        if not program.must_repeat:
             break
+    # Floats are arguments too, so that a kernel need not be compiled again when one changes.
+    floats: list[float] = []
+
+    def as_argument(literal: re.Match[str]) -> str:
+        floats.append(float(literal[1]))
+        return f"(c{len(floats) - 1})"
+
+    body = _FLOAT.sub(as_argument, "\n".join(program.lines))
     data = "".join(f", data{slot}" for slot in range(len(program.data)))
-    source = "\n".join(
-        [f"def density(item, values, points, mask, step{data}):", *program.lines, ""]
-    )
-    scope = {"np": np, "simd": np, "math": math, "__name__": __name__}
-    return define(source, "density", scope), program.data
+    head = f"def density(item, values, points, mask, step, floats{data}):\n"
+    head += "".join(f"    c{slot} = floats[{slot}]\n" for slot in range(len(floats)))
+    return Translation(f"{head}{body}\n", [np.array(floats), *program.data], program.inputs)
 
 
-def _write_density(program: Program, function: Any, ndim: int) -> None:
+@lru_cache(256)
+def _define_kernel(source: str, simd: ModuleType) -> Kernel:
+    return define(source, "density", {"np": np, "simd": simd, "math": math, "__name__": __name__})
+
+
+def _write_density(program: Program, function: Callable[[Any], Any], ndim: int) -> None:
     with program.block("if not mask[item * step]"):
         program.write("return")
     point = Lazy(
         (ndim,),
         lambda axis: program.let(f"np.float64(points[item, {as_number(axis).code}])", FLOAT),
     )
+    # This notes the data among the function's defaults, or a partial's arguments.
+    program.inputs.read(lambda whole, _: whole, function)
     try:
-        value = _inline(program, (), function, [point], {}, is_density=True)
-    except TypeError as error:
+        value = program.inline(function, [point], {})
+    except (TypeError, RecursionError) as error:
         raise TranslationError(f"Cannot translate {function!r}: {error}.") from error
     program.write(f"values[item] = {value.cast(FLOAT)}")
 
 
 def _inline(
-    program: Program,
-    callers: tuple[Any, ...],
-    function: Any,
-    arguments: list[Any],
-    keywords: dict[str, Any],
-    is_density: bool = False,
+    program: Program, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]
 ) -> Any:
-    function, arguments, keywords = _unwrap(function, arguments, keywords)
-    if function in callers:
+    function, arguments, keywords = _unwrap(function, list(arguments), keywords)
+    if any(function is caller for caller, _ in program.calls):
         raise TypeError("recursion is not supported")
     bound = inspect.signature(function, follow_wrapped=False).bind(*arguments, **keywords)
     bound.apply_defaults()
-    expressions = Expressions(program, function, partial(_inline, program, (*callers, function)))
-    expressions.names.update(bound.arguments)
-    return _Call(expressions, _parse(function), is_density).run()
+    names = dict(bound.arguments)
+    call = _Call(Expressions(program, function, names), definition_of(function), not program.calls)
+    program.calls.append((function, names))
+    value = call.run()
+    program.calls.pop()
+    return value
 
 
 def _unwrap(function: Any, arguments: list[Any], keywords: dict[str, Any]) -> tuple[Any, Any, Any]:
@@ -103,44 +131,16 @@ def _unwrap(function: Any, arguments: list[Any], keywords: dict[str, Any]) -> tu
     return function, arguments, keywords
 
 
-def _parse(function: FunctionType) -> ast.FunctionDef | ast.Lambda:
-    code = function.__code__
-    # After an edit and a reload, the cache would still hold the old function.
-    linecache.checkcache(code.co_filename)
-    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
-    # Several lambdas can share a line, so the one wanted is the smallest around the instructions.
-    spans = [
-        ((line, column), (last_line, last_column))
-        for line, last_line, column, last_column in code.co_positions()
-        if line and last_column
-    ]
-
-    def is_it(node: Any) -> bool:
-        if isinstance(node, ast.FunctionDef):
-            first = min([node.lineno, *(part.lineno for part in node.decorator_list)])
-            return (node.name, first) == (code.co_name, code.co_firstlineno)
-        if not isinstance(node, ast.Lambda) or code.co_name != "<lambda>":
-            return False
-        start, stop = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
-        is_around = all(start <= begin and end <= stop for begin, end in spans)
-        return node.lineno == code.co_firstlineno and is_around
-
-    found: list[Any] = list(filter(is_it, ast.walk(ast.parse(source))))
-    if not found:
-        reason = "its source was not found. Define it in a file or a notebook."
-        raise TranslationError.at(code.co_filename, code.co_firstlineno, reason)
-    return found[-1]
-
-
 class _Call:
     """One call of a function, written out in place.
 
     Outside branches and loops a name is simply rebound. Within them, it is a `Variable`.
     """
 
-    def __init__(self, expressions: Expressions, node: Any, is_density: bool) -> None:
+    def __init__(self, expressions: Expressions, node: Definition, is_density: bool) -> None:
         self._expressions, self._program = expressions, expressions.program
-        self._node, self._is_density = node, is_density
+        self._node: Any = node
+        self._is_density = is_density
         self._depth = 0
         self._fixed: set[str] = set()
 
@@ -179,9 +179,11 @@ class _Call:
             case ast.AnnAssign(target, _, value):
                 self._assign(target, expressions.value(value))
             case ast.AugAssign(target, operation, value):
-                if is_array(old := expressions.value(target)):
-                    raise TypeError("arrays cannot be changed in place; write a = a + b")
-                self._assign(target, expressions.operate(operation, old, expressions.value(value)))
+                old = expressions.value(target)
+                new = expressions.operate(operation, old, expressions.value(value))
+                if is_array(old) and not isinstance(old, tuple):
+                    self._require_unshared(ast.unparse(target), old)
+                self._assign(target, new)
             case ast.Return(value) if value is not None:
                 self._return(expressions.value(value))
                 return True
@@ -190,11 +192,29 @@ class _Call:
                 return True
             case ast.If():
                 return self._if(node)
-            case ast.For(orelse=[]) | ast.While(orelse=[]):
-                self._loop(node)
+            case ast.For(orelse=[]):
+                return self._for(node)
+            case ast.While(orelse=[]):
+                self._loop(node, self._while(node))
             case _:
                 raise TypeError("this statement is not supported")
         return False
+
+    def _require_unshared(self, name: str, array: Any) -> None:
+        """`a += b` is written as `a = a + b`, which is the same only if nothing else sees `a`."""
+        program, own = self._program, self._expressions.names
+        others = [
+            value
+            for _, names in program.calls
+            for other, value in names.items()
+            if names is not own or other != name
+        ]
+        is_data = is_known(array) and labels_of(array)
+        if is_data or _overlaps(memory_of(array), [*others, *program.inputs.objects]):
+            raise TypeError(
+                f"changing {name} in place would change the data or another variable too; "
+                f"write {name} = {name} + ..."
+            )
 
     def _assign(self, target: Any, value: Any) -> None:
         names = self._expressions.names
@@ -205,7 +225,8 @@ class _Call:
                 self._program.store(old, part)
             elif name in self._fixed or (isinstance(old, Variable) and not is_new):
                 raise TypeError(
-                    f"a branch or loop can replace {name} only if it is always a number"
+                    f"a branch or loop can replace {name} only if it is always a number; "
+                    "use np.where, or a `for` loop of at most 64 turns with no break or continue"
                 )
             else:
                 if isinstance(old, Variable):
@@ -263,8 +284,7 @@ class _Call:
                     leaves.append(self._block(branch))
         return all(leaves)
 
-    def _loop(self, node: ast.For | ast.While) -> None:
-        turns = self._while(node) if isinstance(node, ast.While) else self._for(node)
+    def _loop(self, node: ast.For | ast.While, turns: AbstractContextManager[None]) -> None:
         with self._variables_of(node), self._inside(), turns:
             self._block(node.body)
         if any(isinstance(part, ast.Return) for part in ast.walk(node)):
@@ -279,17 +299,43 @@ class _Call:
                 self._program.write("break")
             yield
 
-    @contextmanager
-    def _for(self, node: ast.For) -> Iterator[None]:
-        source, value = node.iter, self._expressions.value
+    def _for(self, node: ast.For) -> bool:
+        program, source, value = self._program, node.iter, self._expressions.value
         if isinstance(source, ast.Call) and value(source.func) is range:
-            bounds = [as_number(value(bound)) for bound in source.args]
-            if any(bound.kind == FLOAT for bound in bounds):
+            bounds, element = [value(bound) for bound in source.args], None
+            if any(as_number(bound).kind == FLOAT for bound in bounds):
                 raise TypeError("range takes integers")
-            element: Callable[[Any], Any] = as_number
         else:
-            rows = rows_of(self._program, value(source))
-            bounds, element = [as_number(rows.shape[0])], rows.at
-        with self._program.loop(*bounds) as index:
-            self._assign(node.target, element(index))
-            yield
+            rows = rows_of(program, value(source))
+            bounds, element = [rows.shape[0]], rows.at
+
+        def begin_turn(index: Any) -> None:
+            self._assign(node.target, index if element is None else element(index))
+
+        @contextmanager
+        def turns() -> Iterator[None]:
+            with program.loop(*bounds) as index:
+                begin_turn(index)
+                yield
+
+        if program.is_unrolled(place := self._expressions.place(node)) and is_known(bounds):
+            for index in range(*bounds):
+                begin_turn(index)
+                if self._block(node.body):
+                    return True
+            return False
+        jumps = any(isinstance(part, ast.Break | ast.Continue) for part in ast.walk(node))
+        length = len(range(*bounds)) if is_known(bounds) and not jumps else math.inf
+        with program.unrolling_on_error(place, length):
+            self._loop(node, turns())
+        return False
+
+
+def _overlaps(memory: object, values: Sequence[Any]) -> bool:
+    for other in map(memory_of, values):
+        if isinstance(memory, np.ndarray) and isinstance(other, np.ndarray):
+            if np.may_share_memory(memory, other):
+                return True
+        elif other is memory or (isinstance(other, tuple | list) and _overlaps(memory, other)):
+            return True
+    return False
