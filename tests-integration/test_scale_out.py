@@ -125,6 +125,35 @@ def test_a_dead_worker_stops_the_run_and_the_checkpoint_survives(tmp_path):
     )
 
 
+def test_a_compiled_density_from_a_script_works_on_a_pool(tmp_path):
+    body = """
+import multiprocessing, numpy as np, sequince, sequince_gpu
+
+@sequince_gpu.batched
+def density(x):
+    return -x[0] * x[1]
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(sequince.BatchEvaluator(density, pool=pool)(np.array([[2.0, 3.0]])))
+"""
+    assert run_program(tmp_path, body, sys.executable) == "[-6.]"
+
+
+def test_a_pool_forked_after_jax_has_run_says_why_it_is_stuck(tmp_path):
+    body = """
+import multiprocessing, jax.numpy as jnp, numpy as np, sequince
+jnp.cos(jnp.ones(3)).block_until_ready()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert sequince.BatchEvaluator(np.sum, pool=pool)(np.ones((1, 2))) == 2
+    try:
+        sequince.BatchEvaluator(lambda x: jnp.sin(x).sum(), pool=pool)(np.ones((1, 2)))
+    except sequince.WorkerError as error:
+        print(*error.__notes__)
+"""
+    assert "forked after JAX" in run_program(tmp_path, body, sys.executable)
+
+
 def test_a_compiled_run_shards_its_particles_over_two_devices(tmp_path):
     body = """
 import jax, numpy as np, sequince

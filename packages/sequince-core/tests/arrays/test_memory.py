@@ -61,5 +61,11 @@ def test_a_gpu_has_its_own_limit(monkeypatch):
         require_memory(2**51, "This", "Ask for less.", like)
 
 
+def test_a_gpu_of_jax_has_its_own_limit(monkeypatch):
+    gpu = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 2**20})
+    monkeypatch.setattr("jax.local_devices", lambda: [gpu])
+    assert memory_limit("jax") == (2**20, "the GPU has")
+
+
 def test_arrays_on_the_host_have_its_limit(xp):
     assert memory_limit(xp.asarray(np.zeros(1))) == memory_limit()

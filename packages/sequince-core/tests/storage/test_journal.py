@@ -1,5 +1,6 @@
 import shutil
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -77,3 +78,13 @@ def test_many_calls_fill_segments_and_quick_ones_are_not_kept(tmp_path, monkeypa
     calls.clear()
     run(tmp_path / "slow", 0.01)
     assert len(calls) <= 8 + 2 * 50
+
+
+def test_pieces_that_a_pool_returns_in_bursts_are_all_kept(tmp_path, monkeypatch):
+    slow = Slow(monkeypatch)
+    pool = SimpleNamespace(map=lambda function, tasks: [function(task) for task in tasks])
+    evaluator = BatchEvaluator(slow, blobs=True, pool=pool)
+    expected = evaluate(tmp_path, evaluator)
+    slow.calls = 0
+    np.testing.assert_equal(evaluate(tmp_path, evaluator), expected)
+    assert slow.calls == 3

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
-from sequince.arrays.backend import Array
-from sequince.arrays.memory import memory_limit
+from sequince.arrays.memory import Place, memory_limit
 from sequince.errors import ArgumentError, MemoryLimitError
 
 T = TypeVar("T")
@@ -49,14 +48,14 @@ def choose(name: str, value: Any, options: Mapping[str, T]) -> T:
     raise ArgumentError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}.")
 
 
-def require_memory(num_bytes: float, request: str, remedy: str, like: Array | None = None) -> None:
+def require_memory(num_bytes: float, request: str, remedy: str, like: Place = None) -> None:
     """Refuse a request that cannot fit, before the operating system kills the process for it.
 
     Args:
         num_bytes: The size of the request.
         request: What is asked for, as the subject of a sentence.
         remedy: A sentence that says what to do.
-        like: An array on the device that must hold it. The default is the host.
+        like: An array on the device that must hold it, or "jax" for JAX's default device.
     """
     # Asking for the limits takes microseconds, which would show in small calls.
     if num_bytes > _ALWAYS_FITS and num_bytes > (limit := memory_limit(like))[0]:

@@ -6,32 +6,40 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any, Literal, TypeAlias
 
 import psutil
 
 from sequince.arrays import backend
 from sequince.arrays.types import Array
 
+Place: TypeAlias = Array | Literal["jax"] | None
+"""The device of an array, JAX's default device, or the host."""
 
-def memory_limit(like: Array | None = None) -> tuple[float, str]:
-    """The most bytes that arrays can take beside `like`, or on the host; and what sets that."""
-    if like is not None and (size := _device_memory(like)) is not None:
+
+def memory_limit(like: Place = None) -> tuple[float, str]:
+    """The most bytes that arrays can take in a place, and a phrase for what sets that limit."""
+    if like is not None and (size := _device_memory(like)):
         return size, "the GPU has"
     return min([*_fixed_limits(), *_ulimits()])
 
 
-def _device_memory(like: Array) -> int | None:
+def _device_memory(like: Any) -> int:
+    if isinstance(like, str) or backend.is_traced(like):
+        return _jax_memory(*sys.modules["jax"].local_devices()[:1])
     match backend.library(like):
         case "cupy":
             return like.device.mem_info[1]
         case "torch" if like.is_cuda:
             return sys.modules["torch"].cuda.mem_get_info(like.device)[1]
         case "jax":
-            # A traced array has no device yet, and JAX's CPUs keep no statistics.
-            devices = sys.modules["jax"].local_devices()[:1] if backend.is_traced(like) else None
-            sizes = [(d.memory_stats() or {}).get("bytes_limit") for d in devices or like.devices()]
-            return sum(sizes) if all(sizes) else None
-    return None
+            return _jax_memory(*like.devices())
+    return 0
+
+
+def _jax_memory(*devices: Any) -> int:
+    # CPUs keep no statistics.
+    return sum((device.memory_stats() or {}).get("bytes_limit", 0) for device in devices)
 
 
 @cache

@@ -6,23 +6,35 @@ from typing import Any
 
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_callable
-from sequince.arrays.backend import Array
+from sequince.arrays.types import Array, HostArray
 from sequince.model.densities import as_values, check_log_values
 
 
 @dataclass(frozen=True)
 class BatchedLogDensity:
-    """`scalar(x)` returns the log density of one point. `batch(values, positions)` writes those of
-    the rows of `positions` to `values`; it must neither change `positions` nor keep either array.
+    """A log density with a form for one point and a form for many.
 
-    Calling the object maps shape (n, d) to shape (n,), as the SMC pipelines expect.
+    Calling it maps points of shape (n, d) to log densities of shape (n,), as pipelines expect.
+
+    Args:
+        scalar: `scalar(x)` returns the log density of one point of shape (d,).
+        batch: `batch(values, positions)` writes those of the rows of `positions`, shape (n, d), to
+            `values`, shape (n,). It must neither change `positions` nor keep either array.
+        batch_where: `batch_where(values, positions, mask)` fills only the rows where `mask` holds,
+            by kernel launches alone. A sampler on a GPU then never waits for it within a sweep.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince import BatchedLogDensity
+        >>> def fill(values, positions):
+        ...     values[:] = -(positions**2).sum(axis=1)
+        >>> BatchedLogDensity(lambda x: -x @ x, fill)(np.ones((2, 3)))
+        array([-3., -3.])
     """
 
     scalar: Callable[[Any], Any]
     batch: Callable[[Any, Any], Any]
     batch_where: Callable[[Any, Any, Any], Any] | None = field(default=None, kw_only=True)
-    """Optionally, `batch_where(values, positions, mask)` fills only the rows where `mask` holds,
-    by kernel launches alone. A sampler on a GPU then never waits for the device within a sweep."""
 
     def __post_init__(self) -> None:
         require_callable("scalar", self.scalar)
@@ -32,7 +44,7 @@ class BatchedLogDensity:
 
     @classmethod
     def from_vectorized(cls, function: Callable[[Any], Any]) -> "BatchedLogDensity":
-        """Wrap a function from shape (n, d) to shape (n,)."""
+        """Both forms, from a `function` that maps shape (n, d) to shape (n,)."""
         require_callable("function", function)
         vectorized = Vectorized(function)
         return cls(vectorized.scalar, vectorized)
@@ -53,7 +65,7 @@ class Vectorized:
 
     function: Callable[[Any], Any]
 
-    def __call__(self, values: Array, positions: Array) -> None:
+    def __call__(self, values: HostArray, positions: HostArray) -> None:
         values[...] = one_value_each(self.function(positions), len(values), values)
 
     def scalar(self, point: Array) -> Array:

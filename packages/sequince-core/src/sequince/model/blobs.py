@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sequince.arrays import backend
-from sequince.arrays.backend import Array
+from sequince.arrays.types import HostArray
 from sequince.errors import DensityError
 from sequince.model.densities import as_real_array
 
@@ -41,7 +41,7 @@ def split_blob(returned: Any, name: str, axis: int = 0) -> tuple[Any, Any]:
     return value, backend.namespace(like).stack(parts, axis=axis) if parts[1:] else parts[0]
 
 
-def stack_blobs(blobs: Sequence[Any]) -> Array | None:
+def stack_blobs(blobs: Sequence[Any]) -> HostArray | None:
     """One row for each point, with NaN where its blob is None; or None if they all are."""
     if (example := next((blob for blob in blobs if blob is not None), None)) is None:
         return None

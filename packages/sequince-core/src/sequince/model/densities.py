@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from sequince.arrays import backend
-from sequince.arrays.backend import Array
+from sequince.arrays.types import AnyArray, Array
 from sequince.errors import DensityError
 
 LogDensity: TypeAlias = Callable[[Array], Array]
@@ -48,21 +48,21 @@ def explain_failure(error: Exception, name: str, argument: Array) -> NoReturn:
     raise error
 
 
-def as_log_values(returned: Any, points: Array, name: str) -> Array:
+def as_log_values(returned: Any, points: AnyArray, name: str) -> AnyArray:
     """What `name` returned for `points`, as a checked array of shape (n,) in their dtype."""
     values = as_values(returned, points, name)
     check_log_values(values, points, name)
     return values
 
 
-def as_values(returned: Any, like: Array, name: str) -> Array:
+def as_values(returned: Any, like: AnyArray, name: str) -> AnyArray:
     """What `name` returned, as a new array with a number for each row of `like`."""
     size = like.shape[0]
     values = as_real_array(returned, like, name)
     if values.shape == (size,):
         return values
     if size == 1 and values.ndim == 0:
-        return values[None]
+        return backend.namespace(like).reshape(values, (1,))
     remedy = "Sum over the last axis." if values.shape[:-1] == (size,) else _BATCH_REMEDY
     raise DensityError(
         f"{name} returned shape {tuple(values.shape)} for {size} points; "
@@ -70,7 +70,7 @@ def as_values(returned: Any, like: Array, name: str) -> Array:
     )
 
 
-def as_real_array(returned: Any, like: Array, name: str) -> Array:
+def as_real_array(returned: Any, like: AnyArray, name: str) -> AnyArray:
     """What `name` returned, as a new array in the library and dtype of `like`."""
     xp = backend.namespace(like)
     if np.ma.is_masked(returned):
@@ -88,7 +88,7 @@ def as_real_array(returned: Any, like: Array, name: str) -> Array:
     raise DensityError(f"{name} must return real numbers; got {returned!r:.200}.")
 
 
-def _convert(returned: Any, like: Array) -> Array:
+def _convert(returned: Any, like: AnyArray) -> AnyArray:
     return backend.from_numpy(returned if backend.is_array(returned) else np.array(returned), like)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_callable
-from sequince.arrays.backend import Array
+from sequince.arrays.types import Array, HostArray
 from sequince.errors import DensityError
 from sequince.kernels import read_only
 from sequince.model.batched import BatchedLogDensity, Vectorized
@@ -30,9 +30,9 @@ _BATCHES_PER_POOL = 32
 class Evaluated(NamedTuple):
     """What a density returned for n points."""
 
-    values: Array
+    values: HostArray
     """Shape (n,)."""
-    blobs: Array | None
+    blobs: HostArray | None
     """A row for each point, NaN where it has no blob; or None if no point has one."""
 
 
@@ -70,7 +70,7 @@ class Density:
         self.is_batched = isinstance(function, BatchedLogDensity)
         self.scalar = function.scalar if self.is_batched else function
 
-    def __call__(self, points: Array, deadline: float | None = None) -> Evaluated:
+    def __call__(self, points: HostArray, deadline: float | None = None) -> Evaluated:
         """Evaluate `points`, shape (n, d), by the batched form if there is one."""
         if self.is_batched:
             return self.of_batch(points)
@@ -78,8 +78,8 @@ class Density:
         return Evaluated(np.array(values, float), blobs)
 
     def of_each(
-        self, points: Array, deadline: float | None = None
-    ) -> tuple[list[float], Array | None]:
+        self, points: HostArray, deadline: float | None = None
+    ) -> tuple[list[float], HostArray | None]:
         """The values and blobs of NumPy `points`, one call for each.
 
         Once `time.monotonic()` has passed `deadline`, it returns those that it has.
@@ -118,7 +118,7 @@ class Density:
             )
         return number.item()
 
-    def of_batch(self, points: Array) -> Evaluated:
+    def of_batch(self, points: HostArray) -> Evaluated:
         """The values and blobs of `points` from one call, on their device and in float64."""
         sent = read_only(points) if self._read_only else backend.private_copy(points)
         values = backend.namespace(points).full_like(points[:, 0], np.nan, dtype=float)
@@ -143,15 +143,15 @@ class Density:
             )
         return Evaluated(values, blobs)
 
-    def fail(self, error: Exception, argument: Array) -> NoReturn:
+    def fail(self, error: Exception, argument: HostArray) -> NoReturn:
         """Raise what the function raised for `argument`, a point or a batch, and show it."""
         if self._read_only and argument.ndim == 2 and "is read-only" in str(error):
             raise DensityError(WROTE_TO_ARGUMENT) from error
         explain_failure(error, self.name, argument)
 
-    def of_chunk(self, chunk: Array | list[Array]) -> Evaluated:
+    def of_chunk(self, chunk: HostArray | list[HostArray]) -> Evaluated:
         """A worker's task: some points, or a list of batches."""
-        return join([self(batch) for batch in chunk]) if self.is_batched else self(chunk)
+        return join([self(batch) for batch in chunk]) if isinstance(chunk, list) else self(chunk)
 
 
 class BatchEvaluator:
@@ -195,28 +195,28 @@ class BatchEvaluator:
         self._workers = None if pool is None else Workers(self.density.of_chunk, pool)
         self._checked = checked
 
-    def __call__(self, points: Array) -> Array:
+    def __call__(self, points: Array) -> HostArray:
+        points = np.asarray(points)
         return self.evaluate(points).values.astype(np.result_type(points, 0.0), copy=False)
 
-    def evaluate(self, points: Array) -> Evaluated:
+    def evaluate(self, points: HostArray) -> Evaluated:
         """The float64 values of `points`, shape (n, d), and their blobs."""
         return join(list(self.pieces(points)) or [Evaluated(np.empty(0), None)])
 
-    def pieces(self, points: Array, start: int = 0) -> Iterator[Evaluated]:
+    def pieces(self, points: HostArray, start: int = 0) -> Iterator[Evaluated]:
         """The values and blobs of `points[start:]` in consecutive pieces, as they are finished.
 
         A piece is a fraction of a second's work, or one call of the function if that is longer.
         A pool works on while a piece is being handled. Pass the whole batch with `start`, not a
         slice of it, to get the same bits from a vectorized function as when starting at 0.
         """
-        points = np.asarray(points)
         for piece in self._pieces(points, start):
             if self._checked:
                 check_log_values(piece.values, points[start:], self.density.name)
             start += len(piece.values)
             yield piece
 
-    def _pieces(self, points: Array, start: int) -> Iterator[Evaluated]:
+    def _pieces(self, points: HostArray, start: int) -> Iterator[Evaluated]:
         if self._workers is None:
             while start < len(points):
                 stop = None if self.density.is_batched else start + _MOST_ROWS_PER_PIECE
@@ -231,7 +231,7 @@ class BatchEvaluator:
         else:
             yield from self._workers.share(points[start:])
 
-    def with_blobs(self, points: Array) -> tuple[Array, Array]:
+    def with_blobs(self, points: HostArray) -> tuple[HostArray, HostArray]:
         """The values, and the blobs of those that are above -inf."""
         values, blobs = self.evaluate(points)
         return values, (values * np.nan if blobs is None else blobs)[values > -math.inf]

@@ -4,11 +4,12 @@ import itertools
 import math
 import multiprocessing.pool
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor
 from functools import cached_property
 from typing import Any, Protocol
 
+from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError, WorkerError
 from sequince.model import forks, tasks
 from sequince.model.tasks import Reply, Task
@@ -57,7 +58,7 @@ class Workers:
         self._is_initialized = bool(getattr(pool, "_initializer", options.get("initializer")))
         tasks.made_here[self._token] = self
 
-    def share(self, items: Sequence[Any]) -> Iterator[Any]:
+    def share(self, items: list[Any] | HostArray) -> Iterator[Any]:
         """The function's results for consecutive slices of `items`, each as soon as it is ready."""
         while size := len(items):
             workers = max(len(self._seen), 2)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from sequince.arrays.arguments import require_callable
-from sequince.arrays.backend import Array
 from sequince.arrays.extras import import_extra
+from sequince.arrays.types import Array
 from sequince.model.batched import BatchedLogDensity
 
 _LARGE_BLOCK, _SMALL_BLOCK = 256, 16
@@ -18,6 +18,19 @@ def vectorize_jax(function: Callable[[Any], Any]) -> BatchedLogDensity:
 
     A plain `jit(vmap(function))` would compile again for each size of batch, and nested sampling
     makes hundreds. This compiles at most twice. Data that `function` reads is fixed from then on.
+
+    Args:
+        function: The log density of one point of shape (d,), written with `jax.numpy`.
+
+    Returns:
+        A density that `sequince_ns.sample`, `ensemble.run` and the pipelines all take.
+
+    Examples:
+        >>> import numpy as np
+        >>> import jax.numpy as jnp
+        >>> from sequince import vectorize_jax
+        >>> vectorize_jax(lambda x: -jnp.sum(x**2))(np.ones((2, 3)))
+        array([-3., -3.])
     """
     require_callable("function", function)
     jax = import_extra("jax", "jax")

@@ -63,6 +63,7 @@ def call_likelihood(likelihood: LogDensity, points: Array, label: Sequence[Array
     def checked(batch: Array) -> Array:
         return call_density(likelihood, backend.private_copy(batch), "log_likelihood")
 
+    density: Callable[[HostArray], HostArray]
     density = likelihood if isinstance(likelihood, BatchEvaluator) else _on_host(checked, points)
     values, _ = journal.evaluate(density, backend.to_numpy(points), [float(n) for n in label])
     return backend.asarray(values, points)

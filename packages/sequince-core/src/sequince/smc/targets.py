@@ -228,7 +228,7 @@ class TemperedPosterior(Target):
             return state, context
 
         def start_density(particles: Array) -> Array:
-            return self.log_start_density(Points(particles, None, None))
+            return self.log_start_density(Points(particles, None, None))  # type: ignore[arg-type]
 
         if saved := context.metadata.get("proposal_probe"):
             recheck("log_proposal", start_density, *saved)

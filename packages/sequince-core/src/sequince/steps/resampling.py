@@ -79,7 +79,12 @@ class Resample(SMCStep):
     ) -> StepResult:
         resized = size != state.num_particles
         if resized:
-            require_memory(8 * size * (state.ndim + 6), f"{size:,} particles", "Ask for fewer.")
+            require_memory(
+                8 * size * (state.ndim + 6),
+                f"{size:,} particles",
+                "Ask for fewer.",
+                state.particles,
+            )
         genealogy, variance = state.genealogy.reweighted(weights - 1 / state.num_particles)
         indices, key = as_resampler(self.method)(key, weights, size)
         fresh = genealogy.resampled(indices, restart=resized)._asdict()

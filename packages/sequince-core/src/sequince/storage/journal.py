@@ -72,17 +72,25 @@ class CallJournal:
             saved = join(pieces).values
             require_unchanged(self._name, density, points[: len(saved)], saved)
             self._is_checked = True
-        done, last = len(pieces), time.monotonic()
+        first = recorded = done = start = len(pieces)
+        began = since = time.monotonic()
         for piece in _pieces(density, points, done):
-            size, seconds = len(piece.values), time.monotonic() - last
-            if seconds >= _SLOW_SECONDS * size and (piece.values < np.inf).all():
-                self._recent.append((_keys(points[done : done + size], label), *piece))
-                self._seconds_unsaved += seconds
-                if self._seconds_unsaved >= _FIRST_SAVE_SECONDS and self._pacer.due():
-                    self._save()
             pieces.append(piece)
-            done, last = done + size, time.monotonic()
+            done, now = done + len(piece.values), time.monotonic()
+            # A pool's pieces come in bursts, so the speed is that of the batch so far. Any pieces
+            # passed over are recorded too, since a replay stops at its first gap.
+            if now - began >= _SLOW_SECONDS * (done - start):
+                self._record(_keys(points[recorded:done], label), join(pieces[first:]), now - since)
+                first, recorded, since = len(pieces), done, time.monotonic()
         return join(pieces)
+
+    def _record(self, keys: Floats, piece: Evaluated, seconds: float) -> None:
+        # A NaN is a fault that the user will mend.
+        if (piece.values < np.inf).all():
+            self._recent.append((keys, *piece))
+            self._seconds_unsaved += seconds
+        if self._seconds_unsaved >= _FIRST_SAVE_SECONDS and self._pacer.due():
+            self._save()
 
     def _replay(self, keys: Floats) -> Iterator[Evaluated]:
         for key in keys:

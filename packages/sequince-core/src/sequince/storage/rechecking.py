@@ -13,7 +13,7 @@ Floats: TypeAlias = NDArray[np.floating]
 
 _KEPT_AT_EACH_END = 16
 _RANKS, _MOST_POINTS = 8, 256
-_FEWEST_POINTS, _SECONDS = 3, 20.0
+_TRIAL, _LONGEST_TRIAL_SECONDS, _SECONDS = 3, 30.0, 5.0
 _REPEATS, _NOISE_MARGIN = 8, 10
 
 
@@ -54,8 +54,8 @@ def require_unchanged(
     """Evaluate some saved points again, and raise `CheckpointError` if the density differs.
 
     It checks 8 points from the highest value to the lowest, the extremes of each coordinate, and
-    points whose value was -inf; fewer if that would take over 20 seconds. Rounding is allowed for.
-    So is noise, which is measured by repeating the calls that differ.
+    points whose value was -inf; as few as 3 if calls are slow. Rounding is allowed for. So is
+    noise, which is measured by repeating the calls that differ.
 
     Args:
         name: The user's name for the density, such as "log_likelihood".
@@ -69,11 +69,16 @@ def require_unchanged(
         values = np.concatenate([values, np.full(len(outside), -np.inf, values.dtype)])
     with np.errstate(over="ignore"):
         is_narrow = points.dtype == np.float32 or bool((values.astype(np.float32) == values).all())
-    rows, started = _rows_to_check(points, values), time.monotonic()
-    first, rest = rows[:_FEWEST_POINTS], rows[_FEWEST_POINTS:]
-    _compare(name, density, points[first], values[first], is_narrow)
-    rest = rest[: int(_FEWEST_POINTS * _SECONDS / (time.monotonic() - started + 1e-9))]
-    _compare(name, density, points[rest], values[rest], is_narrow)
+
+    def seconds_to_check(rows: NDArray[np.intp]) -> float:
+        started = time.monotonic()
+        _compare(name, density, points[rows], values[rows], is_narrow)
+        return time.monotonic() - started + 1e-9
+
+    # The first calls may include compiling or starting a pool, so the next ones give the speed.
+    first, second, rest = np.split(_rows_to_check(points, values), [_TRIAL, 2 * _TRIAL])
+    if seconds_to_check(first) < _LONGEST_TRIAL_SECONDS:
+        seconds_to_check(rest[: int(_TRIAL * _SECONDS / seconds_to_check(second))])
 
 
 def _rows_to_check(points: Floats, values: Floats) -> NDArray[np.intp]:
