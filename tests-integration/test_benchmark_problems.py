@@ -30,27 +30,46 @@ def tempering(problem, seed):
     return result.log_evidence(), result.log_evidence_error()
 
 
+def replicate(method, names):
+    """The errors and the error bars, each of shape (problem, seed)."""
+    problems = [ALL_PROBLEMS[name]() for name in names]
+    estimates, bars = np.moveaxis([[method(p, seed) for seed in SEEDS] for p in problems], -1, 0)
+    return estimates - [[problem.log_evidence] for problem in problems], bars
+
+
+def is_biased(errors, bars):
+    """Whether the estimates of Z are off, on one problem or a little on all of them."""
+    # The log of an unbiased estimate is low by half its variance.
+    scores = (errors + bars**2 / 2) / bars
+    alone = np.abs(scores.mean(axis=1)) > 4 * scipy.stats.sem(scores, axis=1)
+    return alone.any() or abs(scores.mean()) > 4 * scipy.stats.sem(scores, axis=None)
+
+
+def assert_calibrated(errors, bars):
+    assert 0.7 < np.sqrt(np.mean((errors / bars) ** 2)) < 1.4
+
+
 @pytest.mark.parametrize(
     ("method", "names"),
     [
-        (pipeline, list(PROBLEMS)),
+        (pipeline, [name for name in PROBLEMS if name != "gaussian-30"]),
         (tempering, ["gaussian-10", "gaussian-30"]),
-        (shells_alone, ["funnel-10"]),
     ],
 )
-def test_no_detectable_bias_and_honest_error_bars(method, names):
-    scores = []
-    for name in names:
-        problem = ALL_PROBLEMS[name]()
-        estimates, bars = np.array([method(problem, seed) for seed in SEEDS]).T
-        errors = estimates - problem.log_evidence
-        scores.append(errors / bars)
-        print(
-            f"{method.__name__} {name}: bias {errors.mean():+.3f} ± {scipy.stats.sem(errors):.3f}, "
-            f"rms error / bar {np.sqrt(np.mean(scores[-1] ** 2)):.2f}"
-        )
-        assert abs(errors.mean()) < 0.1 + 2 * scipy.stats.sem(errors), name
-    assert 0.7 < np.sqrt(np.mean(np.square(scores))) < 1.4
+def test_no_bias_of_a_tenth_of_a_nat_and_honest_error_bars(method, names):
+    errors, bars = replicate(method, names)
+    assert not is_biased(errors, bars)
+    assert is_biased(errors + 0.1, bars)
+    assert is_biased(errors - 0.1, bars)
+    assert_calibrated(errors, bars)
+
+
+@pytest.mark.parametrize(
+    ("method", "name"), [(pipeline, "gaussian-30"), (shells_alone, "funnel-10")]
+)
+def test_the_error_bars_of_deep_runs_cover_their_errors(method, name):
+    # Twenty seeds cannot tell a bias of 0.2 from none here, so only the bars are tested.
+    assert_calibrated(*replicate(method, [name]))
 
 
 @pytest.mark.parametrize(

@@ -43,3 +43,10 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_architecture_page_names_every_folder_and_only_what_exists():
+    named = set(re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs/architecture.md").read_text()))
+    assert [path for path in named if not any(ROOT.glob(f"packages/*/src/{path}"))] == []
+    folders = (path.parent for path in ROOT.glob("packages/*/src/*/*/__init__.py"))
+    assert {f"{folder.parent.name}/{folder.name}/" for folder in folders} <= named
