@@ -2,11 +2,14 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from sequince.arrays import backend
 from sequince.arrays.records import Record
 from sequince.arrays.types import Array
+
+Metadata: TypeAlias = dict[str, Any]
+"""The steps' bookkeeping: arrays, in nested dicts and tuples, under a key for each step."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,8 +28,8 @@ class StepContext(Record):
 
     step_index: Array
     """The number of finished iterations."""
-    metadata: dict[str, Any]
-    """Each step's bookkeeping, under its own key. Change it with `with_metadata`."""
+    metadata: Metadata
+    """Change it with `with_metadata`."""
     observation: Any
     """This iteration's entry of the run's `observations`, or None."""
     log_normalizer: Array
@@ -45,7 +48,7 @@ class StepContext(Record):
 
     @classmethod
     def start(
-        cls, like: Array, metadata: dict[str, Any] | None = None, *, functional: bool = False
+        cls, like: Array, metadata: Metadata | None = None, *, functional: bool = False
     ) -> Self:
         """The context before the first iteration, for particles such as `like`."""
         zero, no = backend.asarray(0.0, like), backend.flag(False, like)

@@ -147,11 +147,6 @@ class Target(ABC):
         recheck("log_prior", self.prior_at, state.particles, state.log_prior)
         recheck("log_likelihood", likelihood, state.particles, state.log_likelihood)
 
-    @property
-    def variant(self) -> str:
-        """What a checkpoint records of this target beyond its name, without calling it."""
-        return ""
-
 
 SAVED_CACHE: Any = "saved"
 """The `cache_owner` of a restored state, until a target has confirmed the values."""
@@ -236,10 +231,6 @@ class TemperedPosterior(Target):
         # The particles do not carry this density, so a few values are kept to check it by.
         probes = state.particles[: min(_PROPOSAL_PROBES, state.num_particles), :]
         return state, context.with_metadata(proposal_probe=(probes, start_density(probes)))
-
-    @property
-    def variant(self) -> str:
-        return "" if self.log_proposal is None else " from a proposal"
 
     def path(self, points: Points) -> tuple[Array, Array]:
         """The log density at β = 0, and its derivative in β."""

@@ -19,7 +19,7 @@ from sequince.arrays.arguments import require_callable
 from sequince.arrays.types import Key
 from sequince.errors import ArgumentError, ConfigurationError
 from sequince.model.densities import check_log_values
-from sequince.smc import ParticleState, SMCConfig, SMCResult, StepContext, Target
+from sequince.smc import Metadata, ParticleState, SMCConfig, SMCResult, StepContext, Target
 from sequince.smc.config import Step as Step
 from sequince.smc.config import StepResult as StepResult
 
@@ -49,9 +49,7 @@ class SMCStep(ABC):
         """Refuse settings that cannot be compiled, before any density is evaluated."""
         return
 
-    def initialize_functional_metadata(
-        self, state: ParticleState, metadata: dict[str, Any]
-    ) -> dict[str, Any]:
+    def initialize_functional_metadata(self, state: ParticleState, metadata: Metadata) -> Metadata:
         """Return `metadata` with this step's entries, in the shapes and dtypes that they keep."""
         return metadata
 
@@ -195,7 +193,8 @@ def describe(setting: Any) -> str:
         function = setting.function
         return getattr(function, "__name__", "").lstrip("_") or describe(function)
     if isinstance(setting, Target):
-        return saved_name(setting) + setting.variant
+        has_proposal = getattr(setting, "log_proposal", None) is not None
+        return saved_name(setting) + (" from a proposal" if has_proposal else "")
     if dataclasses.is_dataclass(setting):
         fields = (field.name for field in dataclasses.fields(setting) if field.compare)
         listed = (f"{name.lstrip('_')}={describe(getattr(setting, name))}" for name in fields)

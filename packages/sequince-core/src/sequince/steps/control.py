@@ -12,7 +12,7 @@ from sequince.arrays import backend
 from sequince.arrays.arguments import require_callable, require_count
 from sequince.arrays.types import Array, Key
 from sequince.errors import ArgumentError
-from sequince.smc import ParticleState, SMCConfig, SMCResult, StepContext
+from sequince.smc import Metadata, ParticleState, SMCConfig, SMCResult, StepContext
 from sequince.steps.base import SMCStep, Step, StepResult, as_step
 
 Predicate: TypeAlias = Callable[[ParticleState, StepContext], Array]
@@ -130,9 +130,7 @@ class Wrapper(SMCStep):
         for step in self.inner:
             step.validate_functional_configuration(config, state)
 
-    def initialize_functional_metadata(
-        self, state: ParticleState, metadata: dict[str, Any]
-    ) -> dict[str, Any]:
+    def initialize_functional_metadata(self, state: ParticleState, metadata: Metadata) -> Metadata:
         for step in self.inner:
             metadata = dict(step.initialize_functional_metadata(state, metadata))
         return metadata

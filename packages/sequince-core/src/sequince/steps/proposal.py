@@ -5,7 +5,7 @@ To start from something other than the prior, give `TemperedPosterior` a `log_pr
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_between, require_callable
@@ -13,7 +13,7 @@ from sequince.arrays.types import Array, Key
 from sequince.errors import ArgumentError
 from sequince.model.densities import as_log_values, as_real_array
 from sequince.proposals.scaling import random_walk_scale
-from sequince.smc import ParticleState, StepContext, Target, current_target
+from sequince.smc import Metadata, ParticleState, StepContext, Target, current_target
 from sequince.statistics.covariance import cholesky, weighted_moments
 from sequince.steps.base import SMCStep, StepResult, record
 
@@ -137,9 +137,7 @@ class AdaptGaussianProposal(SMCStep):
     def __post_init__(self) -> None:
         require_between("target_acceptance", self.target_acceptance, 0, 1)
 
-    def initialize_functional_metadata(
-        self, state: ParticleState, metadata: dict[str, Any]
-    ) -> dict[str, Any]:
+    def initialize_functional_metadata(self, state: ParticleState, metadata: Metadata) -> Metadata:
         fresh = {
             "scale": backend.asarray(random_walk_scale(state.ndim), state.particles),
             "factor": _covariance_factor(state),

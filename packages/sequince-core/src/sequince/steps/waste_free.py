@@ -13,7 +13,7 @@ from sequince.arrays import backend
 from sequince.arrays.arguments import require_count
 from sequince.arrays.types import Array, Key
 from sequince.errors import ArgumentError
-from sequince.smc import ParticleState, Points, SMCResult, StepContext, current_target
+from sequince.smc import Metadata, ParticleState, Points, SMCResult, StepContext, current_target
 from sequince.statistics.autocorrelation import summed_autocovariance
 from sequince.statistics.resamplers import Resampler, as_resampler
 from sequince.steps.base import Step, StepResult, normalize_weights, record
@@ -55,9 +55,7 @@ class WasteFree(Wrapper):
         as_resampler(self.resampling)
         return [self.mutation]
 
-    def initialize_functional_metadata(
-        self, state: ParticleState, metadata: dict[str, Any]
-    ) -> dict[str, Any]:
+    def initialize_functional_metadata(self, state: ParticleState, metadata: Metadata) -> Metadata:
         if state.num_particles % self.chain_length:
             raise ArgumentError(
                 f"The number of particles, {state.num_particles}, must be a multiple of "

@@ -15,7 +15,7 @@ from sequince.arrays.conversion import as_host_array
 from sequince.arrays.types import Array, Key
 from sequince.errors import ArgumentError, CheckpointError
 from sequince.model.densities import as_log_values
-from sequince.smc import ParticleState, StepContext, power
+from sequince.smc import Metadata, ParticleState, StepContext, power
 from sequince.smc.targets import SequentialPosterior, TemperedPosterior
 from sequince.steps.base import SMCStep, StepResult, UseTarget, record
 
@@ -58,9 +58,7 @@ class Tempering(UseTarget):
     ) -> tuple[Array, Array]:
         """The new temperature, and whether it is the last."""
 
-    def initialize_functional_metadata(
-        self, state: ParticleState, metadata: dict[str, Any]
-    ) -> dict[str, Any]:
+    def initialize_functional_metadata(self, state: ParticleState, metadata: Metadata) -> Metadata:
         temperature = backend.asarray(metadata.get("temperature", 0.0), state.particles)
         return metadata | {"temperature": temperature}
 
@@ -214,9 +212,7 @@ class DataTempering(UseTarget):
         if self.ess_ratio is not None:
             require_between("ess_ratio", self.ess_ratio, 0, 1)
 
-    def initialize_functional_metadata(
-        self, state: ParticleState, metadata: dict[str, Any]
-    ) -> dict[str, Any]:
+    def initialize_functional_metadata(self, state: ParticleState, metadata: Metadata) -> Metadata:
         none = backend.integer(0, state.particles)
         zero = backend.asarray(0.0, state.particles)
         return {"num_observed": none, "num_entering": none, "entering_power": zero} | metadata

@@ -17,11 +17,11 @@ from sequince.arrays.extras import import_extra
 from sequince.arrays.types import Array, HostArray, Key
 from sequince.errors import ArgumentError, ConfigurationError, MissingDependencyError
 from sequince.proposals.scaling import random_walk_scale
-from sequince.smc import ParticleState, Points, StepContext
+from sequince.smc import Metadata, ParticleState, Points, StepContext
 from sequince.statistics.covariance import cholesky, student_t_moments
 from sequince.steps.base import HostStep, StepResult
 from sequince.steps.mutation.base import Reference
-from sequince.steps.mutation.chains import Chains, Space
+from sequince.steps.mutation.chains import Chains, Moved, Space
 from sequince.steps.mutation.per_chain import MarkovKernel, PerChainMutation, Transition
 from sequince.steps.mutation.sweeps import SweepingMutation
 
@@ -63,9 +63,7 @@ class BlackJAXMutation(PerChainMutation):
         _refuse_block(self)
         import_extra("blackjax", "blackjax")
 
-    def initialize_functional_metadata(
-        self, state: ParticleState, metadata: dict[str, Any]
-    ) -> dict[str, Any]:
+    def initialize_functional_metadata(self, state: ParticleState, metadata: Metadata) -> Metadata:
         import jax
 
         # Its loops would compile again at every call. A fresh trace for each run cannot go stale.
@@ -152,9 +150,7 @@ class MiniPCNMutation(SweepingMutation):
     def fits_particles(self) -> bool:
         return True
 
-    def move(
-        self, chains: Chains, space: Space, reference: Reference, key: Key
-    ) -> tuple[Chains, dict[str, Any], Key]:
+    def move(self, chains: Chains, space: Space, reference: Reference, key: Key) -> Moved:
         from minipcn.step import StepState, step_factory
         from minipcn.utils import ChainState
 
@@ -207,9 +203,7 @@ class EnsembleAdapter(HostStep, SweepingMutation):
     @abstractmethod
     def sampler(self, log_density: HostDensity, shape: tuple[int, ...], seed: int) -> Advance: ...
 
-    def move(
-        self, chains: Chains, space: Space, reference: Reference, key: Key
-    ) -> tuple[Chains, dict[str, Any], Key]:
+    def move(self, chains: Chains, space: Space, reference: Reference, key: Key) -> Moved:
         like = chains.position
         evaluated: list[tuple[Any, Points, Array, Array]] = []
 

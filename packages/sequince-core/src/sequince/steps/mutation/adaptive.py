@@ -28,7 +28,7 @@ from sequince.proposals.scaling import random_walk_scale
 from sequince.smc import ParticleState, StepContext
 from sequince.statistics.covariance import cholesky
 from sequince.steps.mutation.base import Reference
-from sequince.steps.mutation.chains import Chains, Decision, Space
+from sequince.steps.mutation.chains import Chains, Decision, Moved, Space
 from sequince.steps.mutation.sweeps import Mixing, SweepingMutation, count_different
 
 _FRESH, _LOCAL, _DIFFERENCE = range(3)
@@ -82,9 +82,7 @@ class AdaptiveMutation(SweepingMutation):
         position, _ = self._fit_bijection(particles, particles, state.weights).forward(particles)
         return state, context.with_metadata(**{self._metadata_key: _initial_tuning(position)})
 
-    def move(
-        self, chains: Chains, space: Space, reference: Reference, key: Key
-    ) -> tuple[Chains, dict[str, Any], Key]:
+    def move(self, chains: Chains, space: Space, reference: Reference, key: Key) -> Moved:
         xp = backend.namespace(chains.position)
         tuning: Any = space.context.metadata.get(self._metadata_key)
         size, ndim = chains.position.shape

@@ -14,9 +14,9 @@ from sequince.arrays.arguments import require_count
 from sequince.arrays.types import Array, Key
 from sequince.errors import ArgumentError
 from sequince.model.transforms import Bijection, Transform, as_transform
-from sequince.smc import ParticleState, Points, SMCResult, StepContext, current_target
+from sequince.smc import Metadata, ParticleState, Points, SMCResult, StepContext, current_target
 from sequince.steps.base import SMCStep, StepResult, record
-from sequince.steps.mutation.chains import Chains, Space
+from sequince.steps.mutation.chains import Chains, Moved, Space
 
 REMAINING_IMPORTANCE = "remaining_importance"
 """A metadata entry for steps to set: at most this fraction of the answer is still to be found."""
@@ -69,10 +69,8 @@ class Mutation(SMCStep):
                 raise ArgumentError(f"block must list distinct coordinates; got {self.block!r}.")
 
     @abstractmethod
-    def move(
-        self, chains: Chains, space: Space, reference: Reference, key: Key
-    ) -> tuple[Chains, dict[str, Any], Key]:
-        """Advance the chains. Also return any entries to replace in the context's metadata."""
+    def move(self, chains: Chains, space: Space, reference: Reference, key: Key) -> Moved:
+        """Advance the chains. Returns them, entries for the context's metadata, and the key."""
 
     @property
     def fits_particles(self) -> bool:
@@ -87,12 +85,7 @@ class Mutation(SMCStep):
     def _transform(self) -> Transform:
         return as_transform(self.transform)
 
-    def num_moved_coordinates(self, state: ParticleState) -> int:
-        return state.ndim if self.block is None else len(self.block)
-
-    def initialize_functional_metadata(
-        self, state: ParticleState, metadata: dict[str, Any]
-    ) -> dict[str, Any]:
+    def initialize_functional_metadata(self, state: ParticleState, metadata: Metadata) -> Metadata:
         self._check_population(state)
         return metadata
 
@@ -112,7 +105,7 @@ class Mutation(SMCStep):
         return 8 * (ndim + 1)
 
     def _check_population(self, state: ParticleState) -> None:
-        ndim = self.num_moved_coordinates(state)
+        ndim = state.ndim if self.block is None else len(self.block)
         if self.fits_particles and state.num_particles < (fewest := self.fewest_particles(ndim)):
             raise ArgumentError(
                 f"{state.num_particles} particles are too few to fit proposals in {ndim} "

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from sequince import random
 from sequince.arrays import backend
 from sequince.arrays.types import Array, Key
 from sequince.model.transforms import Bijection
-from sequince.smc import Points, StepContext, Target
+from sequince.smc import Metadata, Points, StepContext, Target
 
 
 class Chains(NamedTuple):
@@ -35,6 +35,10 @@ class Chains(NamedTuple):
             sweeps=self.sweeps + sweeps,
             acceptance=self.acceptance + acceptance,
         )
+
+
+Moved: TypeAlias = tuple[Chains, Metadata, Key]
+"""The chains after a move, the entries to replace in the context's metadata, and the next key."""
 
 
 class Decision(NamedTuple):

@@ -1,7 +1,6 @@
 """An ensemble move as a mutation."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from sequince.proposals.moves import EnsembleMove, checked_proposals
 from sequince.statistics import resamplers
 from sequince.steps.base import HostStep
 from sequince.steps.mutation.base import Reference
-from sequince.steps.mutation.chains import Chains, Space
+from sequince.steps.mutation.chains import Chains, Moved, Space
 from sequince.steps.mutation.sweeps import SweepingMutation
 
 
@@ -60,9 +59,7 @@ class EnsembleMutation(HostStep, SweepingMutation):
     def fits_particles(self) -> bool:
         return True
 
-    def move(
-        self, chains: Chains, space: Space, reference: Reference, key: Key
-    ) -> tuple[Chains, dict[str, Any], Key]:
+    def move(self, chains: Chains, space: Space, reference: Reference, key: Key) -> Moved:
         like = chains.position
         seed, key = random.host_seed(key, like)
         rng, shares = np.random.default_rng(seed), backend.to_numpy(reference.weights)

@@ -16,7 +16,7 @@ from sequince.proposals.scaling import random_walk_scale
 from sequince.statistics.covariance import cholesky, weighted_moments
 from sequince.steps.base import HostStep
 from sequince.steps.mutation.base import Reference
-from sequince.steps.mutation.chains import Chains, Space
+from sequince.steps.mutation.chains import Chains, Moved, Space
 from sequince.steps.mutation.sweeps import SweepingMutation
 from sequince.steps.proposal import GAUSSIAN_PROPOSAL, Proposal, propose
 
@@ -55,9 +55,7 @@ class MetropolisHastings(HostStep, SweepingMutation):
         super().__post_init__()
         require_callable("proposal", self.proposal)
 
-    def move(
-        self, chains: Chains, space: Space, reference: Reference, key: Key
-    ) -> tuple[Chains, dict[str, Any], Key]:
+    def move(self, chains: Chains, space: Space, reference: Reference, key: Key) -> Moved:
         def sweep(chains: Chains, nothing: None, key: Key) -> tuple[Chains, None, Key]:
             proposed, log_hastings, key = propose(
                 self.proposal, chains.position, space.context, key
@@ -122,9 +120,7 @@ class RandomWalk(SweepingMutation):
         # A test costs more than one of these sweeps, and about 2d of them are needed.
         return min(1 + ndim // 2, 8)
 
-    def move(
-        self, chains: Chains, space: Space, reference: Reference, key: Key
-    ) -> tuple[Chains, dict[str, Any], Key]:
+    def move(self, chains: Chains, space: Space, reference: Reference, key: Key) -> Moved:
         factor = self._factor(space, reference)
 
         def sweep(chains: Chains, nothing: None, key: Key) -> tuple[Chains, None, Key]:

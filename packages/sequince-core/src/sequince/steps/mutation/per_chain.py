@@ -9,7 +9,7 @@ from sequince import random
 from sequince.arrays import backend
 from sequince.arrays.types import Array, Key
 from sequince.steps.mutation.base import Reference
-from sequince.steps.mutation.chains import Chains, Space
+from sequince.steps.mutation.chains import Chains, Moved, Space
 from sequince.steps.mutation.sweeps import SweepingMutation
 
 
@@ -38,9 +38,7 @@ class PerChainMutation(SweepingMutation):
     def kernel(self, space: Space, like: Array) -> MarkovKernel:
         """A Markov kernel that preserves the density of `space`, for positions such as `like`."""
 
-    def move(
-        self, chains: Chains, space: Space, reference: Reference, key: Key
-    ) -> tuple[Chains, dict[str, Any], Key]:
+    def move(self, chains: Chains, space: Space, reference: Reference, key: Key) -> Moved:
         import jax
 
         from sequince.arrays.xla.rewriting import call_rewritten
