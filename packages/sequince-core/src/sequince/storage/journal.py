@@ -88,7 +88,7 @@ class CallJournal:
         # A NaN is a fault that the user will mend.
         if (piece.values < np.inf).all():
             self._recent.append((keys, *piece))
-            self._seconds_unsaved += seconds
+            self._seconds_unsaved += max(seconds, _SLOW_SECONDS)
         if self._seconds_unsaved >= _FIRST_SAVE_SECONDS and self._pacer.due():
             self._save()
 
