@@ -120,3 +120,13 @@ def test_a_run_that_only_num_steps_can_end_is_not_partial():
     smc = SequentialMonteCarlo([IncrementalWeighting(lambda x, context: x[:, 0])])
     result = smc.run(ParticleState([1.0]), rng=0, num_steps=2)
     assert result.log_evidence() == pytest.approx(2)
+
+
+def test_a_resumed_run_names_the_coordinates_that_it_gains(tmp_path):
+    def grow(state, context, key):
+        return state.replace(particles=np.c_[state.particles, [0, 1]]), context, key, None
+
+    smc = SequentialMonteCarlo([grow])
+    smc.run(ParticleState([0, 1]), rng=0, num_steps=1).save(tmp_path / "first.h5")
+    result = smc.run(runtime=SMCResult.load(tmp_path / "first.h5"), num_steps=1)
+    assert result.names == ("x0", "x1", "x2")

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from sequince_ns import NestedSamplingSMCResult
 
 _FILE_KIND = "SMC result"
-_PRIVATE_MARK = re.compile(r"^_+|(?<![\w'])_+(?=\w+[(=,)\]])")
+_PRIVATE_MARK = re.compile(r"^_+|(?<![\w'])_+(?=\w+[(=,)\]} ])")
 _CURVES = {
     "temperature": "temperature",
     "num_observed": "observations",
@@ -78,10 +78,10 @@ class SMCResult(Result):
     @property
     def names(self) -> tuple[str, ...]:
         """The name of each coordinate: those of a `Prior`, or else x0, x1 and so on."""
-        prior = getattr(self.context.target, "log_prior", None)
-        if isinstance(prior, Prior) and len(prior.names) == self.state.ndim:
-            return prior.names
-        return as_names(self.saved_names, self.state.ndim)
+        prior, ndim = getattr(self.context.target, "log_prior", None), self.state.ndim
+        names = prior.names if isinstance(prior, Prior) else self.saved_names or ()
+        # A step may have added coordinates since they were named.
+        return as_names(names if len(names) == ndim else None, ndim)
 
     @property
     def outputs(self) -> list[tuple[Any, ...]]:
@@ -251,9 +251,8 @@ class SMCResult(Result):
 def _changes_since_format_1(tree: dict[str, Any]) -> dict[str, Any]:
     # It kept the underscores of private names, and one field for both kinds of refusal.
     changes: dict[str, Any] = {"pipeline": [_PRIVATE_MARK.sub("", s) for s in tree["pipeline"]]}
-    if (reason := tree["saved_refusal"] or "").startswith(
-        ("Tempering stopped", "The run has used")
-    ):
+    reason = tree["saved_refusal"] or ""
+    if reason.startswith(("Tempering stopped", "The run has used")):
         changes |= {"saved_refusal": None, "saved_shortfall": reason.split(". Resume")[0]}
     return changes
 
