@@ -25,6 +25,7 @@ _LOADERS = {
     "SMC2 checkpoint": "smcx.parameters.smc2:load_checkpoint",
     "tempering result": "smcx:TemperedPosterior.load",
     "tempering checkpoint": "smcx.parameters.tempering:load_checkpoint",
+    "smcx stream": "smcx.stream_files:load",
 
 }  # fmt: skip
 

@@ -25,15 +25,9 @@ from smcx.parameters.smc2 import smc2
 from smcx.parameters.tempering import temper
 from smcx.particle.custom import run_particle_filter
 from smcx.particle.diagnosis import ParticleDiagnosis, diagnose
-from smcx.particle.filters import (
-    LiuWestPosterior,
-    auxiliary_filter,
-    bootstrap_filter,
-    guided_filter,
-    liu_west_filter,
-)
+from smcx.particle.filters import auxiliary_filter, bootstrap_filter, guided_filter, liu_west_filter
 from smcx.particle.forecasting import ParticleForecast, particle_forecast
-from smcx.particle.loop import ParticleFilterPosterior, ParticleFilterRecord
+from smcx.particle.posterior import LiuWestPosterior, ParticleFilterPosterior, ParticleFilterRecord
 from smcx.particle.resampling import (
     ess,
     log_normalize,

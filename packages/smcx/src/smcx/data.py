@@ -12,6 +12,7 @@ import numpy as np
 from sequince.arrays.conversion import as_float_array
 from sequince.errors import ArgumentError, DensityError
 from smcx import dates
+from smcx.tracing.precision import in_precision
 
 Array: TypeAlias = Any
 """A JAX or NumPy array."""
@@ -54,10 +55,10 @@ def _with_gaps_marked(value: Any) -> Any:
     if whole is None:
         return rows
     gap = np.full(np.shape(whole), np.nan, np.float32)
-    return [gap if is_gap(row) else row for row in rows]
+    return [gap if _is_gap(row) else row for row in rows]
 
 
-def is_gap(value: Any) -> bool:
+def _is_gap(value: Any) -> bool:
     """Whether one marker, such as None or NaN, stands for a whole row."""
     if value is None or value is getattr(sys.modules.get("pandas"), "NA", None):
         return True
@@ -77,49 +78,81 @@ def as_series(name: str, value: ArrayLike, length: int | None = None) -> Array:
 
 
 def as_inputs(inputs: ArrayLike, length: int) -> Array:
-    """Inputs that have no emissions beside them, in the order of their dates if they have any."""
-    if inputs is None:
-        return None
-    rows, labels = as_series("inputs", inputs, length), dates.dates_of(inputs)
-    return rows if labels is None else rows[dates.in_order("inputs", labels)]
+    return None if inputs is None else as_series("inputs", in_date_order("inputs", inputs), length)
+
+
+def in_date_order(name: str, value: ArrayLike) -> ArrayLike:
+    """`value`, or if its rows have dates, an array of them from the earliest to the latest."""
+    labels = dates.dates_of(value)
+    return value if labels is None else as_array(name, value)[dates.in_order(name, labels)]
 
 
 class Timeline(NamedTuple):
-    """The times that a filter steps through, and the row of the emissions at each."""
+    """The times that a filter steps through, and the row of the given emissions at each."""
 
-    labels: Any
-    """A pandas index."""
-    rows: Array
+    labels: Any = None
+    """A pandas index, or None for emissions that have none."""
+    rows: Array = None
     """-1 at a period that the emissions lack."""
+    recent: Array = None
+    """The last few dates, for a stream's next chunk to go on from. None if there are no dates."""
+    is_driven: bool = False
+    """Whether inputs reach the transition, so that a gap needs them too."""
 
     @classmethod
-    def of(cls, emissions: ArrayLike, *, is_regular: bool = True) -> "Timeline | None":
-        """That of pandas emissions, or None. Only a regular one has the periods that they lack."""
+    def of(
+        cls,
+        emissions: ArrayLike,
+        inputs: ArrayLike = None,
+        *,
+        is_fixed: bool = True,
+        inputs_move: bool = True,
+        after: Array = None,
+    ) -> "Timeline":
+        """The emissions' own, which has the periods that they lack if the model `is_fixed`."""
+        is_driven = inputs_move and inputs is not None
         if (given := dates.dates_of(emissions)) is None:
             is_labelled = hasattr(emissions, "iloc")
-            return cls(emissions.index, np.arange(len(emissions))) if is_labelled else None
-        labels = given[dates.in_order("emissions", given)]
-        labels = dates.calendar(labels) if is_regular else labels
-        return cls(labels, given.get_indexer(labels))
+            return cls(emissions.index, np.arange(len(emissions))) if is_labelled else cls()
+        earlier = dates.from_ticks(after, given)
+        labels = given[dates.in_order("emissions", given, earlier)]
+        if len(earlier):
+            labels = earlier.append(labels)
+        try:
+            labels = dates.calendar(labels) if is_fixed else labels
+        except ArgumentError:
+            # Such inputs may hold the length of each step.
+            if not is_driven:
+                raise
+        recent, labels = (
+            dates.to_ticks(labels),
+            labels[labels > earlier[-1]] if len(earlier) else labels,
+        )
+        return cls(labels, given.get_indexer(labels), recent, is_driven)
 
-    def emissions(self, series: Array) -> Array:
-        series = series[self.rows]
-        if (is_absent := self.rows < 0).any():
-            series = series.astype(series.dtype if series.dtype.kind == "f" else float)
-            series[is_absent] = np.nan
-        return series
+    def data(self, emissions: ArrayLike, inputs: ArrayLike) -> tuple[Array, Array]:
+        """The emissions and inputs (or None) as arrays, with a row for each time."""
+        series = as_series("emissions", emissions)
+        if self.recent is not None:
+            series = series[self.rows]
+            if (is_absent := self.rows < 0).any():
+                series = series.astype(series.dtype if series.dtype.kind == "f" else float)
+                series[is_absent] = np.nan
+        if inputs is not None and self.labels is not None:
+            inputs = self.matched("inputs", inputs, as_series("inputs", inputs), self.is_driven)
+        return series, as_inputs(inputs, len(series))
 
-    def matched(self, name: str, value: ArrayLike, array: Array, *, in_gaps: bool) -> Array:
+    def matched(self, name: str, value: ArrayLike, array: Array, in_gaps: bool = False) -> Array:
         """The row of `array`, which is `value` converted, for each time.
 
         Rows go by label if they have the emissions' labels, and otherwise by position. Unless the
         model reads them `in_gaps`, those of absent periods are arbitrary.
         """
         labels, is_given = dates.dates_of(value), self.rows >= 0
-        if labels is not None and self.labels.inferred_type != "integer":
+        if labels is not None and self.recent is not None:
             dates.in_order(name, labels)
             rows = labels.get_indexer(self.labels)
-        elif hasattr(value, "iloc") and _has_all(value.index, self.labels):
+        elif hasattr(value, "iloc") and _is_reordered(value.index, self.labels):
             rows = value.index.get_indexer(self.labels)
         elif len(array) == is_given.sum():
             rows = self.rows
@@ -130,37 +163,20 @@ class Timeline(NamedTuple):
                 f"{name} has no row for {self.labels[is_lacking.argmax()]}, and the model needs "
                 f"one for each period from the first emission to the last. {dates.BY_POSITION}"
             )
-        return array[rows]
+        return array[np.where(rows < 0, rows[is_given][0], rows)]
 
 
-def _has_all(index: Any, labels: Any) -> bool:
-    return len(index) == len(labels) and index.is_unique and set(index) == set(labels)
+def _is_reordered(index: Any, labels: Any) -> bool:
+    return len(index) == len(labels) and index.is_unique and labels.isin(index).all()
 
 
 def as_data(emissions: ArrayLike, inputs: ArrayLike = None) -> tuple[Array, Array]:
     """The emissions and inputs (or None) of a model of callbacks, with a row for each time."""
-    series = as_series("emissions", emissions)
-    timeline = regular_or_driven(emissions, is_driven=inputs is not None)
-    if timeline is None:
-        return series, as_inputs(inputs, len(series))
-    series = timeline.emissions(series)
-    if inputs is not None:
-        inputs = timeline.matched("inputs", inputs, as_series("inputs", inputs), in_gaps=True)
-    return series, as_inputs(inputs, len(series))
+    return Timeline.of(emissions, inputs).data(emissions, inputs)
 
 
-def regular_or_driven(emissions: ArrayLike, *, is_driven: bool) -> Timeline | None:
-    """Inputs that reach the transition may hold each step's length, so they allow uneven dates."""
-    try:
-        return Timeline.of(emissions)
-    except ArgumentError:
-        if not is_driven:
-            raise
-        return Timeline.of(emissions, is_regular=False)
-
-
-def with_series(run: Callable[..., R], *series: Array) -> R:
-    """Call `run` on the series as JAX arrays.
+def with_series(run: Callable[..., R], *series: Array, like: Any = None) -> R:
+    """Call `run` on the series as JAX arrays, in the precision of `like` or else the first series.
 
     Whole numbers become floats, since squaring a count of 50,000 overflows an int32 in silence. A
     series that the model cannot be traced with that way, such as one of indices, stays whole.
@@ -173,12 +189,15 @@ def with_series(run: Callable[..., R], *series: Array) -> R:
         has_wrapped = isinstance(part, np.ndarray) and np.any(part.astype(whole.dtype) != part)
         return [floats] if has_wrapped else [floats, whole]
 
-    *preferred, last = itertools.product(*map(forms, series))
-    for choice in preferred:
-        try:
-            return run(*choice)
-        except DensityError:
-            raise
-        except (TypeError, IndexError, ValueError):
-            continue
-    return run(*last)
+    def first_that_traces() -> R:
+        *preferred, last = itertools.product(*map(forms, series))
+        for choice in preferred:
+            try:
+                return run(*choice)
+            except DensityError:
+                raise
+            except (TypeError, IndexError, ValueError):
+                continue
+        return run(*last)
+
+    return in_precision(first_that_traces, series[0] if like is None else like)

@@ -16,6 +16,7 @@ _MONTH_EDGE = 4
 """A month's first or last business day is within this many days of its first or last day."""
 _REGULAR_SHARE = 0.25
 """On a regular calendar, at least this share of the steps are the shortest one."""
+_NUM_REMEMBERED = 64
 BY_POSITION = "To take each row as one step, pass values without their index, by .to_numpy()."
 
 
@@ -36,8 +37,27 @@ def dates_of(value: Any) -> Any:
     return index
 
 
-def in_order(name: str, dates: Any) -> NDArray[np.intp]:
-    """The rows from the earliest date to the latest."""
+def to_ticks(dates: Any) -> NDArray[np.int64]:
+    """Enough of the last dates to tell their calendar, as whole numbers for a file."""
+    last = dates[-_NUM_REMEMBERED:]
+    return (last.as_unit("us") if hasattr(last, "as_unit") else last).asi8
+
+
+def from_ticks(ticks: NDArray[np.int64] | None, like: Any) -> Any:
+    """The inverse of `to_ticks`, as an index of the kind of `like`."""
+    if ticks is None:
+        return like[:0]
+    if hasattr(like, "from_ordinals"):
+        return like.from_ordinals(ticks, freq=like.freq)
+    return type(like)(ticks, dtype=like[:0].as_unit("us").dtype)
+
+
+def in_order(name: str, dates: Any, earlier: Any = ()) -> NDArray[np.intp]:
+    """The rows from the earliest date to the latest. All must follow the `earlier` dates."""
+    if len(earlier) and dates.min() <= earlier[-1]:
+        raise ArgumentError(
+            f"{name} has the date {dates.min()}, and this stream has reached {earlier[-1]}."
+        )
     if dates.hasnans:
         raise ArgumentError(f"{name} has no date in row {dates.isna().argmax()}.")
     if not dates.is_unique:

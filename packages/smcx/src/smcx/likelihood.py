@@ -1,6 +1,7 @@
 """Adding up a log likelihood, and reporting the step at which it failed."""
 
 import warnings
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +9,37 @@ from jax import lax
 
 from sequince.errors import ReliabilityWarning
 from smcx.data import Array
+
+
+class Evidence:
+    """The names that the result of every filter shares with those of the samplers."""
+
+    @property
+    def log_evidence(self: Any) -> Array:
+        """Another name for `marginal_loglik`."""
+        return self.marginal_loglik
+
+    @property
+    def log_evidence_error(self: Any) -> Array:
+        """The Monte Carlo error of `log_evidence`, which is zero for a Gaussian filter."""
+        return np.zeros(self.marginal_loglik.shape, self.marginal_loglik.dtype)[()]
+
+    @property
+    def collapse_step(self: Any) -> Array:
+        """The first time whose emission had no probability, or -1 if there was none."""
+        return collapse_step(self.log_evidence_increments)
+
+    @property
+    def warnings(self: Any) -> tuple[str, ...]:
+        """A sentence for each reason to doubt the result. Read it outside `jit`."""
+        if np.isnan(self.marginal_loglik).any():
+            return ("The log likelihood is NaN or +inf. A call outside jit names the cause.",)
+        if (step := np.asarray(self.collapse_step).max()) >= 0:
+            return (
+                f"The likelihood was zero at step {step}. Check that emission; for particles, use "
+                "a guided filter or more of them.",
+            )
+        return ()
 
 
 def accumulate(increments: Array, start: tuple[Array, Array] | None = None) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """Feeding any filter its data piece by piece, and saving where it has got to."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -11,8 +12,9 @@ from sequince.errors import ArgumentError, CheckpointError
 from sequince.storage.files import PathLike
 from sequince.storage.folders import CheckpointFolder
 from smcx import likelihood
-from smcx.data import Array, ArrayLike, as_array, as_inputs, as_series
+from smcx.data import Array, ArrayLike, Timeline, as_array
 from smcx.display import brief
+from smcx.stream_files import KIND, SavedStream
 from smcx.tracing.staging import PyTree, require_plain_call
 
 Start: TypeAlias = Callable[[Array, Array], PyTree]
@@ -21,133 +23,208 @@ any data. The rows are there for their shapes and dtypes."""
 Advance: TypeAlias = Callable[[PyTree, int, Array, Array], tuple[PyTree, Any]]
 """From the carry, the time of a chunk's first row, and its emissions and inputs (or None), to the
 next carry, of the same shapes and dtypes, and a result that has `log_evidence_increments`."""
-Foresee: TypeAlias = Callable[[PyTree, Array], PyTree]
-"""For a filter whose leading gaps depend on its first emission: the carry that knows of it."""
-
-_FOLDER_KIND = "smcx stream"
+Restart: TypeAlias = Callable[[PyTree, PyTree, Array], PyTree]
+"""For a filter whose leading gaps depend on its first emission. From a new carry, the one after
+those gaps (or None) and that emission, to the carry with which to run the gaps again."""
 
 
 class Stream:
     """A filter that waits for data. However they are split, the results have the same bits.
 
-    Functions such as `bootstrap_stream` make one. A call that raises leaves it as it was.
+    Functions such as `kalman_stream` and `bootstrap_stream` make one. A call that raises leaves it
+    as it was.
+
+    Examples:
+        >>> import smcx
+        >>> stream = smcx.kalman_stream(0, 1, 1, 1, 1, 1)
+        >>> first_two = stream.extend([1.0, None])
+        >>> stream.save("walk")
+        >>> stream = smcx.kalman_stream(0, 1, 1, 1, 1, 1).restore("walk")
+        >>> stream.update(3.0).filtered_means.round(2)
+        array([[2.29]])
+        >>> stream.num_steps
+        3
     """
 
     def __init__(
-        self, name: str, start: Start, advance: Advance, foresee: Foresee | None = None
+        self,
+        name: str,
+        start: Start,
+        advance: Advance,
+        restart: Restart | None = None,
+        *,
+        parts: Callable[[PyTree], dict[str, PyTree]] = lambda carry: {"": carry},
+        timeline: Callable[..., Timeline] = Timeline.of,
+        row_shape: tuple[int, ...] | None = None,
     ) -> None:
-        self._name, self._start, self._advance, self._foresee = name, start, advance, foresee
-        self._leading_gaps: tuple[Array, Array] | None = None
+        self._start, self._advance, self._restart = start, advance, restart
+        self._parts, self._timeline, self._row_shape = parts, timeline, row_shape
         self._folders: dict[Path, CheckpointFolder] = {}
-        self._first_rows: tuple[Array, Array] | None = None
-        self._total: tuple[Array, Array] | None = None
+        self._past = SavedStream(name, 0, {}, None, None, None, None)
         self.carry: PyTree = None
         """All that the filter remembers, or None before the first emission."""
-        self.num_steps = 0
-        """The number of emissions so far."""
 
     @property
-    def marginal_loglik(self) -> Array:
+    def num_steps(self) -> int:
+        """The number of times so far, gaps included."""
+        return self._past.num_steps
+
+    @property
+    def marginal_loglik(self) -> float:
         """The log likelihood of every emission so far."""
-        return 0.0 if self._total is None else likelihood.value_of(self._total)
+        return self._past.marginal_loglik
+
+    log_evidence = marginal_loglik
 
     def update(self, emission: ArrayLike, input_t: ArrayLike = None) -> Any:
-        """Filter one emission. The result is that of `extend`, with one time."""
+        """Filter one time.
+
+        Args:
+            emission: One row of emissions. None or NaN is a gap.
+            input_t: That time's inputs, if the model has any.
+
+        Returns:
+            The result of `extend`, with one time.
+        """
         rows = None if input_t is None else as_array("input_t", input_t)[None]
-        emission = as_array("emission", np.nan if emission is None else emission)
-        if emission.ndim == 0 and self._first_rows is not None and np.isnan(emission):
-            emission = np.full(self._first_rows[0].shape[1:], emission)
-        return self.extend(emission[None], rows)
+        return self.extend(
+            as_array("emission", np.nan if emission is None else emission)[None], rows
+        )
 
     def extend(self, emissions: ArrayLike, inputs: ArrayLike = None) -> Any:
-        """Filter a chunk, with a row for each time, and return the filter's result for it."""
+        """Filter several times.
+
+        Args:
+            emissions: Shape (T, ...). Dates, if any, must follow those of the last call.
+            inputs: Shape (T, ...), if the model has any.
+
+        Returns:
+            The filter's result for these times, and for any periods absent before them. It is None
+            for leading gaps, if the callbacks cannot be traced until a row has shown its shape.
+        """
         require_plain_call("A stream changes as it is fed")
-        emissions = as_series("emissions", emissions)
-        inputs = as_inputs(inputs, len(emissions))
-        first_rows, carry = self._first_rows, self.carry
-        if first_rows is None:
-            first_rows = jax.tree.map(lambda rows: np.array(rows[:1]), (emissions, inputs))
-            carry = self._start(*first_rows)
-        _require_like("emissions", emissions, first_rows[0])
-        _require_like("inputs", inputs, first_rows[1])
-        gaps, total = None, self._total
-        if self._foresee is not None and (self._leading_gaps or not self.num_steps):
-            is_seen = ~np.isnan(emissions).reshape(len(emissions), -1).all(axis=1)
-            chunks = [chunk for chunk in (self._leading_gaps, (emissions, inputs)) if chunk]
-            if not is_seen.any():
-                gaps = jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
-            elif self._leading_gaps:
-                # One pass would have had this emission from the start, so the gaps are run again.
-                carry = self._foresee(carry, emissions[is_seen.argmax()])
-                carry, _, total = self._filter(carry, 0, None, *self._leading_gaps)
-        self.carry, result, self._total = self._filter(
-            carry, self.num_steps, total, emissions, inputs
-        )
-        self._first_rows, self._leading_gaps = first_rows, gaps
-        self.num_steps += len(emissions)
+        past, carry, result = self._past, self.carry, None
+        timeline = self._timeline(emissions, inputs, after=past.recent_dates)
+        emissions, inputs = timeline.data(emissions, inputs)
+        shape = self._row_shape if past.first_rows is None else past.first_rows[0].shape[1:]
+        is_bare_gap = emissions.shape[1:] == (1,) and np.isnan(emissions).all()
+        if is_bare_gap and shape is not None:
+            emissions = np.full((len(emissions), *shape), np.nan, emissions.dtype)
+        if past.first_rows is None or past.leading_gaps is not None:
+            past, carry = self._begin(emissions, inputs, is_bare_gap)
+        assert past.first_rows is not None
+        _require_like("emissions", emissions, past.first_rows[0])
+        _require_like("inputs", inputs, past.first_rows[1])
+        if carry is not None:
+            carry, result = self._advance(carry, past.num_steps, emissions, inputs)
+            past = replace(past, total=_added(result, past.total))
+        num_steps = past.num_steps + len(emissions)
+        self._past = replace(past, num_steps=num_steps, recent_dates=timeline.recent)
+        self.carry = carry
         return result
 
-    def _filter(self, carry: PyTree, time: int, total: Any, *chunk: Array) -> tuple[Any, Any, Any]:
-        carry, result = self._advance(carry, time, *chunk)
-        increments = np.asarray(result.log_evidence_increments)
-        return carry, result, likelihood.accumulate(increments, total)
+    def _begin(self, emissions: Array, inputs: Array, is_bare_gap: bool) -> tuple[Any, PyTree]:
+        """The past and the carry before a chunk, when no emission has been seen yet."""
+        past, gaps = self._past, self._past.leading_gaps
+        first_rows = jax.tree.map(lambda rows: np.array(rows[:1]), (emissions, inputs))
+        if self._restart is None:
+            return replace(past, first_rows=first_rows), self._start(*first_rows)
+        is_seen = ~np.isnan(emissions).reshape(len(emissions), -1).all(axis=1)
+        if gaps is None and is_seen.any():
+            return replace(past, first_rows=first_rows), self._start(*first_rows)
+        if gaps is not None:
+            _require_like("inputs", inputs, gaps[1])
+            dtype = emissions.dtype if emissions.dtype.kind == "f" else float
+            gaps = np.full((len(gaps[0]), *emissions.shape[1:]), np.nan, dtype), gaps[1]
+            first_rows = first_rows[0].astype(dtype), first_rows[1]
+        if not is_seen.any():
+            chunks = [chunk for chunk in (gaps, (emissions, inputs)) if chunk]
+            so_far = jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
+            past = replace(past, leading_gaps=so_far)
+            if self.carry is not None and first_rows[0].shape == past.first_rows[0].shape:  # type: ignore[index]
+                return past, self.carry
+        else:
+            past = replace(past, leading_gaps=None)
+        past = replace(past, first_rows=first_rows)
+        try:
+            carry = self._start(*first_rows)
+        except (TypeError, ValueError, IndexError):
+            if not is_bare_gap:
+                raise
+            return past, None
+        if gaps is None:
+            return past, carry
+        # One pass would have had this emission from the start, so the gaps are run again.
+        carry = self._restart(carry, self.carry, emissions[is_seen.argmax()])
+        carry, result = self._advance(carry, 0, *gaps)
+        return replace(past, total=_added(result, None)), carry
 
     def save(self, path: PathLike) -> None:
-        """Write a checkpoint folder, atomically. One that another stream wrote is refused."""
-        folder = CheckpointFolder(path, _FOLDER_KIND)
+        """Write a checkpoint folder at `path`, atomically. One from another stream is refused."""
+        folder = CheckpointFolder(path, KIND)
         if folder.exists() and folder.path not in self._folders:
             raise CheckpointError(
                 f"{folder.path} already holds a checkpoint. Continue from it with "
                 "stream.restore(path), or use a new path."
             )
         folder = self._folders.get(folder.path, folder) if folder.exists() else folder
-        folder.write(
-            {
-                "filter": self._name,
-                "num_steps": self.num_steps,
-                "first_rows": self._first_rows,
-                "total": self._total,
-                "leading_gaps": self._leading_gaps,
-                "carry": {name: np.asarray(leaf) for name, leaf in _named(self.carry).items()},
-            }
-        )
+        state = {name: np.asarray(leaf) for name, leaf in self._named(self.carry).items()}
+        folder.write(vars(replace(self._past, state=state)))
         self._folders[folder.path] = folder
 
     def restore(self, path: PathLike) -> Self:
-        """Take up the state that `save` wrote, random numbers included, and return this stream.
+        """Take up the state that `save` wrote at `path`, random numbers included.
 
         The model is code, which is not saved: make the stream as before. Its values may differ.
+
+        Returns:
+            This stream.
         """
-        folder = CheckpointFolder(path, _FOLDER_KIND)
-        saved = folder.read_head()
-        if saved["filter"] != self._name:
+        folder = CheckpointFolder(path, KIND)
+        saved = SavedStream.read(folder)
+        if saved.filter != self._past.filter:
             raise CheckpointError(
-                f"{folder.path} holds the state of a {saved['filter']}; this is a {self._name}."
+                f"{folder.path} holds the state of a {saved.filter}; this is a {self._past.filter}."
             )
         try:
-            blank = saved["first_rows"] and self._start(*saved["first_rows"])
+            blank = self._start(*saved.first_rows) if saved.first_rows and saved.state else None
         except (ArgumentError, TypeError, IndexError) as error:
             raise CheckpointError(f"{folder.path} is from another model: {error}") from error
-        expected = _named(blank)
-        for name in expected | saved["carry"]:
-            ours, theirs = (_form(part.get(name)) for part in (expected, saved["carry"]))
+        expected, state = self._named(blank), dict(saved.state)
+        for name in expected | state:
+            if saved.may_be_narrow and name in expected and name in state:
+                wide = np.asarray(expected[name]).dtype
+                state[name] = state[name].astype(wide if wide.itemsize == 8 else state[name].dtype)
+            ours, theirs = (_form(part.get(name)) for part in (expected, state))
             if ours != theirs:
                 raise CheckpointError(
-                    f"{folder.path} is from a model of another shape or precision: its state{name} "
-                    f"is {theirs}, and this stream's is {ours}."
+                    f"{folder.path} is from a model of another shape or precision: its {name} is "
+                    f"{theirs}, and this stream's is {ours}."
                 )
-        leaves = [saved["carry"][name] for name in expected]
-        self.carry = jax.tree.unflatten(jax.tree.structure(blank), leaves)
-        self._first_rows, self._total = saved["first_rows"], saved["total"]
-        self.num_steps, self._leading_gaps = saved["num_steps"], saved.get("leading_gaps")
+        structure = jax.tree.structure(blank)
+        places = self._named(structure.unflatten(range(structure.num_leaves)))
+        self.carry = structure.unflatten(state[name] for name in sorted(places, key=places.get))  # type: ignore[arg-type]
+        self._past = replace(saved, state={}, may_be_narrow=False)
         self._folders[folder.path] = folder
         return self
 
+    def _named(self, carry: PyTree) -> dict[str, Any]:
+        """The carry's arrays under the names that files use."""
+        return {
+            name + jax.tree_util.keystr(path): leaf
+            for name, part in ({} if carry is None else self._parts(carry)).items()
+            for path, leaf in jax.tree.leaves_with_path(part)
+        }
+
     def __repr__(self) -> str:
         return (
-            f"Stream({self._name}, num_steps={self.num_steps}, "
+            f"Stream({self._past.filter}, num_steps={self.num_steps}, "
             f"marginal_loglik={brief(self.marginal_loglik)})"
         )
+
+
+def _added(result: Any, total: tuple[Array, Array] | None) -> tuple[Array, Array]:
+    return likelihood.accumulate(np.asarray(result.log_evidence_increments), total)
 
 
 def _require_like(name: str, rows: Array, first: Array) -> None:
@@ -155,16 +232,10 @@ def _require_like(name: str, rows: Array, first: Array) -> None:
         "None" if part is None else f"rows of shape {part.shape[1:]}" for part in (rows, first)
     )
     if given != expected:
-        hint = "update takes one time, and extend takes several."
-        if first is not None and np.isnan(first).all():
-            hint += " A stream that starts with a gap needs a NaN for each entry of that row."
         raise ArgumentError(
-            f"{name} must be {expected}, as at this stream's first step; got {given}. {hint}"
+            f"{name} must be {expected}, as at this stream's first step; got {given}. update takes "
+            "one time, and extend takes several."
         )
-
-
-def _named(carry: PyTree) -> dict[str, Any]:
-    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(carry)}
 
 
 def _form(leaf: Any) -> str:

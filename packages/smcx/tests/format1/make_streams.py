@@ -42,7 +42,9 @@ def next_record(levels, time, emission, key):
     levels = levels + jr.normal(move_key, (COUNT,))
     scores = jnp.nan_to_num(norm.logpdf(emission[0], levels))
     log_weights, total = smcx.log_normalize(scores)
-    record = smcx.ParticleFilterRecord(levels, log_weights, jnp.arange(COUNT), total - np.log(COUNT))
+    record = smcx.ParticleFilterRecord(
+        levels, log_weights, jnp.arange(COUNT), total - np.log(COUNT)
+    )
     return levels[smcx.systematic(resample_key, jnp.exp(log_weights), COUNT)], record
 
 

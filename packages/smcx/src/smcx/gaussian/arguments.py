@@ -6,24 +6,24 @@ that sees NaN then goes back to find the argument at fault.
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sequince.errors import ArgumentError
-from smcx.data import Array, ArrayLike, as_array, as_inputs, as_series
+from smcx.data import Array, ArrayLike, Timeline, as_array, as_inputs, as_series, in_date_order
 from smcx.gaussian.factors import Factor, factorize, symmetric
 from smcx.gaussian.rules import pinned
 from smcx.likelihood import first_invalid_step, warn_of_collapse
-from smcx.tracing.staging import is_plain_call
+from smcx.tracing import precision
+from smcx.tracing.staging import compiled, is_plain_call
 
 Terms: TypeAlias = dict[str, Array]
 """A filter's array arguments by name. Those that vary in time have an extra leading axis."""
 Fields: TypeAlias = dict[str, Any]
 """The parts of a result by name."""
-Result = TypeVar("Result")
 
 
 def gather(
@@ -66,6 +66,41 @@ def gather(
     if not is_plain_call():
         dtype = jax.dtypes.canonicalize_dtype(dtype)
     return {name: _cast(term, dtype) for name, term in terms.items()}
+
+
+def timeline(
+    given: Mapping[str, Any], emissions: ArrayLike, inputs: ArrayLike, **options: Any
+) -> Timeline:
+    """That of the emissions. A linear model's inputs need not reach its transition."""
+    inputs_move = "transition_matrix" not in given or given["transition_input_matrix"] is not None
+    return Timeline.of(emissions, inputs, inputs_move=inputs_move, **options)
+
+
+def varying_terms(given: Mapping[str, Any], emissions: ArrayLike, inputs: ArrayLike) -> Terms:
+    """The model's terms that have a time axis, of whatever length."""
+    rows = as_series("emissions", emissions)[:1], None
+    if inputs is not None:
+        rows = rows[0], as_series("inputs", inputs)[:1]
+    terms = gather(given, *rows, "any")
+    return {name: terms[name] for name in model_arrays(given) if is_varying(name, terms[name])}
+
+
+def on_timeline(given: dict[str, Any]) -> dict[str, Any]:
+    """A filter's arguments, with pandas data and the terms that vary placed on one timeline."""
+    emissions, inputs = given["emissions"], given["inputs"]
+    if not hasattr(emissions, "iloc") and not hasattr(emissions, "indexes"):
+        return given
+    varying = varying_terms(given, emissions, inputs)
+    # A transition for each row already says how far apart the rows are.
+    lengths = [len(term) for name, term in varying.items() if name.startswith("transition")]
+    times = timeline(given, emissions, inputs, is_fixed=len(emissions) - 1 not in lengths)
+    changes = dict(zip(("emissions", "inputs"), times.data(emissions, inputs), strict=True))
+    for name in varying:
+        if name.startswith("observation") and times.labels is not None:
+            changes[name] = times.matched(name, given[name], as_array(name, given[name]))
+        else:
+            changes[name] = in_date_order(name, given[name])
+    return given | changes
 
 
 def model_arrays(given: Mapping[str, Any]) -> Terms:
@@ -140,31 +175,48 @@ def _long_axes(shape: tuple[int, ...]) -> list[int]:
     return [length for length in shape if length != 1]
 
 
-def evaluate(run: Callable[[], Fields], terms: Terms, start: int) -> Fields:
-    """Call `run` in the precision of `terms`, whose first row is step `start`."""
+def evaluate(
+    run: Callable[[Terms], Fields], given: Mapping[str, Any], terms: Terms, start: int
+) -> Fields:
+    """Call `run` on `terms` in their precision. Their first row is step `start`."""
+
+    def run_on(terms: Terms) -> Fields:
+        return precision.in_precision(partial(run, terms), terms["emissions"])
+
+    fields = run_on(terms)
     if not is_plain_call():
-        return run()
-    fields = in_precision(run, terms["emissions"].dtype)
-    if not np.isfinite(np.asarray(fields["marginal_loglik"])):
-        _explain(terms, fields["log_evidence_increments"], start)
+        return fields
+    if not np.isfinite(loglik := np.asarray(fields["marginal_loglik"])):
+        increments = fields["log_evidence_increments"]
+        _explain(terms, increments, start, lambda: run_on(terms)["log_evidence_increments"])
+    elif rounded := _nudged_terms(given, terms):
+        change = abs(np.asarray(run_on(terms | rounded)["marginal_loglik"]) - loglik)
+        if not change <= precision.TOLERANCE * (1 + abs(loglik)) ** 0.5:
+            raise precision.unresolved_error(f"in {', '.join(rounded)}")
     return fields
 
 
-def in_precision(run: Callable[[], Result], dtype: Any) -> Result:
-    """Call `run` with float64 enabled, if `dtype` needs that."""
-    if dtype != np.float64 or jax.enable_x64.value:
-        return run()
-    with jax.enable_x64(True):
-        result = run()
-    # JAX would narrow its own float64 arrays at their first use outside this function.
-    return jax.tree.map(lambda array: np.asarray(array)[()], result)
+def _nudged_terms(given: Mapping[str, Any], terms: Terms) -> Terms:
+    """The float32 means and matrices of a float64 model a step away, if that step could matter."""
+    narrow = [name for name in terms if getattr(given.get(name), "dtype", None) == np.float32]
+    narrow = [name for name in narrow if name.endswith(("mean", "bias", "matrix"))]
+    if not narrow or terms["emissions"].dtype == np.float32:
+        return {}
+    blur = np.finfo(np.float32).eps * np.nan_to_num(np.abs(terms["emissions"])).max(axis=0)
+    noise = np.sqrt(np.diagonal(terms["observation_covariance"], 0, -2, -1))
+    if np.all(blur <= precision.TOLERANCE**2 * noise):
+        return {}
+    moved = {name: precision.nudged(terms[name].astype(np.float32)) for name in narrow}
+    return {name: term.astype(float) for name, term in moved.items() if (term != terms[name]).any()}
 
 
-def _explain(terms: Terms, increments: Array, start: int) -> None:
+def _explain(terms: Terms, increments: Array, start: int, again: Callable[[], Array]) -> None:
     if (step := first_invalid_step(increments)) is None:
         cause = "the model, being free of noise there, rules it out"
         return warn_of_collapse(increments, cause, start)
     require_valid(terms)
+    if precision.is_finite_unchecked(lambda: np.asarray(again())[step]):
+        raise precision.unresolved_error(f"at step {start + step}", increments.dtype)
     raise ArgumentError(
         f"The filter broke down at step {start + step}. A callback returned NaN or infinity, sigma "
         "points of negative weight gave a negative variance, or the state overflowed "
@@ -185,7 +237,8 @@ def require_valid(terms: Terms) -> None:
             )
         if not name.endswith("covariance"):
             continue
-        if not (valid := np.asarray(in_precision(partial(_factorize, term), term.dtype)[1])).all():
+        valid = np.asarray(precision.in_precision(partial(_factorize, term), term)[1])
+        if not valid.all():
             time = "" if valid.ndim == 0 else f"[{valid.argmin()}]"
             matrix = values if valid.ndim == 0 else values[valid.argmin()]
             raise ArgumentError(
@@ -194,7 +247,7 @@ def require_valid(terms: Terms) -> None:
             )
 
 
-@jax.jit
+@compiled()
 def _factorize(covariance: Array) -> tuple[Factor, Array, Array]:
     """Also returns the covariance without the rounding that its factor drops."""
     if covariance.ndim == 3:

@@ -17,7 +17,7 @@ from smcx.data import Array
 from smcx.gaussian.elimination import substitute
 from smcx.gaussian.factors import Factor, symmetric
 from smcx.gaussian.kernel import can_call_lapack, diagonal, product, row, with_row
-from smcx.gaussian.update import Link, Spread, Update, condition, needs_link
+from smcx.gaussian.update import BackwardKernel, Spread, Update, condition, is_smoothing
 
 _MOST_DRIFT = 3e-3
 """The share of a variance to which rounding may add up."""
@@ -107,8 +107,10 @@ def try_first(
             jnp.hstack([whitening, product(whitening, explained.loadings)]),
             explained.variances,
         )
-        link = _link(joint, *spreads(), observed) if needs_link(wanted) else None
-        update = Update.of(filtered, covariances, magnitudes, innovations, observed, link, wanted)
+        backward = _backward_kernel(joint, *spreads(), observed) if is_smoothing(wanted) else None
+        update = Update.of(
+            filtered, covariances, magnitudes, innovations, observed, backward, wanted
+        )
         return update._replace(growths=growths[count:])
 
     is_kept = is_sound(filtered, growths, magnitudes)
@@ -116,7 +118,9 @@ def try_first(
     return lax.cond(is_kept, finish, lambda: condition(*spreads(), observed, wanted))
 
 
-def _link(joint: Factor, state: Spread, emission: Spread, observed: Array) -> Link:
+def _backward_kernel(
+    joint: Factor, state: Spread, emission: Spread, observed: Array
+) -> BackwardKernel:
     """Its noise comes from what the regression leaves, as a difference of variances may cancel."""
     variables, weights = emission.joined(state, observed), emission.factor.variances
     inverse, count, size = substitute(joint.loadings), len(observed), len(state.magnitudes)
@@ -124,4 +128,4 @@ def _link(joint: Factor, state: Spread, emission: Spread, observed: Array) -> Li
     explained = product(variables, product(inverse.T, slopes))
     rest = Factor(np.eye(len(weights), size, dtype=weights.dtype) - explained, weights)
     gain = product(inverse[:count, :count].T, slopes[:count])
-    return Link(gain, slopes[count:], rest.covariance())
+    return BackwardKernel(gain, slopes[count:], rest.covariance())

@@ -23,7 +23,7 @@ from smcx.gaussian.arguments import Fields, Model
 from smcx.gaussian.factors import Factor, congruent, symmetric
 from smcx.gaussian.kernel import diagonal, product
 from smcx.gaussian.rules import anywhere, divide, known_value, pinned
-from smcx.gaussian.update import SMOOTHED, Link, Update, needs_link
+from smcx.gaussian.update import SMOOTHED, BackwardKernel, Update, is_smoothing
 
 Loop: TypeAlias = Callable[[Any, Model, frozenset[str]], Fields]
 Parts: TypeAlias = list[Array]
@@ -66,7 +66,7 @@ def in_two_passes(
 ) -> Fields:
     """The `wanted` fields, from a `scan` that calls `retrace` on each row's "update"."""
     # Without its regression a filter cannot merge that into its updates.
-    start = carry if needs_link(wanted) else carry._replace(regression=None)
+    start = carry if is_smoothing(wanted) else carry._replace(regression=None)
     known = values(*lax.stop_gradient((start, model)), wanted & SMOOTHED | {"update"})
     rows = model.varying | {"update": known["update"], "vagueness": _vagueness(known)}
     prior = pinned(carry.factor.covariance(), model.fixed["initial_covariance"])
@@ -104,7 +104,7 @@ def retrace(
     move: tuple[Array, Array],
     look: tuple[Array, Array],
     vagueness: tuple[Array, Array],
-    link: bool,
+    smooths: bool,
 ) -> Update:
     """`known` with its derivatives. `move` and `look` each hold a matrix and a covariance."""
     (transition, shocks), (design, errors), (loadings, variances, _) = move, look, known.filtered
@@ -127,10 +127,12 @@ def retrace(
     new, loadings = _separated(between, seen, _less(new, seen, slopes), known.filtered, *vagueness)
     covariance = between(new, new)
     filtered, backward = Correlated(loadings, pinned(jnp.diag(variances), covariance)), None
-    if link:
+    if smooths:
         effects, *others = map(jnp.hstack, zip(seen, new, strict=True))
         noise = congruent(shocks, others[0]) + congruent(errors, others[1])
-        backward = Link(product(whitening, seen[0].T), new[0].T, Scoring(filtered, effects, noise))
+        backward = BackwardKernel(
+            product(whitening, seen[0].T), new[0].T, Scoring(filtered, effects, noise)
+        )
     return known._replace(
         filtered=filtered,
         predicted_covariance=symmetric(congruent(previous.covariance, moved) + shocks),
@@ -138,7 +140,7 @@ def retrace(
         gain=jnp.hstack([jnp.where(is_random[None], whitening, known.gain[:, :count]), gain]),
         inverse_deviations=is_random.astype(gain.dtype),
         log_scale=known.log_scale + jnp.log(diagonal(adjustment)).sum(),
-        link=backward,
+        backward=backward,
     )
 
 

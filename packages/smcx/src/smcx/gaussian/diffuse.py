@@ -92,8 +92,10 @@ def without_residue(transition: Array) -> Array:
     Small entries count, since units may explain them. But the sin π of a seasonal model's last
     harmonic is rounding, and would let the emissions determine a state that they never see.
     """
-    diagonal = jnp.abs(jnp.diagonal(transition, 0, -2, -1))[..., None]
-    is_slight = jnp.abs(transition) <= 16 * jnp.finfo(transition.dtype).eps * diagonal
+    diagonal = jnp.diagonal(transition, 0, -2, -1)[..., None]
+    # jax.numpy may have taken that sine in float32, whatever the matrix has become since.
+    narrow, own = (float(jnp.finfo(dtype).eps) for dtype in (jnp.float32, transition.dtype))
+    is_slight = jnp.abs(transition) <= 16 * jnp.maximum(-narrow * diagonal, own * diagonal)
     return zeroed(transition, is_slight & is_slight.mT & (transition == -transition.mT))
 
 

@@ -33,7 +33,7 @@ def solve(carry: Carry, model: Model, count: Array, wanted: frozenset[str]) -> F
 
 
 def solve_in_parallel(carry: Carry, model: Model, wanted: frozenset[str]) -> Fields:
-    """The same by prefix scans, whose factors lack the derivatives of a singular model."""
+    """`solve` by prefix scans. The derivatives of a singular model are taken in sequence."""
     by_scans = partial(time_parallel.solve, wanted=wanted)
 
     def differentiable(carry: Carry, model: Model) -> Fields:
@@ -55,7 +55,7 @@ def _every_step(carry: Carry, model: Model, wanted: frozenset[str]) -> Fields:
 
 def _differentiable(carry: Carry, model: Model, wanted: frozenset[str]) -> Fields:
     # A drawn path moves with the factors themselves.
-    if "trails" in wanted:
+    if "backwards" in wanted:
         return _every_step(carry, model, wanted)
     return derivatives.in_two_passes(_values, _every_step, carry, model, wanted)
 

@@ -42,7 +42,7 @@ class Factor(NamedTuple):
         return jnp.any(self.variances[: self.loadings.shape[1]] == 0)
 
     def with_sources(self, count: int) -> "Factor":
-        """The same, with its first `count` sources as further variables."""
+        """This factor, with its first `count` sources appended as further variables."""
         sources = jnp.eye(len(self.loadings), count, dtype=self.loadings.dtype)
         return self._replace(loadings=jnp.hstack([self.loadings, sources]))
 

@@ -5,10 +5,8 @@ x[t] = F x[t-1] + b + B u[t] + N(0, Q),    y[t] = H x[t] + c + D u[t] + N(0, R),
 with x[0] ~ N(initial_mean, initial_covariance).
 """
 
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from sequince.errors import ArgumentError
@@ -22,6 +20,7 @@ from smcx.gaussian.posterior import (
 )
 from smcx.gaussian.zero_variances import guarded
 from smcx.streaming import Stream
+from smcx.tracing.staging import compiled
 
 
 def kalman_filter(
@@ -135,7 +134,7 @@ def _run(given: dict[str, Any], terms: Terms, task: tasks.Task) -> Fields:
     return _solve(terms, task, parallel=parallel)
 
 
-@partial(jax.jit, static_argnames="parallel")
+@compiled("parallel")
 def _solve(terms: Terms, task: tasks.Task, *, parallel: bool) -> Fields:
     carry, model = task.begin(terms)
     if parallel:

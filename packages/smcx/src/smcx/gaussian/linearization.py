@@ -129,10 +129,14 @@ def _recur(
         if "observation_means" in wanted:
             is_valid &= jnp.isfinite(spread.sum() + expected).all()
         fields["log_evidence_increments"] *= arguments.poison(is_valid, mean)
-        trail = update.link and smoothing.Trail.of(update, update.link, mean, residual)
+        backward = update.backward and smoothing.BackwardStep.of(
+            update, update.backward, mean, residual
+        )
         carry = carry._replace(is_first=jnp.asarray(False), mean=mean, factor=update.filtered)
-        return carry, ({name: fields[name] for name in wanted & fields.keys()}, trail)
+        return carry, ({name: fields[name] for name in wanted & fields.keys()}, backward)
 
-    carry, (fields, trails) = loop(step, carry, model.varying, count)
-    fields |= {"carry": carry, "trails": trails} | (smoothing.smooth(trails) if trails else {})
+    carry, (fields, backwards) = loop(step, carry, model.varying, count)
+    fields |= {"carry": carry, "backwards": backwards} | (
+        smoothing.smooth(backwards) if backwards else {}
+    )
     return {name: fields[name] for name in wanted}

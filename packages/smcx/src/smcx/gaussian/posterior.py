@@ -6,12 +6,10 @@ from typing import NamedTuple
 from sequince.arrays.arguments import require_between
 from smcx.data import Array
 from smcx.display import summarized
+from smcx.likelihood import Evidence
 
 
-@summarized
-class GaussianFilterPosterior(NamedTuple):
-    """Moments of the state at each of T times, before and after that time's emission."""
-
+class _FilterFields(NamedTuple):
     marginal_loglik: Array
     predicted_means: Array
     predicted_covariances: Array
@@ -19,14 +17,9 @@ class GaussianFilterPosterior(NamedTuple):
     filtered_covariances: Array
     log_evidence_increments: Array
     standardized_innovations: Array
-    """Each entry's error of prediction from all earlier entries, over its standard deviation. It
-    is NaN where the entry is missing, certain, or spent on a diffuse state."""
 
 
-@summarized
-class GaussianSmootherPosterior(NamedTuple):
-    """The filter's fields, and the moments of each state given all the emissions."""
-
+class _SmootherFields(NamedTuple):
     marginal_loglik: Array
     predicted_means: Array
     predicted_covariances: Array
@@ -37,7 +30,46 @@ class GaussianSmootherPosterior(NamedTuple):
     smoothed_means: Array
     smoothed_covariances: Array
     paths: Array = None
-    """Draws given all the emissions, shape (T, num_paths, d), if there was a key."""
+
+
+@summarized
+class GaussianFilterPosterior(_FilterFields, Evidence):
+    """The moments of d states at each of T times, before and after that time's m emissions.
+
+    Attributes:
+        marginal_loglik: The log likelihood, also called `log_evidence`.
+        predicted_means: Given the earlier emissions, shape (T, d).
+        predicted_covariances: Shape (T, d, d).
+        filtered_means: Given that time's emission too, shape (T, d).
+        filtered_covariances: Shape (T, d, d).
+        log_evidence_increments: Each time's term of the log likelihood, shape (T,).
+        standardized_innovations: Each entry's error of prediction from all earlier entries, over
+            its standard deviation, shape (T, m). It is NaN where the entry is missing, certain, or
+            spent on a diffuse state.
+
+    Examples:
+        >>> import smcx
+        >>> filtered = smcx.kalman_filter(0, 1, 1, 1, 1, 1, [1.0, 2.0, 3.0])
+        >>> print(filtered.log_evidence.round(3), filtered.warnings)
+        -5.232 ()
+    """
+
+
+@summarized
+class GaussianSmootherPosterior(_SmootherFields, Evidence):
+    """The fields of `GaussianFilterPosterior`, and each state given all the emissions.
+
+    Attributes:
+        smoothed_means: Shape (T, d).
+        smoothed_covariances: Shape (T, d, d).
+        paths: Draws from the joint posterior, shape (T, num_paths, d), if there was a key.
+
+    Examples:
+        >>> import smcx
+        >>> lower, upper = smcx.kalman_smoother(0, 1, 1, 1, 1, 1, [1.0, 2.0]).state_interval(0.9)
+        >>> lower.shape
+        (2, 1)
+    """
 
     def state_interval(self, level: float = 0.95) -> tuple[Array, Array]:
         """The lower and upper ends of a central interval for each smoothed coordinate."""
@@ -46,7 +78,21 @@ class GaussianSmootherPosterior(NamedTuple):
 
 @summarized
 class GaussianForecast(NamedTuple):
-    """Moments at future times. The first axis is the horizon, from one step ahead."""
+    """Moments at h future times, from one step ahead.
+
+    Attributes:
+        state_means: Shape (h, d).
+        state_covariances: Shape (h, d, d).
+        observation_means: Shape (h, m).
+        observation_covariances: Shape (h, m, m).
+
+    Examples:
+        >>> import smcx
+        >>> filtered = smcx.kalman_filter(0, 1, 1, 1, 1, 1, [1.0])
+        >>> lower, upper = smcx.kalman_forecast(filtered, 1, 1, 1, 1, 1).observation_interval()
+        >>> print(lower.round(2), upper.round(2))
+        [[-2.6]] [[3.6]]
+    """
 
     state_means: Array
     state_covariances: Array

@@ -16,8 +16,8 @@ from smcx.gaussian import dense, derivatives, diffuse, smoothing
 from smcx.gaussian.arguments import Fields, Model, Terms, prepare
 from smcx.gaussian.factors import Factor, congruent, symmetric
 from smcx.gaussian.kernel import diagonal, loop, product
-from smcx.gaussian.steady import Watch, are_factors_near
-from smcx.gaussian.update import Spread, Update, condition, correct, needs_link
+from smcx.gaussian.steady import Steadiness, are_factors_near
+from smcx.gaussian.update import Spread, Update, condition, correct, is_smoothing
 
 Now: TypeAlias = dict[str, Any]
 """The model's terms at one time."""
@@ -27,13 +27,13 @@ MATRICES = "transition_matrix", "transition_noise", "observation_matrix", "obser
 
 
 class Carry(NamedTuple):
-    """All that the filter remembers. Checkpoint files store these fields by name."""
+    """All that the filter remembers."""
 
     is_first: Array
     mean: Array
     factor: Factor
     """Once steady, the one from which the reused update came, so that it can be made again."""
-    watch: Watch
+    steadiness: Steadiness
     observed: Array
     regression: diffuse.Regression | None
 
@@ -49,7 +49,9 @@ def begin(terms: Terms, carry: Carry | None, directions: Array) -> tuple[Carry, 
     if directions is not None:
         factor, regression = diffuse.begin(terms, factor, directions)
     observed = jnp.ones(terms["emissions"].shape[1], bool)
-    return Carry(jnp.asarray(True), mean, factor, Watch.of(factor), observed, regression), model
+    return Carry(
+        jnp.asarray(True), mean, factor, Steadiness.of(factor), observed, regression
+    ), model
 
 
 def transition_at(now: Now, is_first: Array) -> Array:
@@ -67,7 +69,7 @@ def update_at(
     shocks = jnp.where(is_first, 0, now["transition_covariance"])
     errors = now["observation_covariance"]
     if "update" in now:
-        given = (move, shocks), (look, errors), now["vagueness"], needs_link(wanted)
+        given = (move, shocks), (look, errors), now["vagueness"], is_smoothing(wanted)
         return derivatives.retrace(now["update"], previous, *given)
     loadings, variances, _ = now["transition_noise"]
     noise = Factor(loadings, jnp.where(is_first, 0, variances))
@@ -120,12 +122,12 @@ def fields_at(update: Update, mean: Array, now: Now, is_first: Array) -> tuple[F
 def recur(
     carry: Carry, model: Model, count: Array, *, wanted: frozenset[str], shortcuts: bool
 ) -> Fields:
-    """The `wanted` ones of a result's fields, the last "carry", and the smoother's "trails".
+    """The `wanted` ones of a result's fields, the last "carry", and the smoother's "backwards".
 
     Only the first `count` rows are read. If that is None, all are, and without `shortcuts` there
     are derivatives.
     """
-    link = needs_link(wanted)
+    smooths = is_smoothing(wanted)
     reuse = shortcuts and all(name in model.fixed for name in MATRICES)
 
     def step(held: tuple[Carry, Any], row: Now) -> tuple[Any, Any]:
@@ -138,16 +140,20 @@ def recur(
             carry, is_same = carry._replace(factor=update.filtered), None
         fields, residual = fields_at(update, carry.mean, now, carry.is_first)
         mean, regression = fields["filtered_means"], carry.regression
-        trail = update.link and smoothing.Trail.of(update, update.link, mean, residual)
+        backward = update.backward and smoothing.BackwardStep.of(
+            update, update.backward, mean, residual
+        )
         if regression is not None:
             matrices = transition_at(now, carry.is_first), now["observation_matrix"]
             advance = diffuse.advance_until_faded if reuse else diffuse.advance
             regression, fields, residuals = advance(regression, update, *matrices, fields)
-            if trail and update.link:
-                shifts = product(residuals, update.link.gain)
-                trail = trail._replace(effects=(regression.effects, shifts, update.magnitudes))
+            if backward and update.backward:
+                shifts = product(residuals, update.backward.gain)
+                backward = backward._replace(
+                    effects=(regression.effects, shifts, update.magnitudes)
+                )
         carry = carry._replace(is_first=jnp.asarray(False), mean=mean, regression=regression)
-        if reuse and regression is not None and not link:
+        if reuse and regression is not None and not smooths:
             carry = _merging(carry, regression, update, now)
         fields["observation_means"] = expected(now, "observation", fields["predicted_means"])
         if "observation_covariances" in wanted:
@@ -156,17 +162,17 @@ def recur(
             )
         fields["update"] = update.for_derivatives()
         fields = {name: field for name, field in fields.items() if name in wanted}
-        return (carry, cache), (fields, trail, is_same if link else None)
+        return (carry, cache), (fields, backward, is_same if smooths else None)
 
     cache = None
     if reuse:
         first = model.fixed | jax.tree.map(lambda rows: rows[0], model.varying)
         shapes = update_at.eval_shape(carry.factor, first, carry.is_first, wanted=wanted)
         cache = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes), jnp.asarray(False)
-    (carry, _), (fields, trails, repeats) = loop(step, (carry, cache), model.varying, count)
-    if link:
-        fields |= smoothing.smooth(trails, carry.regression, repeats)
-    fields |= {"carry": carry, "trails": trails}
+    (carry, _), (fields, backwards, repeats) = loop(step, (carry, cache), model.varying, count)
+    if smooths:
+        fields |= smoothing.smooth(backwards, carry.regression, repeats)
+    fields |= {"carry": carry, "backwards": backwards}
     return {name: fields[name] for name in wanted}
 
 
@@ -176,8 +182,10 @@ def _merging(carry: Carry, known: diffuse.Regression, update: Update, now: Now) 
     def merge() -> Carry:
         is_singular = now["observation_noise"].is_singular()
         mean, factor, is_safe = diffuse.merged(known, carry.mean, update, is_singular)
-        watch, regression = carry.watch.kept_if(False), known.without_effects()
-        after = carry._replace(mean=mean, factor=factor, watch=watch, regression=regression)
+        steadiness, regression = carry.steadiness.kept_if(False), known.without_effects()
+        after = carry._replace(
+            mean=mean, factor=factor, steadiness=steadiness, regression=regression
+        )
         return jax.tree.map(partial(jnp.where, is_safe), after, carry)
 
     return lax.cond(known.is_determined().all() & known.effects.any(), merge, lambda: carry)
@@ -187,20 +195,28 @@ def _reusing(
     carry: Carry, last: Update, is_cached: Array, now: Now, wanted: frozenset[str]
 ) -> tuple[Carry, Update, Array]:
     """The step's update, the carry after it, and whether it is that of the step before."""
-    watch = carry.watch.kept_if(jnp.all(now["observed"] == carry.observed))
+    steadiness = carry.steadiness.kept_if(jnp.all(now["observed"] == carry.observed))
 
-    def recompute(_: Update, factor: Factor, watch: Watch) -> tuple[Update, Factor, Watch]:
+    def recompute(
+        _: Update, factor: Factor, steadiness: Steadiness
+    ) -> tuple[Update, Factor, Steadiness]:
         update = update_at(factor, now, carry.is_first, wanted=wanted, shortcuts=True)
         is_near = partial(are_factors_near, update.growths)
-        watch = watch.after_step(is_near, factor, update.filtered).kept_if(~carry.is_first)
+        steadiness = steadiness.after_step(is_near, factor, update.filtered).kept_if(
+            ~carry.is_first
+        )
         return (
             update,
-            jax.tree.map(partial(jnp.where, watch.is_steady), factor, update.filtered),
-            watch,
+            jax.tree.map(partial(jnp.where, steadiness.is_steady), factor, update.filtered),
+            steadiness,
         )
 
-    is_same = watch.is_steady & is_cached
-    update, factor, watch = lax.cond(
-        is_same, lambda *same: same, recompute, last, carry.factor, watch
+    is_same = steadiness.is_steady & is_cached
+    update, factor, steadiness = lax.cond(
+        is_same, lambda *same: same, recompute, last, carry.factor, steadiness
     )
-    return carry._replace(factor=factor, watch=watch, observed=now["observed"]), update, is_same
+    return (
+        carry._replace(factor=factor, steadiness=steadiness, observed=now["observed"]),
+        update,
+        is_same,
+    )

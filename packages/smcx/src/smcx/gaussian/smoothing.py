@@ -12,11 +12,11 @@ from smcx.gaussian import diffuse
 from smcx.gaussian.derivatives import Scoring
 from smcx.gaussian.factors import Factor, congruent, factorize, root, symmetric
 from smcx.gaussian.kernel import product, row, with_row
-from smcx.gaussian.steady import Watch, are_moments_near
-from smcx.gaussian.update import Link, Update
+from smcx.gaussian.steady import Steadiness, are_moments_near
+from smcx.gaussian.update import BackwardKernel, Update
 
 
-class Trail(NamedTuple):
+class BackwardStep(NamedTuple):
     """What the backward pass needs from one step.
 
     The state is mean + sources @ loadings, and the previous sources are shift + sources @ slopes +
@@ -35,8 +35,10 @@ class Trail(NamedTuple):
     """For derivatives, in place of `packed`. The shift and slopes are then those of a score."""
 
     @classmethod
-    def of(cls, update: Update, link: Link, mean: Array, residual: Array) -> "Trail":
-        (loadings, variances, *_), (gain, slopes, noise) = update.filtered, link
+    def of(
+        cls, update: Update, backward: BackwardKernel, mean: Array, residual: Array
+    ) -> "BackwardStep":
+        (loadings, variances, *_), (gain, slopes, noise) = update.filtered, backward
         shift = product(residual, gain)
         if isinstance(noise, Scoring):
             return cls(mean, shift, slopes, jnp.zeros_like(mean), None, scoring=noise)
@@ -58,63 +60,80 @@ def _above_diagonal(matrix: Array) -> Array:
 
 
 def smooth(
-    trails: Trail, regression: diffuse.Regression | None = None, repeats: Array = None
+    backwards: BackwardStep,
+    regression: diffuse.Regression | None = None,
+    repeats: Array = None,
 ) -> dict[str, Array]:
     """The smoothed fields. `repeats` marks the steps whose update is that of the step before."""
-    # With repeats the covariances overwrite the trails: fresh memory costs more than a reused step.
+    # With repeats the covariances overwrite `packed`: fresh memory costs more than a reused step.
     in_place = repeats is not None
     sources = regression and regression.sources()
 
     def step(carry: tuple[Any, ...], entry: tuple[Any, ...]) -> tuple[Any, Any]:
-        (shift, shifts, moments, given, watch, store), (time, trail, is_repeat) = carry, entry
+        (shift, shifts, moments, given, steadiness, store), (time, backward, is_repeat) = (
+            carry,
+            entry,
+        )
         if in_place:
-            trail = trail._replace(packed=row(store, time))
-        loadings = trail.loadings()
+            backward = backward._replace(packed=row(store, time))
+        loadings = backward.loadings()
 
         def recompute() -> tuple[Any, ...]:
-            earlier = trail.noise() + congruent(moments, trail.slopes)
+            earlier = backward.noise() + congruent(moments, backward.slopes)
             matrix = symmetric(congruent(moments, loadings))
-            return earlier, matrix, watch and watch.after_step(are_moments_near, moments, earlier)
+            return (
+                earlier,
+                matrix,
+                steadiness and steadiness.after_step(are_moments_near, moments, earlier),
+            )
 
         if in_place:
-            reused = moments, given, watch
-            moments, given, watch = lax.cond(watch.is_steady, lambda: reused, recompute)
-            watch = watch.kept_if(is_repeat)
-        elif trail.scoring:
-            moments, given = trail.scoring.back(*moments)
+            reused = moments, given, steadiness
+            moments, given, steadiness = lax.cond(steadiness.is_steady, lambda: reused, recompute)
+            steadiness = steadiness.kept_if(is_repeat)
+        elif backward.scoring:
+            moments, given = backward.scoring.back(*moments)
         else:
             moments, given, _ = recompute()
-        mean, covariance = trail.mean + product(shift, loadings), given
-        shift = trail.shift + product(shift, trail.slopes)
+        mean, covariance = backward.mean + product(shift, loadings), given
+        shift = backward.shift + product(shift, backward.slopes)
         if regression is not None:
-            on_mean, on_shift, scales = trail.effects
+            on_mean, on_shift, scales = backward.effects
             effects = on_mean + product(shifts, loadings)
             mean, covariance = diffuse.average(regression, sources, mean, given, effects, scales)
-            shifts = on_shift + product(shifts, trail.slopes)
+            shifts = on_shift + product(shifts, backward.slopes)
         if in_place:
             store = with_row(store, time, covariance)
         outputs = mean, None if in_place else covariance
-        return (shift, shifts, moments, given, watch, store), outputs
+        return (shift, shifts, moments, given, steadiness, store), outputs
 
-    moments = trails.variances[-1][None] * jnp.eye(trails.mean.shape[1], dtype=trails.mean.dtype)
-    store, trails = (trails.packed, trails._replace(packed=None)) if in_place else (None, trails)
+    moments = backwards.variances[-1][None] * jnp.eye(
+        backwards.mean.shape[1], dtype=backwards.mean.dtype
+    )
+    store, backwards = (
+        (backwards.packed, backwards._replace(packed=None)) if in_place else (None, backwards)
+    )
     shifts = regression and jnp.zeros_like(regression.effects)
-    watch = Watch.of(moments) if in_place else None
-    start = (moments, moments) if trails.scoring else moments
-    last: Any = jnp.zeros_like(trails.mean[-1]), shifts, start, moments, watch, store
-    entries = jnp.arange(len(trails.mean)), trails, repeats
+    steadiness = Steadiness.of(moments) if in_place else None
+    start = (moments, moments) if backwards.scoring else moments
+    last: Any = jnp.zeros_like(backwards.mean[-1]), shifts, start, moments, steadiness, store
+    entries = jnp.arange(len(backwards.mean)), backwards, repeats
     (*_, store), (means, covariances) = lax.scan(step, last, entries, reverse=True)
     return {"smoothed_means": means, "smoothed_covariances": store if in_place else covariances}
 
 
 def draw_paths(
-    key: Array, count: int, trails: Trail, regression: diffuse.Regression | None, fields: Any
+    key: Array,
+    count: int,
+    backwards: BackwardStep,
+    regression: diffuse.Regression | None,
+    fields: Any,
 ) -> Array:
     """`count` paths from the posterior whose smoothed `fields` are given. See `smooth`.
 
     Each is the smoothed mean plus a deviation, which runs backwards as the moments do.
     """
-    keys = jax.random.split(key, len(trails.mean) + 2)
+    keys = jax.random.split(key, len(backwards.mean) + 2)
 
     def draw(key: Array, factor: Factor) -> Array:
         normals = jax.random.normal(key, (count, len(factor.variances)), factor.variances.dtype)
@@ -124,16 +143,16 @@ def draw_paths(
         coefficients = draw(keys[-2], Factor(regression.sources(), regression.variances()))
 
     def step(sources: Array, entry: tuple[Any, ...]) -> tuple[Array, Array]:
-        key, trail = entry
-        deviations = product(sources, trail.loadings())
-        sources = product(sources, trail.slopes) + draw(key, factorize(trail.noise())[0])
+        key, backward = entry
+        deviations = product(sources, backward.loadings())
+        sources = product(sources, backward.slopes) + draw(key, factorize(backward.noise())[0])
         if regression is not None:
-            deviations += product(coefficients, trail.effects[0])
-            sources += product(coefficients, trail.effects[1])
+            deviations += product(coefficients, backward.effects[0])
+            sources += product(coefficients, backward.effects[1])
         return sources, deviations
 
-    identity = jnp.eye(trails.mean.shape[1], dtype=trails.mean.dtype)
-    last = draw(keys[-1], Factor(identity, trails.variances[-1]))
-    deviations = lax.scan(step, last, (keys[:-2], trails), reverse=True)[1]
+    identity = jnp.eye(backwards.mean.shape[1], dtype=backwards.mean.dtype)
+    last = draw(keys[-1], Factor(identity, backwards.variances[-1]))
+    deviations = lax.scan(step, last, (keys[:-2], backwards), reverse=True)[1]
     is_determined = jnp.isfinite(jnp.diagonal(fields["smoothed_covariances"], 0, 1, 2))
     return jnp.where(is_determined, fields["smoothed_means"], jnp.nan)[:, None] + deviations

@@ -1,6 +1,5 @@
 """The distribution that a stable linear model settles to."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -11,7 +10,8 @@ from smcx.gaussian import arguments
 from smcx.gaussian.arguments import Terms
 from smcx.gaussian.factors import congruent, factorize, symmetric
 from smcx.gaussian.kernel import product
-from smcx.tracing.staging import is_plain_call
+from smcx.tracing.precision import in_precision
+from smcx.tracing.staging import compiled, is_plain_call
 
 
 def stationary_start(
@@ -35,12 +35,8 @@ def stationary_start(
     terms = arguments.gather(given | {"initial_mean": [0] * size}, emissions, None, "none")
     mask = arguments.as_mask(diffuse, size)
     is_kept = np.ones(size, bool) if mask is None else ~mask
-    if not is_plain_call():
-        return _settle(terms, is_kept)
-    mean, covariance = arguments.in_precision(
-        lambda: _settle(terms, is_kept), terms["emissions"].dtype
-    )
-    if np.isnan(np.asarray(covariance)).any():
+    mean, covariance = in_precision(lambda: _settle(terms, is_kept), terms["emissions"])
+    if is_plain_call() and np.isnan(np.asarray(covariance)).any():
         arguments.require_valid(terms)
         matrix = np.asarray(terms["transition_matrix"])[is_kept]
         if matrix[:, ~is_kept].any():
@@ -53,7 +49,7 @@ def stationary_start(
     return mean, covariance
 
 
-@jax.jit
+@compiled()
 def _settle(terms: Terms, is_kept: Array) -> tuple[Array, Array]:
     """Sum the series by doubling, which needs no inverse and so does not depend on units."""
     matrix, noise = terms["transition_matrix"], terms["transition_covariance"]

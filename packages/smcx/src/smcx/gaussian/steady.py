@@ -17,14 +17,14 @@ from smcx.gaussian.factors import Factor
 _FLOAT32_STEPS = 16
 
 
-class Watch(NamedTuple):
+class Steadiness(NamedTuple):
     """For how many steps a value has stayed near `anchor` (if None, near its last value)."""
 
     anchor: Any
     steps: Array
 
     @classmethod
-    def of(cls, value: Any) -> "Watch":
+    def of(cls, value: Any) -> "Steadiness":
         is_narrow = jax.tree.leaves(value)[0].dtype == jnp.float32
         return cls(value if is_narrow else None, jnp.int32(0))
 
@@ -32,14 +32,16 @@ class Watch(NamedTuple):
     def is_steady(self) -> Array:
         return self.steps >= (1 if self.anchor is None else _FLOAT32_STEPS)
 
-    def kept_if(self, is_same_step: Array) -> "Watch":
+    def kept_if(self, is_same_step: Array) -> "Steadiness":
         return self._replace(steps=jnp.where(is_same_step, self.steps, 0))
 
-    def after_step(self, is_near: Callable[[Any, Any], Array], before: Any, after: Any) -> "Watch":
+    def after_step(
+        self, is_near: Callable[[Any, Any], Array], before: Any, after: Any
+    ) -> "Steadiness":
         if self.anchor is None:
-            return Watch(None, is_near(before, after).astype(jnp.int32))
+            return Steadiness(None, is_near(before, after).astype(jnp.int32))
         anchor = jax.tree.map(lambda a, b: jnp.where(self.steps > 0, a, b), self.anchor, before)
-        return Watch(anchor, self.steps + 1).kept_if(is_near(anchor, after))
+        return Steadiness(anchor, self.steps + 1).kept_if(is_near(anchor, after))
 
 
 def are_factors_near(growths: Array, before: Factor, after: Factor) -> Array:

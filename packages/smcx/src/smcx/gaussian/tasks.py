@@ -14,7 +14,8 @@ import numpy as np
 from sequince.arrays.arguments import require_count, require_memory
 from sequince.errors import ArgumentError
 from smcx import likelihood
-from smcx.data import Array, as_array
+from smcx.data import Array, Timeline, as_array
+from smcx.dates import dates_of
 from smcx.gaussian import arguments, recursion, smoothing
 from smcx.gaussian.arguments import Fields, Terms, namespace
 from smcx.gaussian.posterior import (
@@ -22,10 +23,11 @@ from smcx.gaussian.posterior import (
     GaussianForecast,
     GaussianSmootherPosterior,
 )
-from smcx.gaussian.update import SMOOTHED, needs_link
+from smcx.gaussian.update import SMOOTHED, is_smoothing
 from smcx.streaming import Stream
 from smcx.tracing import keys
-from smcx.tracing.staging import is_plain_call
+from smcx.tracing.precision import in_precision
+from smcx.tracing.staging import compiled, is_plain_call
 
 _FILTERED = frozenset(GaussianFilterPosterior._fields[1:])
 
@@ -56,11 +58,11 @@ class Task:
 
     def finish(self, fields: Fields) -> Fields:
         """Add the fields that follow from the loop's."""
-        trails = fields.pop("trails", None)
+        backwards = fields.pop("backwards", None)
         if self.num_paths:
             regression = fields["carry"].regression
             fields["paths"] = smoothing.draw_paths(
-                self.key, self.num_paths, trails, regression, fields
+                self.key, self.num_paths, backwards, regression, fields
             )
         if self.carry is None:
             fields.pop("carry", None)
@@ -79,7 +81,9 @@ def smoothed(method: Method, given: dict[str, Any]) -> GaussianSmootherPosterior
     if given["key"] is not None:
         count = require_count("num_paths", 1 if given["num_paths"] is None else given["num_paths"])
         task = Task(
-            task.wanted | {"trails", "carry"}, key=keys.as_key(given["key"]), num_paths=count
+            task.wanted | {"backwards", "carry"},
+            key=keys.as_key(given["key"]),
+            num_paths=count,
         )
     elif given["num_paths"] is not None:
         raise ArgumentError("num_paths needs a key to draw with, such as key=jax.random.key(0).")
@@ -87,6 +91,7 @@ def smoothed(method: Method, given: dict[str, Any]) -> GaussianSmootherPosterior
 
 
 def _in_one_pass(method: Method, given: dict[str, Any], task: Task) -> Fields:
+    given = arguments.on_timeline(given)
     terms = arguments.gather(given, given["emissions"], given["inputs"])
     terms, directions = _with_diffuse(given, _from_time_zero(terms))
     # A plain call takes the loop that a stream takes, for the same bits.
@@ -100,12 +105,12 @@ def _evaluate(
     # Under a transformation, the caller may read so few fields that little is stored.
     if is_plain_call():
         _require_room(terms, task, bool(given.get("parallel")))
-    return arguments.evaluate(partial(method, given, terms, task), terms, start)
+    return arguments.evaluate(lambda terms: method(given, terms, task), given, terms, start)
 
 
 def _require_room(terms: Terms, task: Task, is_parallel: bool) -> None:
     (length, count), size = terms["emissions"].shape, len(terms["initial_mean"])
-    per_step = (6 if needs_link(task.wanted) else 2) * size * (size + 1) + 2 * count
+    per_step = (6 if is_smoothing(task.wanted) else 2) * size * (size + 1) + 2 * count
     remedy = "Feed a stream the series in pieces."
     if is_parallel:
         per_step, remedy = 8 * per_step + 4 * count * (count + size), "Drop parallel=True."
@@ -186,7 +191,7 @@ def stream(name: str, method: Method, given: dict[str, Any]) -> Stream:
     def start(emissions: Array, inputs: Array) -> recursion.Carry:
         terms = _from_time_zero(arguments.gather(given, emissions, inputs, "any"))
         terms, directions = _with_diffuse(given, terms)
-        return arguments.in_precision(partial(_begin, terms, directions), terms["emissions"].dtype)
+        return in_precision(partial(_begin, terms, directions), terms["emissions"])
 
     def advance(carry: Any, time: int, emissions: Array, inputs: Array) -> tuple[Any, Any]:
         terms = arguments.gather(given, np.asarray(emissions, carry.mean.dtype), inputs, "any")
@@ -198,10 +203,31 @@ def stream(name: str, method: Method, given: dict[str, Any]) -> Stream:
         rows = {name: np.asarray(part)[:length] for name, part in fields.items()}
         return carry, GaussianFilterPosterior(np.asarray(total)[()], **rows)
 
-    return Stream(name, start, advance)
+    def timeline(emissions: Any, inputs: Any, after: Array) -> Timeline:
+        is_fixed = dates_of(emissions) is None or not arguments.varying_terms(
+            given, emissions, inputs
+        )
+        return arguments.timeline(given, emissions, inputs, is_fixed=is_fixed, after=after)
+
+    noise = np.shape(given["observation_covariance"])
+    row_shape = noise[-1:] if len(noise) > 1 else (1,)
+    return Stream(name, start, advance, parts=_parts, timeline=timeline, row_shape=row_shape)
 
 
-@jax.jit
+def _parts(carry: recursion.Carry) -> dict[str, Any]:
+    """The carry under the names that files use, which must not change."""
+    parts = {"is_first": carry.is_first, "mean": carry.mean, "observed": carry.observed}
+    parts["steady_steps"] = carry.steadiness.steps
+    for name, factor in (("covariance", carry.factor), ("steady", carry.steadiness.anchor)):
+        if factor is not None:
+            parts |= {f"{name}_loadings": factor.loadings, f"{name}_variances": factor.variances}
+    if carry.regression is not None:
+        names = "effects", "slopes", "values", "weights", "norms", "units", "log_volume"
+        parts |= {f"diffuse_{n}": part for n, part in zip(names, carry.regression, strict=True)}
+    return parts
+
+
+@compiled()
 def _begin(terms: Terms, directions: Array) -> recursion.Carry:
     return recursion.begin(terms, None, directions)[0]
 

@@ -53,11 +53,11 @@ def solve(carry: Carry, model: Model, wanted: frozenset[str]) -> Fields:
     means = _prefixes(_Affine.then, jax.vmap(affine)(updates, rows, is_first)).shift
     fields, residuals = jax.vmap(filtered)(updates, _delayed(carry.mean, means), rows, is_first)
     fields["carry"] = carry
-    if updates.link:
-        trails = jax.vmap(smoothing.Trail.of)(
-            updates, updates.link, fields["filtered_means"], residuals
+    if updates.backward:
+        backwards = jax.vmap(smoothing.BackwardStep.of)(
+            updates, updates.backward, fields["filtered_means"], residuals
         )
-        fields |= _smooth(trails) | {"trails": trails}
+        fields |= _smooth(backwards) | {"backwards": backwards}
     return {name: fields[name] for name in wanted}
 
 
@@ -142,18 +142,22 @@ def _agrees(factor: Factor, update: Update) -> Array:
     return jnp.all(jnp.abs(root(factor) - root(update.filtered)) <= slack[None])
 
 
-def _smooth(trails: smoothing.Trail) -> Fields:
-    steps = _Affine(trails.shift, trails.slopes, jax.vmap(smoothing.Trail.noise)(trails))
+def _smooth(backwards: smoothing.BackwardStep) -> Fields:
+    steps = _Affine(
+        backwards.shift,
+        backwards.slopes,
+        jax.vmap(smoothing.BackwardStep.noise)(backwards),
+    )
     last = _Affine(
-        jnp.zeros_like(trails.shift[0]),
-        jnp.zeros_like(trails.slopes[0]),
-        jnp.diag(trails.variances[-1]),
+        jnp.zeros_like(backwards.shift[0]),
+        jnp.zeros_like(backwards.slopes[0]),
+        jnp.diag(backwards.variances[-1]),
     )
     flip = partial(jax.tree.map, partial(jnp.flip, axis=0))
     sources = flip(_prefixes(_Affine.then, _delayed(last, flip(steps))))
-    loadings = jax.vmap(smoothing.Trail.loadings)(trails)
+    loadings = jax.vmap(smoothing.BackwardStep.loadings)(backwards)
     return {
-        "smoothed_means": trails.mean + jax.vmap(product)(sources.shift, loadings),
+        "smoothed_means": backwards.mean + jax.vmap(product)(sources.shift, loadings),
         "smoothed_covariances": symmetric(jax.vmap(congruent)(sources.noise, loadings)),
     }
 

@@ -9,12 +9,14 @@ from jax import lax
 
 from smcx.data import Array
 from smcx.gaussian import dense
+from smcx.gaussian.arguments import poison
 from smcx.gaussian.elimination import triangularize
 from smcx.gaussian.factors import Factor, congruent
 from smcx.gaussian.kernel import diagonal, product
 from smcx.gaussian.recursion import Carry, Now
 from smcx.gaussian.rules import divide, zeroed
-from smcx.gaussian.update import Link, Spread, Update, condition, needs_link
+from smcx.gaussian.update import BackwardKernel, Spread, Update, condition, is_smoothing
+from smcx.tracing import precision
 from smcx.tracing.staging import Callback
 
 Step: TypeAlias = tuple[Update, Array, Array, Array, Array]
@@ -30,13 +32,13 @@ class Unscented(NamedTuple):
 
     def step(self, carry: Carry, now: Now, wanted: frozenset[str], shortcuts: bool) -> Step:
         """Without `shortcuts`, it has derivatives."""
-        observed, size, link = now["observed"], len(carry.mean), needs_link(wanted)
+        observed, size, smooths = now["observed"], len(carry.mean), is_smoothing(wanted)
         is_dense = shortcuts and dense.pays(size, len(observed))
         predicted, state = self._predict(carry, now, _noise(now, "transition", shortcuts))
         # The points lie along the lower Cholesky factor, so the state takes that factor's sources.
-        align = partial(triangularize, state.factor.with_sources(link * size), state.errors())
+        align = partial(triangularize, state.factor.with_sources(smooths * size), state.errors())
         covariance, shocks = state.factor.covariance(), diagonal(now["transition_covariance"])
-        if is_dense and not link:
+        if is_dense and not smooths:
             factor, growths = dense.decompose(covariance, diagonal(covariance))
             is_sound = dense.is_sound(factor, growths, state.magnitudes)
             is_sound &= dense.is_forgotten(growths, shocks, diagonal(covariance))
@@ -57,13 +59,23 @@ class Unscented(NamedTuple):
             update = dense.try_first(moments, lambda: (state, emission), observed, wanted)
         else:
             update = condition(state, emission, observed, wanted)
-        if update.link is not None:
-            gain, inner, noise = update.link
+        if update.backward is not None:
+            gain, inner, noise = update.backward
             noise = congruent(noise, slopes) + rest.covariance()
             update = update._replace(
-                link=Link(product(gain, slopes), product(inner, slopes), noise)
+                backward=BackwardKernel(product(gain, slopes), product(inner, slopes), noise)
             )
-        return update, predicted, expected, spread, lax.stop_gradient(jnp.abs(values).max(axis=0))
+        sizes = lax.stop_gradient(jnp.abs(values).max(axis=0))
+        is_blurred = self._is_blurred(sizes, jnp.where(observed, diagonal(spread), 0), size)
+        moved = jnp.where((shocks > 0) & ~carry.is_first, diagonal(covariance), 0)
+        is_blurred |= self._is_blurred(jnp.abs(predicted), moved, size)
+        return update, predicted * poison(~is_blurred, predicted), expected, spread, sizes
+
+    def _is_blurred(self, sizes: Array, variances: Array, count: int) -> Array:
+        """Whether points this close together magnify rounding beyond some nonzero deviation."""
+        gain = (count / self.reach**2 - 1) * float(jnp.finfo(sizes.dtype).eps)
+        is_blurred = gain * sizes > precision.TOLERANCE * jnp.sqrt(lax.stop_gradient(variances))
+        return jnp.any(is_blurred & (variances > 0)) & precision.is_checked.value
 
     def _predict(self, carry: Carry, now: Now, shocks: Factor) -> tuple[Array, Spread]:
         """The callback need not be valid at the first time, which no transition leads into."""

@@ -1,4 +1,4 @@
-"""The one Gaussian update under every Kalman filter.
+"""The factored Gaussian update, by weighted Gram-Schmidt. `dense` has a shortcut to it.
 
 Write the emission and the state over the same independent sources. Regressing on the observed
 entries, one at a time, conditions the state; regressing on the state's own entries then leaves it
@@ -20,6 +20,7 @@ from smcx.gaussian.elimination import eliminate, substitute, triangularize
 from smcx.gaussian.factors import Factor, resolution
 from smcx.gaussian.kernel import product
 from smcx.gaussian.rules import divide
+from smcx.tracing import precision
 
 SMOOTHED = frozenset({"smoothed_means", "smoothed_covariances"})
 _PREDICTED = frozenset({"predicted_covariances", "observation_covariances"})
@@ -58,13 +59,13 @@ class Spread(NamedTuple):
         return resolution(self.magnitudes) * self.magnitudes
 
 
-class Link(NamedTuple):
-    """The previous sources, as residual @ gain + sources @ slopes + noise of this covariance."""
+class BackwardKernel(NamedTuple):
+    """The previous sources given the new: residual @ gain + sources @ slopes + N(0, noise)."""
 
     gain: Array
     slopes: Array
     noise: Any
-    """In the pass for derivatives this is a `Scoring`, and the link is between scores."""
+    """In the pass for derivatives this is a `Scoring`, and the kernel is between scores."""
 
 
 class Update(NamedTuple):
@@ -82,7 +83,7 @@ class Update(NamedTuple):
     """Of the innovations. Zero for one that is missing or certain."""
     is_certain: Array
     log_scale: Array
-    link: Link | None
+    backward: BackwardKernel | None
     unloading: Array
     """The inverse of the filtered loadings, for derivatives."""
     growths: Array
@@ -96,7 +97,7 @@ class Update(NamedTuple):
         magnitudes: Array,
         innovations: tuple[Array, Array],
         observed: Array,
-        link: Link | None,
+        backward: BackwardKernel | None,
         wanted: frozenset[str],
     ) -> "Update":
         """`innovations` are the gain and their variances. Parts that are not `wanted` are None."""
@@ -112,31 +113,33 @@ class Update(NamedTuple):
             inverse_deviations=divide(jnp.ones_like(variances), jnp.sqrt(variances), is_random),
             is_certain=observed & ~is_random,
             log_scale=-0.5 * logs.sum(),
-            link=link,
+            backward=backward,
             unloading=substitute(filtered.loadings).T if "update" in wanted else None,
             growths=jnp.ones_like(magnitudes),
         )
 
     def for_derivatives(self) -> "Update":
-        return self._replace(predicted_covariance=None, filtered_covariance=None, link=None)
+        return self._replace(predicted_covariance=None, filtered_covariance=None, backward=None)
 
 
-def needs_link(wanted: frozenset[str]) -> bool:
-    return not wanted.isdisjoint(SMOOTHED | {"trails"})
+def is_smoothing(wanted: frozenset[str]) -> bool:
+    return not wanted.isdisjoint(SMOOTHED | {"backwards"})
 
 
 def condition(state: Spread, emission: Spread, observed: Array, wanted: frozenset[str]) -> Update:
     """Condition `state` on the `observed` entries of `emission`, whose first sources are its."""
-    count, size, link = len(observed), len(state.magnitudes), needs_link(wanted)
+    count, size, smooths = len(observed), len(state.magnitudes), is_smoothing(wanted)
     joint = emission.factor._replace(loadings=emission.joined(state, observed))
     # Noise of full rank leaves nothing certain, however small it is beside the prior.
     errors = [jnp.where(emission.is_noise_singular, part.errors(), 0) for part in (emission, state)]
     seen, left, effects = eliminate(
-        joint.with_sources(link * size), errors[0], observed, effects=True
+        joint.with_sources(smooths * size), errors[0], observed, effects=True
     )
     filtered, slopes, rest = triangularize(left, errors[1])
     gain = jnp.hstack([effects[:, :count], -effects[:, count : count + size]])
-    backward = Link(-effects[:, count + size :], slopes, rest.covariance()) if link else None
+    backward = (
+        BackwardKernel(-effects[:, count + size :], slopes, rest.covariance()) if smooths else None
+    )
     covariances, innovations = (
         (state.factor.covariance(), filtered.covariance()),
         (gain, seen.variances),
@@ -163,6 +166,11 @@ def correct(
         return jnp.any(update.is_certain & (jnp.abs(innovations) > slack))
 
     is_ruled_out = lax.cond(update.is_certain.any(), is_impossible, lambda: False)
+    if mean.dtype == jnp.float32 and precision.is_checked.value:
+        # The magnitude counts both emission and prediction, and eps is two to four roundings.
+        blur = float(jnp.finfo(mean.dtype).eps) / 5 * magnitude() * update.inverse_deviations
+        effects *= jnp.where(blur.max() > precision.TOLERANCE, jnp.nan, jnp.ones((), mean.dtype))
+        innovations = effects[:count]
     standardized = innovations * update.inverse_deviations
     increment = update.log_scale - 0.5 * jnp.sum(standardized**2)
     return {

@@ -1,4 +1,4 @@
-"""A particle filter from the caller's own kernel."""
+"""A particle filter from the caller's own algorithm."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,13 +9,8 @@ import jax.numpy as jnp
 from sequince.errors import ArgumentError
 from smcx.data import Array, ArrayLike
 from smcx.particle import gradients, loop
-from smcx.particle.loop import (
-    Observation,
-    ParticleFilterPosterior,
-    ParticleFilterRecord,
-    Progress,
-    SummaryFn,
-)
+from smcx.particle.loop import Observation, Progress, SummaryFn
+from smcx.particle.posterior import ParticleFilterPosterior, ParticleFilterRecord
 from smcx.tracing.keys import stage_sampler
 from smcx.tracing.returns import as_state, cloud_of, matching
 from smcx.tracing.staging import Callback, PyTree, describe
@@ -41,7 +36,7 @@ def run_particle_filter(
 
 
 def plan(initialize: Callable[..., Any], step: Callable[..., Any]) -> loop.Plan:
-    def stage(emission: PyTree, input_t: PyTree) -> tuple[loop.Kernel, ParticleFilterRecord]:
+    def stage(emission: PyTree, input_t: PyTree) -> tuple[loop.Algorithm, ParticleFilterRecord]:
         data = jax.ShapeDtypeStruct((), jnp.int32), emission, input_t
         first = stage_sampler("initialize", initialize, *data, key_last=True, check=_checked)
         unchanged = matching(first.output, "what initialize returned")

@@ -5,12 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from smcx.data import Array
-from smcx.particle.filters import LiuWestPosterior
-from smcx.particle.loop import ParticleFilterPosterior
+from smcx.particle.posterior import FEWEST_EFFECTIVE, LiuWestPosterior, ParticleFilterPosterior
 from smcx.particle.smoothing import require_run, trace_back
-
-_FEWEST_EFFECTIVE = 20
-_LARGEST_ERROR = 1.5
 
 
 class ParticleDiagnosis(NamedTuple):
@@ -19,37 +15,15 @@ class ParticleDiagnosis(NamedTuple):
     num_particles: int
     marginal_loglik: float
     marginal_loglik_error: float | None
-    """The Monte Carlo standard error, which a custom kernel lacks."""
+    """The Monte Carlo standard error, which a custom algorithm lacks."""
     median_ess: float
     min_ess: float
     min_ess_step: int
     collapse_step: int
     num_ancestors: Array
     """For each time, how many particles have descendants at the end. It needs history."""
-
-    @property
-    def warnings(self) -> list[str]:
-        """What is wrong with the filter's estimates, and what to do about it."""
-        if np.isnan(self.marginal_loglik):
-            return ["A log density was NaN or +inf. A call outside jit names the step."]
-        if self.collapse_step >= 0:
-            return [
-                f"Every weight was zero at step {self.collapse_step}. Check that emission, or use "
-                "a guided filter or more particles."
-            ]
-        found = []
-        if self.min_ess < _FEWEST_EFFECTIVE:
-            found.append(
-                f"The ESS fell to {self.min_ess:.1f} at step {self.min_ess_step}, so estimates "
-                "there are rough and the error bar may be too small. Look for an outlier, or use "
-                "a guided filter or more particles."
-            )
-        if (error := self.marginal_loglik_error or 0) > _LARGEST_ERROR:
-            found.append(
-                f"The log likelihood is noisy, and low by about {error**2 / 2:.2g}. Some "
-                f"{self.num_particles * error**2:,.0f} particles would bring its error to 1."
-            )
-        return found
+    warnings: list[str]
+    """What is wrong with the filter's estimates, and what to do about it."""
 
     def __repr__(self) -> str:
         error = self.marginal_loglik_error
@@ -60,9 +34,9 @@ class ParticleDiagnosis(NamedTuple):
         ]
         if self.num_ancestors is not None:
             lines.append(f"ancestors       {self.num_ancestors[0]:,} at step 0")
-            if few := np.count_nonzero(self.num_ancestors < _FEWEST_EFFECTIVE):
+            if few := np.count_nonzero(self.num_ancestors < FEWEST_EFFECTIVE):
                 lines[-1] += (
-                    f"; under {_FEWEST_EFFECTIVE} up to step {few - 1}, so smooth with "
+                    f"; under {FEWEST_EFFECTIVE} up to step {few - 1}, so smooth with "
                     "backward_smoother"
                 )
         return "\n".join([*lines, *(f"Warning: {text}" for text in self.warnings)])
@@ -85,4 +59,5 @@ def diagnose(posterior: ParticleFilterPosterior | LiuWestPosterior) -> ParticleD
         min_ess_step=int(ess.argmin()),
         collapse_step=int(posterior.collapse_step),
         num_ancestors=num_ancestors,
+        warnings=list(posterior.warnings),
     )

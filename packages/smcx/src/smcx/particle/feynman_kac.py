@@ -1,4 +1,4 @@
-"""Select, move and weigh: the one kernel of the built-in particle filters.
+"""Select, move and weigh: the one algorithm of the built-in particle filters.
 
 With carried weights W and a look-ahead m (or 1), ancestors are drawn in proportion to W m when the
 criterion asks for it, and a particle then starts from Σ(W m) / (N m[ancestor]); otherwise it keeps
@@ -20,14 +20,18 @@ from sequince.errors import ArgumentError
 from smcx.data import Array
 from smcx.particle.gradients import derivative_only
 from smcx.particle.lineage import Lineage
-from smcx.particle.loop import Observation, ParticleFilterRecord, Progress
+from smcx.particle.loop import Observation, Progress
+from smcx.particle.posterior import ParticleFilterRecord
 from smcx.particle.resampling import ResamplingFn, Scheme, stage_resampler
-from smcx.tracing import keys
+from smcx.tracing import keys, precision
 from smcx.tracing.returns import as_arrays
 from smcx.tracing.staging import Callback, PyTree, describe, stage
 
 Criterion: TypeAlias = Callable[[jax.Array, jax.Array, jax.Array], Any]
 """From normalised log weights, their ESS and the time index, to whether to resample."""
+
+_CHECK_EVERY = 128
+"""Rounding is checked at these steps and at powers of two, since a check costs a few steps."""
 
 
 class Model(Protocol):
@@ -56,6 +60,7 @@ class FeynmanKac(NamedTuple):
         particles = self.model.initial(words, now)
         scores = _unless_missing(now, self.model.log_likelihood(now, particles))
         count = len(scores)
+        scores = self._checked(scores, now, particles, lambda model: model.initial(words, now))
         log_weights, total = weights.log_normalize(scores)
         increment = _unless_missing(now, total - math.log(count))
         if not isinstance(self.criterion, Callback):
@@ -68,11 +73,16 @@ class FeynmanKac(NamedTuple):
         self, words: Array, now: Observation, before: Progress
     ) -> tuple[Lineage, ParticleFilterRecord]:
         ancestors, parents, scores, lineage = self._select(keys.branch(words, 0), now, before)
-        particles, log_ratios = self.model.move(keys.branch(words, 1), now, parents, before.record)
+
+        def move(model: Model) -> tuple[PyTree, Array]:
+            return model.move(keys.branch(words, 1), now, parents, before.record)
+
+        particles, log_ratios = move(self.model)
         gains = _unless_missing(now, self.model.log_likelihood(now, particles))
         if log_ratios is not None:
             gains += log_ratios.astype(gains.dtype)
-        log_weights, increment = weights.log_normalize(reweighted(scores, gains))
+        scores = self._checked(reweighted(scores, gains), now, particles, lambda m: move(m)[0])
+        log_weights, increment = weights.log_normalize(scores)
         if log_ratios is None:
             increment = jnp.where(now.is_missing, derivative_only(increment), increment)
         return lineage, ParticleFilterRecord(particles, log_weights, ancestors, increment)
@@ -80,6 +90,35 @@ class FeynmanKac(NamedTuple):
     def variance(self, progress: Progress) -> Array:
         final = lax.stop_gradient(jnp.exp(progress.record.log_weights))
         return progress.private.total_variance(final)
+
+    def _checked(
+        self, scores: Array, now: Observation, particles: PyTree, draw: Callable[[Model], PyTree]
+    ) -> Array:
+        """The log weights of the `particles` that `draw` made, or NaN if float32 blurs them."""
+        parts = self.model, now.stand_in, particles
+        if not (precision.is_checked.value and precision.has_float32(parts)):
+            return scores
+        (model, emission, particles), held = lax.stop_gradient((parts, scores))
+
+        def log_likelihood(part: Array) -> Array:
+            # One part at a time, since equal steps in an emission and a state would cancel.
+            nudged = precision.nudged(model, part == 1)
+            cloud = precision.nudged(particles, part == 2)
+            if not precision.has_float32(particles):
+                cloud = draw(nudged)
+            seen = now._replace(stand_in=precision.nudged(emission, part == 3))
+            return nudged.log_likelihood(seen, cloud)
+
+        def is_blurred() -> Array:
+            found = lax.stop_gradient(lax.map(log_likelihood, jnp.arange(4, dtype=jnp.int32)))
+            shares = weights.normalize(held).astype(found.dtype)
+            is_changed = jax.vmap(precision.is_unresolved, (None, 0, None))(
+                found[0], found[1:], shares
+            )
+            return (is_changed.any() & ~now.is_missing) | precision.skips_whole_numbers(particles)
+
+        is_due = (now.time % _CHECK_EVERY == 0) | (now.time & (now.time - 1) == 0)
+        return jnp.where(lax.cond(is_due, is_blurred, lambda: False), jnp.nan, scores)
 
     def _select(self, words: Array, now: Observation, before: Progress) -> tuple[Array, ...]:
         """The ancestors, their states, the log weights that offspring start from, the lineage."""
@@ -137,7 +176,7 @@ def build(
     resampling_fn: ResamplingFn | str,
     threshold: float | Criterion,
 ) -> tuple[FeynmanKac, ParticleFilterRecord]:
-    """The kernel for a `cloud` of these shapes and weights of `dtype`, and its records' shapes."""
+    """The algorithm for these shapes of `cloud` and weights of `dtype`, and its record."""
     count = jax.tree.leaves(cloud)[0].shape[0]
     log_weights, scalar = jax.ShapeDtypeStruct((count,), dtype), jax.ShapeDtypeStruct((), dtype)
     criterion: Any
@@ -149,9 +188,9 @@ def build(
     else:
         name = "resampling_threshold, a fraction of num_particles,"
         criterion = dtype.type(require_between(name, threshold, 0, 1, closed=True))
-    kernel = FeynmanKac(model, stage_resampler(resampling_fn, count, dtype), criterion)
+    algorithm = FeynmanKac(model, stage_resampler(resampling_fn, count, dtype), criterion)
     ancestors = jax.ShapeDtypeStruct((count,), jnp.int32)
-    return kernel, ParticleFilterRecord(cloud, log_weights, ancestors, scalar)
+    return algorithm, ParticleFilterRecord(cloud, log_weights, ancestors, scalar)
 
 
 def _flag(name: str, returned: Any) -> jax.Array:

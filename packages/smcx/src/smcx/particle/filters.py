@@ -1,44 +1,14 @@
 """The bootstrap, auxiliary, guided and Liu-West filters."""
 
-from typing import NamedTuple, Self
-
 import jax
 
-from smcx import likelihood
-from smcx.data import Array, ArrayLike
-from smcx.display import summarized
+from smcx.data import ArrayLike
 from smcx.particle import loop, plans
 from smcx.particle.feynman_kac import Criterion
-from smcx.particle.loop import ParticleFilterPosterior, SummaryFn
+from smcx.particle.loop import SummaryFn
 from smcx.particle.plans import LogDensity, Sampler
+from smcx.particle.posterior import LiuWestPosterior, ParticleFilterPosterior
 from smcx.particle.resampling import ResamplingFn, systematic
-from smcx.tracing.staging import PyTree
-
-
-@summarized
-class LiuWestPosterior(NamedTuple):
-    """The fields of `ParticleFilterPosterior`, and each particle's parameters."""
-
-    marginal_loglik: Array
-    filtered_particles: PyTree
-    filtered_log_weights: Array
-    ancestors: Array
-    ess: Array
-    log_evidence_increments: Array
-    summaries: PyTree
-    marginal_loglik_variance: Array
-    filtered_params: Array
-
-    @classmethod
-    def of(cls, joint: ParticleFilterPosterior) -> Self:
-        """The result of a run whose particles hold a state and parameters."""
-        state, params = joint.filtered_particles
-        return cls(*joint._replace(filtered_particles=state), params)
-
-    @property
-    def collapse_step(self) -> Array:
-        """The first time at which every weight was zero, or -1 if there was none."""
-        return likelihood.collapse_step(self.log_evidence_increments)
 
 
 def bootstrap_filter(

@@ -1,6 +1,6 @@
 """Running particles on past the last emission."""
 
-from functools import partial
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +12,11 @@ from sequince.arrays.arguments import require_between, require_count
 from sequince.statistics import resamplers
 from smcx.data import Array, ArrayLike, as_inputs, with_series
 from smcx.display import summarized
-from smcx.parameters.posteriors import PMMHPosterior, SMC2Posterior
 from smcx.particle.feynman_kac import take
-from smcx.particle.filters import LiuWestPosterior
 from smcx.particle.gradients import derivative_only
 from smcx.particle.models import sample_each
 from smcx.particle.plans import Sampler, Shapes
+from smcx.particle.posterior import LiuWestPosterior
 from smcx.particle.smoothing import ParticleSmootherPosterior, require_run
 from smcx.particle.summaries import weighted_mean, weighted_quantile
 from smcx.tracing import keys
@@ -76,14 +75,16 @@ def particle_forecast(
         require_room(size, f"Drawing {count:,} paths of {length:,} steps", "Ask for fewer.", given)
         return _forecast(*given, count=count, length=length)
 
-    return with_series(run, as_inputs(inputs, length))
+    return with_series(run, as_inputs(inputs, length), like=clouds)
 
 
 def _last_cloud(posterior: Any) -> tuple[tuple[PyTree, ...], Array]:
     """The last states and any parameters beside them, and their log weights."""
-    if isinstance(posterior, PMMHPosterior | SMC2Posterior):
-        axes = 2 if isinstance(posterior, PMMHPosterior) else 1
-        states = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, axes), posterior.final_states)
+    if hasattr(posterior, "final_states"):
+        states = posterior.final_states
+        if hasattr(posterior, "log_likelihoods") and posterior.log_likelihoods.ndim == 2:
+            # Those of PMMH have an axis for its chains.
+            states = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), states)
         return (states, posterior.particles), posterior.log_weights
     require_run(posterior, with_history=False)
     learned = (posterior.filtered_params,) if isinstance(posterior, LiuWestPosterior) else ()
@@ -123,6 +124,7 @@ def _forecast(
 
 def _interval(paths: ParticleSmootherPosterior, level: float) -> tuple[PyTree, PyTree]:
     tail = (1 - require_between("level", level, 0, 1)) / 2
-    ends, axis = weighted_quantile(paths, [tail, 1 - tail]), paths.path_log_weights.ndim
-    lower, upper = (jax.tree.map(partial(jnp.take, indices=i, axis=axis), ends) for i in (0, 1))
+    ends = weighted_quantile(paths, [tail, 1 - tail])
+    before = [slice(None)] * paths.path_log_weights.ndim
+    lower, upper = (jax.tree.map(operator.itemgetter((*before, i)), ends) for i in (0, 1))
     return lower, upper

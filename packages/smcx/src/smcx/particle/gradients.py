@@ -67,6 +67,7 @@ def _decisive_inputs(sampler: Callback) -> list[bool]:
     """For each constant, the key and each argument, whether it sets the odds of a choice."""
     jaxpr = sampler.program.jaxpr
     marks = [2 << index if _is_real(var) else 0 for index, var in enumerate(jaxpr.invars)]
+    marks[: sampler.program.num_literals] = [0] * sampler.program.num_literals
     marks[len(sampler.constants)] = _RANDOM
     decisive = _follow(jaxpr, marks)[1] & ~_RANDOM
     return [bool(mark & decisive) for mark in marks]

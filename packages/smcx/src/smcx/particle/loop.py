@@ -10,9 +10,9 @@ from jax import lax
 
 from sequince.errors import DensityError
 from smcx import likelihood
-from smcx.data import Array, ArrayLike, as_inputs, as_series, with_series
-from smcx.display import summarized
-from smcx.tracing import keys
+from smcx.data import Array, ArrayLike, as_data, with_series
+from smcx.particle.posterior import ParticleFilterPosterior, ParticleFilterRecord
+from smcx.tracing import keys, precision
 from smcx.tracing.returns import as_arrays
 from smcx.tracing.staging import (
     Callback,
@@ -24,40 +24,6 @@ from smcx.tracing.staging import (
     row_spec,
     stage,
 )
-
-
-class ParticleFilterRecord(NamedTuple):
-    """The weighted particles at one time."""
-
-    particles: PyTree
-    """Leaves of shape (num_particles, ...)."""
-    log_weights: Array
-    """Normalised, shape (num_particles,)."""
-    ancestors: Array
-    """Each particle's index in the previous cloud."""
-    log_evidence_increment: Array
-
-
-@summarized
-class ParticleFilterPosterior(NamedTuple):
-    """A run's records, stacked over time. Without history, the clouds have only the last time."""
-
-    marginal_loglik: Array
-    filtered_particles: PyTree
-    filtered_log_weights: Array
-    ancestors: Array
-    ess: Array
-    log_evidence_increments: Array
-    summaries: PyTree = None
-    """What `summary_fn` returned at each time."""
-    marginal_loglik_variance: Array = None
-    """The Monte Carlo variance of `marginal_loglik`, estimated from this run alone."""
-
-    @property
-    def collapse_step(self) -> Array:
-        """The first time at which every weight was zero, or -1 if there was none."""
-        return likelihood.collapse_step(self.log_evidence_increments)
-
 
 SummaryFn: TypeAlias = Callable[[ParticleFilterRecord], PyTree]
 
@@ -81,8 +47,8 @@ class Progress(NamedTuple):
     ess: Array
 
 
-class Kernel(Protocol):
-    """A PyTree that makes each time's record. It returns anything private to carry, and that."""
+class Algorithm(Protocol):
+    """A PyTree of callbacks. Each method returns what it alone carries on, and a record."""
 
     def start(self, words: Array, now: Observation) -> tuple[PyTree, ParticleFilterRecord]: ...
 
@@ -94,8 +60,8 @@ class Kernel(Protocol):
         """The variance of the log likelihood so far, or None."""
 
 
-Plan: TypeAlias = Callable[[PyTree, PyTree], tuple[Kernel, ParticleFilterRecord]]
-"""From the shapes of an emission and an input (or None), to a kernel and its records' shapes."""
+Plan: TypeAlias = Callable[[PyTree, PyTree], tuple[Algorithm, ParticleFilterRecord]]
+"""From the shapes of an emission and an input (or None), to an algorithm and a record's shapes."""
 
 
 class Carry(NamedTuple):
@@ -118,18 +84,18 @@ def run(
     """Filter a whole series."""
 
     def run_on(emissions: Array, inputs: Array) -> ParticleFilterPosterior:
-        kernel, record = plan(row_spec(emissions), row_spec(inputs))
+        algorithm, record = plan(row_spec(emissions), row_spec(inputs))
         summary = stage_summary(summary_fn, record)
         # XLA would unroll a loop of one turn, which then rounds differently from a stream's.
         stop = jnp.int32(2) if len(emissions) == 2 and is_plain_call() else None
-        given = keys.as_key(key), kernel, summary, emissions, inputs, stop
+        given = key, algorithm, summary, emissions, inputs, stop
         require_records_fit(record, summary, len(emissions), store_history, given)
         return _whole(*given, store_history=bool(store_history))
 
-    series = as_series("emissions", emissions)
-    posterior = with_series(run_on, series, as_inputs(inputs, len(series)))
+    key, series = keys.as_key(key), as_data(emissions, inputs)
+    posterior = with_series(run_on, *series)
     if is_plain_call():
-        check(posterior.log_evidence_increments, series)
+        check(posterior, series[0], lambda: with_series(run_on, *series))
     return posterior
 
 
@@ -149,11 +115,16 @@ def require_records_fit(
     )
 
 
-def check(increments: Array, emissions: Array, start: int = 0) -> None:
-    """Report a bad density or a collapse in rows that begin at time `start`."""
+def check(result: Any, emissions: Array, again: Callable[[], Any], start: int = 0) -> None:
+    """Report a failure in a result that begins at time `start`, which can be made `again`."""
+    increments = np.asarray(result.log_evidence_increments)
     if np.isfinite(increments).all():
         return
     if (row := likelihood.first_invalid_step(increments)) is not None:
+        if np.isnan(increments[row]) and precision.is_finite_unchecked(
+            lambda: again().log_evidence_increments[row]
+        ):
+            raise precision.unresolved_error(f"at step {start + row}")
         raise DensityError(
             f"A log density was NaN or +inf at step {start + row}, where the emission is "
             f"{emissions[row].tolist()}. It must be finite, or -inf for zero probability, for "
@@ -182,13 +153,13 @@ def row_of(tree: PyTree, row: Array) -> PyTree:
     )
 
 
-def begin(kernel: Kernel, words: Array, observations: Observation) -> Progress:
+def begin(algorithm: Algorithm, words: Array, observations: Observation) -> Progress:
     """Filter the first row as time zero."""
-    return _progress(*kernel.start(words, row_of(observations, 0)))
+    return _progress(*algorithm.start(words, row_of(observations, 0)))
 
 
 def fold(
-    kernel: Kernel,
+    algorithm: Algorithm,
     words_for: Callable[[Array], Array],
     observations: Observation,
     rows: tuple[Array, Array],
@@ -202,7 +173,7 @@ def fold(
 
     def step(row: Array, held: tuple[Any, ...]) -> tuple[Any, ...]:
         before, kept, (words, now) = held
-        progress = _progress(*kernel.advance(words, now, before))
+        progress = _progress(*algorithm.advance(words, now, before))
         # A row is fetched a step early, since XLA does not vectorise a loop that does its own.
         return progress, keep(kept, row, progress), fetch(row + 1)
 
@@ -217,7 +188,7 @@ def _progress(private: PyTree, record: ParticleFilterRecord) -> Progress:
 @compiled("store_history")
 def _whole(
     key: Array,
-    kernel: Kernel,
+    algorithm: Algorithm,
     summary: Callback | None,
     emissions: Array,
     inputs: Array,
@@ -227,9 +198,9 @@ def _whole(
 ) -> ParticleFilterPosterior:
     observations = observe(emissions, inputs)
     words = jax.vmap(keys.derive, (None, 0))(keys.root(key), observations.time)
-    first = begin(kernel, words[0], observations)
+    first = begin(algorithm, words[0], observations)
     rows = (1, len(emissions)) if stop is None else (jnp.ones_like(stop), stop)
-    return _recorded(kernel, summary, words, observations, first, rows, store_history)[1]
+    return _recorded(algorithm, summary, words, observations, first, rows, store_history)[1]
 
 
 @compiled("store_history")
@@ -237,7 +208,7 @@ def resume(
     carry: Carry,
     start: Array,
     length: Array,
-    kernel: Kernel,
+    algorithm: Algorithm,
     summary: Callback | None,
     emissions: Array,
     inputs: Array,
@@ -248,17 +219,17 @@ def resume(
     observations = observe(emissions, inputs, start, carry.last_seen)
     words = jax.vmap(keys.derive, (None, 0))(carry.words, observations.time)
     first = lax.cond(
-        start == 0, lambda: begin(kernel, words[0], observations), lambda: carry.progress
+        start == 0, lambda: begin(algorithm, words[0], observations), lambda: carry.progress
     )
     rows = (start == 0).astype(length.dtype), length
-    last, posterior = _recorded(kernel, summary, words, observations, first, rows, store_history)
+    last, posterior = _recorded(algorithm, summary, words, observations, first, rows, store_history)
     is_unseen = observations.is_missing.all()
     last_seen = jnp.where(is_unseen, carry.last_seen, observations.stand_in[length - 1])
     return Carry(carry.words, last, last_seen), posterior
 
 
 def _recorded(
-    kernel: Kernel,
+    algorithm: Algorithm,
     summary: Callback | None,
     words: Array,
     observations: Observation,
@@ -281,12 +252,19 @@ def _recorded(
     # Writing into whole histories saves the copy that joining time zero to the rest would make.
     history = jax.tree.map(lambda row: lax.broadcast(row, (len(words),)), kept(first))
     last, (clouds, ess, increments, summaries) = fold(
-        kernel, lambda row: row_of(words, row), observations, rows, keep, (first, history)
+        algorithm, lambda row: row_of(words, row), observations, rows, keep, (first, history)
     )
     particles, log_weights, ancestors = clouds or jax.tree.map(lambda a: a[None], last.record[:3])
     total = likelihood.total(
         jnp.where(jnp.arange(len(words), dtype=jnp.int32) < rows[1], increments, 0)
     )
     return last, ParticleFilterPosterior(
-        total, particles, log_weights, ancestors, ess, increments, summaries, kernel.variance(last)
+        total,
+        particles,
+        log_weights,
+        ancestors,
+        ess,
+        increments,
+        summaries,
+        algorithm.variance(last),
     )

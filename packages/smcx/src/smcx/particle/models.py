@@ -10,7 +10,8 @@ from jax import lax
 from sequince.statistics.covariance import cholesky, weighted_moments
 from smcx.data import Array
 from smcx.particle import gradients
-from smcx.particle.loop import Observation, ParticleFilterRecord
+from smcx.particle.loop import Observation
+from smcx.particle.posterior import ParticleFilterRecord
 from smcx.tracing import keys
 from smcx.tracing.staging import Callback, PyTree
 

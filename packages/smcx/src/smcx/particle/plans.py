@@ -1,4 +1,4 @@
-"""From the callbacks of a built-in filter to its kernel, once the data's shapes are known."""
+"""From the callbacks of a built-in filter to its algorithm, once the data's shapes are known."""
 
 import inspect
 from collections.abc import Callable
@@ -12,8 +12,9 @@ from sequince.arrays.arguments import require_between, require_callable, require
 from sequince.errors import ArgumentError
 from smcx.particle import feynman_kac
 from smcx.particle.feynman_kac import Criterion
-from smcx.particle.loop import Kernel, ParticleFilterRecord, Plan
+from smcx.particle.loop import Algorithm, Plan
 from smcx.particle.models import LiuWest, Markov, Proposal, StateAndParams, Transition
+from smcx.particle.posterior import ParticleFilterRecord
 from smcx.particle.resampling import ResamplingFn
 from smcx.tracing.keys import stage_cloud, stage_sampler, stage_vectors
 from smcx.tracing.returns import log_density, matching
@@ -55,7 +56,7 @@ def built_in(
     """The plan for one of the models below, each of which returns the shapes of its cloud too."""
     count = require_count("num_particles", num_particles)
 
-    def plan(emission: PyTree, input_t: PyTree) -> tuple[Kernel, ParticleFilterRecord]:
+    def plan(emission: PyTree, input_t: PyTree) -> tuple[Algorithm, ParticleFilterRecord]:
         staged, cloud = model(Shapes(count, emission, input_t), *callbacks)
         dtype = staged.log_observation.output.dtype
         return feynman_kac.build(staged, cloud, dtype, resampling_fn, resampling_threshold)

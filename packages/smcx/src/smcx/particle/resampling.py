@@ -6,7 +6,6 @@ A resampler takes `(key, weights, num_samples)` and returns sorted int32 indices
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeAlias
 
 import jax
@@ -19,27 +18,26 @@ from sequince.errors import ArgumentError
 from sequince.statistics import resamplers
 from smcx.data import Array, ArrayLike, as_array
 from smcx.tracing.keys import as_key, stage_sampler, wrap
+from smcx.tracing.precision import in_precision
 from smcx.tracing.returns import as_arrays
-from smcx.tracing.staging import Callback, describe
+from smcx.tracing.staging import Callback, compiled, describe
 
 ResamplingFn: TypeAlias = Callable[[jax.Array, jax.Array, int], jax.Array]
 
 
 def log_normalize(log_weights: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """Log weights that sum to one along the last axis, and the log of their former sum."""
-    centred, peak = _centred(log_weights)
-    normalized, total = weights.log_normalize(centred)
-    return normalized, total if peak is None else total + jnp.asarray(peak, total.dtype)
+    return _of_log_weights(weights.log_normalize, log_weights)
 
 
 def normalize(log_weights: ArrayLike) -> jax.Array:
     """Weights that sum to one along the last axis."""
-    return weights.normalize(_centred(log_weights)[0])
+    return _of_log_weights(weights.normalize, log_weights)
 
 
 def ess(log_weights: ArrayLike) -> jax.Array:
     """The effective sample size (Σw)² / Σw², along the last axis."""
-    return weights.ess(_centred(log_weights)[0])
+    return _of_log_weights(weights.ess, log_weights)
 
 
 def systematic(key: jax.Array, weights: ArrayLike, num_samples: int) -> jax.Array:
@@ -70,7 +68,7 @@ class Scheme:
     name: str
 
     def __call__(self, words: jax.Array, values: jax.Array) -> jax.Array:
-        return _draw(wrap(words), values, scheme=self.name, count=len(values))
+        return resamplers.RESAMPLERS[self.name](wrap(words), values, len(values))[0]
 
 
 def stage_resampler(resampling_fn: ResamplingFn | str, count: int, dtype: Any) -> Scheme | Callback:
@@ -93,20 +91,17 @@ def stage_resampler(resampling_fn: ResamplingFn | str, count: int, dtype: Any) -
     return stage_sampler("resampling_fn", resampling_fn, example, bound=(1, count), check=check)
 
 
-def _as_weights(name: str, values: ArrayLike) -> Array:
-    array = as_array(name, values)
-    if array.ndim == 0 or array.shape[-1] == 0:
-        raise ArgumentError(f"{name} must have shape (num_particles,); got shape {array.shape}.")
-    return jnp.asarray(array, None if array.dtype.kind == "f" else float)
+def _floats(values: Array) -> jax.Array:
+    return jnp.asarray(values, None if values.dtype.kind == "f" else float)
 
 
-def _centred(log_weights: ArrayLike) -> tuple[Array, Array]:
-    """Host values less their peak, and the peak: narrowing large ones would lose their gaps."""
-    values, peak = as_array("log_weights", log_weights), None
-    if isinstance(values, np.ndarray) and values.ndim and values.size:
-        peak = np.nan_to_num(values.max(axis=-1).astype(float), posinf=0, neginf=0)
-        values = np.subtract(values, peak[..., None], dtype=np.result_type(values, 0.0))
-    return _as_weights("log_weights", values), peak
+def _of_log_weights(function: Callable[[Any], Any], given: ArrayLike) -> Any:
+    values = as_array("log_weights", given)
+    if values.ndim == 0 or values.shape[-1] == 0:
+        raise ArgumentError(
+            f"log_weights must have shape (num_particles,); got shape {values.shape}."
+        )
+    return in_precision(lambda: function(_floats(values)), values)
 
 
 def _resample(scheme: str, key: jax.Array, given: ArrayLike, num_samples: int) -> jax.Array:
@@ -121,11 +116,12 @@ def _resample(scheme: str, key: jax.Array, given: ArrayLike, num_samples: int) -
                 f"weights must be finite, not negative and not all zero; got {values}. "
                 "Pass log weights through smcx.normalize first."
             )
-        # Tiny float64 weights would all be zero once JAX has narrowed them.
+        # Tiny weights would all be zero under a transformation that narrows them.
         values = values / values.max()
-    return _draw(as_key(key), _as_weights("weights", values), scheme=scheme, count=count)
+    key = as_key(key)
+    return in_precision(lambda: _draw(key, _floats(values), scheme=scheme, count=count), values)
 
 
-@partial(jax.jit, static_argnames=("scheme", "count"))
+@compiled("scheme", "count")
 def _draw(key: jax.Array, values: jax.Array, *, scheme: str, count: int) -> jax.Array:
     return resamplers.RESAMPLERS[scheme](key, values, count)[0]

@@ -23,11 +23,12 @@ from sequince.statistics import resamplers
 from smcx.data import Array, ArrayLike, as_inputs, with_series
 from smcx.display import summarized
 from smcx.particle.feynman_kac import reweighted, take
-from smcx.particle.filters import LiuWestPosterior
-from smcx.particle.loop import ParticleFilterPosterior, row_of
+from smcx.particle.loop import row_of
 from smcx.particle.models import score_each
 from smcx.particle.plans import LogDensity, Shapes
+from smcx.particle.posterior import LiuWestPosterior, ParticleFilterPosterior
 from smcx.tracing import keys
+from smcx.tracing.precision import in_precision
 from smcx.tracing.staging import (
     Callback,
     PyTree,
@@ -55,7 +56,8 @@ class ParticleSmootherPosterior(NamedTuple):
     def smoothed_log_weights(self) -> Array:
         """The paths' weights again for each time, shape (T, num_paths)."""
         shape = jax.tree.leaves(self.smoothed_particles)[0].shape[: self.path_log_weights.ndim + 1]
-        return jnp.broadcast_to(self.path_log_weights[..., None, :], shape)
+        xp = np if isinstance(self.path_log_weights, np.ndarray) else jnp
+        return xp.broadcast_to(self.path_log_weights[..., None, :], shape)
 
 
 def require_run(posterior: Any, *, with_history: bool) -> None:
@@ -78,9 +80,8 @@ def ancestral_smoother(
 ) -> ParticleSmootherPosterior:
     """The ancestry of each last particle. It suits recent times, and needs no density."""
     require_run(posterior, with_history=True)
-    return _ancestry(
-        posterior.filtered_particles, posterior.filtered_log_weights, posterior.ancestors
-    )
+    history = posterior.filtered_particles, posterior.filtered_log_weights, posterior.ancestors
+    return in_precision(lambda: _ancestry(*history), history)
 
 
 def backward_smoother(
@@ -116,7 +117,7 @@ def backward_smoother(
         require_room(size, f"Drawing {count:,} paths of {length:,} steps", "Ask for fewer.", given)
         return _backward(*given, count=count, steps=steps)
 
-    smoothed, is_valid = with_series(run, as_inputs(inputs, length))
+    smoothed, is_valid = with_series(run, as_inputs(inputs, length), like=posterior[:3])
     if is_plain_call() and not np.asarray(is_valid).all():
         step = np.flatnonzero(~np.asarray(is_valid))[-1] + 1
         raise DensityError(
@@ -127,14 +128,14 @@ def backward_smoother(
     return smoothed
 
 
-@jax.jit
+@compiled()
 def trace_back(ancestors: Array) -> Array:
     """For each time, the index of each last particle's ancestor."""
     last = jnp.arange(ancestors.shape[1], dtype=ancestors.dtype)
     return lax.scan(lambda at, row: (take(row, at), at), last, ancestors, reverse=True)[1]
 
 
-@jax.jit
+@compiled()
 def _ancestry(particles: PyTree, log_weights: Array, ancestors: Array) -> ParticleSmootherPosterior:
     paths = jax.vmap(take)(particles, trace_back(ancestors))
     return ParticleSmootherPosterior(paths, log_weights[-1])

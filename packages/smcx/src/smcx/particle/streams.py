@@ -16,11 +16,14 @@ import numpy as np
 from sequince.errors import ArgumentError
 from smcx.data import Array, with_series
 from smcx.particle import custom, filters, loop, plans
-from smcx.particle.filters import LiuWestPosterior
-from smcx.particle.loop import Carry, ParticleFilterPosterior, Plan, SummaryFn
+from smcx.particle.lineage import Lineage
+from smcx.particle.loop import Carry, Plan, SummaryFn
+from smcx.particle.models import StateAndParams
+from smcx.particle.posterior import LiuWestPosterior, ParticleFilterPosterior
 from smcx.streaming import Stream
 from smcx.tracing import keys
-from smcx.tracing.staging import row_spec
+from smcx.tracing.precision import in_precision
+from smcx.tracing.staging import PyTree, row_spec
 
 _LEAST_CAPACITY = 2
 """With room for only one row, XLA would lift work out of the loop, and round it differently."""
@@ -49,8 +52,7 @@ def _streamed(filter_fn: Callable[..., Any], model: Callable[..., Any]) -> Calla
             carry, result = feeder.advance(*chunk)
             return carry, LiuWestPosterior.of(result) if model is plans.liu_west else result
 
-        foresee = _foresee if model is plans.guided else None
-        return Stream(f"{model.__name__} filter", feeder.start, advance, foresee)
+        return Stream(f"{model.__name__} filter", feeder.start, advance, _restart, parts=_parts)
 
     make.__name__ = make.__qualname__ = name
     make.__doc__ = f"`{filter_fn.__name__}`, waiting for its emissions and inputs."
@@ -74,11 +76,32 @@ def particle_stream(
 ) -> Stream:
     """`run_particle_filter`, waiting for its emissions and inputs."""
     feeder = _Feeder(key, custom.plan(initialize, step), store_history, summary_fn)
-    return Stream("custom particle filter", feeder.start, feeder.advance)
+    return Stream("custom particle filter", feeder.start, feeder.advance, _restart, parts=_parts)
 
 
-def _foresee(carry: Carry, emission: Array) -> Carry:
-    return carry._replace(last_seen=np.asarray(emission, carry.last_seen.dtype))
+def _restart(new: Carry, old: Carry | None, emission: Array) -> Carry:
+    """A restored stream keeps its saved random numbers."""
+    last_seen = np.asarray(emission, new.last_seen.dtype)
+    return new._replace(words=(old or new).words, last_seen=last_seen)
+
+
+def _parts(carry: Carry) -> dict[str, PyTree]:
+    """The carry under the names that files use, which must not change."""
+    private, record, ess = carry.progress
+    parts = {
+        "random_words": carry.words,
+        "particles": record.particles,
+        "log_weights": record.log_weights,
+        "ancestors": record.ancestors,
+        "log_evidence_increment": record.log_evidence_increment,
+        "ess": ess,
+        "last_emission": carry.last_seen,
+    }
+    if isinstance(record.particles, StateAndParams):
+        parts["particles"], parts["params"] = record.particles
+    if not isinstance(private, Lineage):
+        return parts | {"carried": private}
+    return parts | dict(zip(("families", "family_errors", "loglik_variance"), private, strict=True))
 
 
 class _Feeder:
@@ -95,12 +118,16 @@ class _Feeder:
     def start(self, emissions: Array, inputs: Array) -> Carry:
         def stage(*series: Array) -> Carry:
             rows = row_spec(series)
-            kernel, record = self._plan(*rows)
+            algorithm, record = self._plan(*rows)
             summary = loop.stage_summary(self._summary_fn, record)
             loop.require_records_fit(record, summary, _LEAST_CAPACITY, self._store_history)
             words, row = keys.root(self._key), rows[0]
-            shapes = jax.eval_shape(lambda: loop.begin(kernel, words, loop.observe(*series)))
-            self._staged[_form(row, series[1])] = rows, kernel, record, summary
+            shapes = jax.eval_shape(lambda: loop.begin(algorithm, words, loop.observe(*series)))
+            self._staged[_form(row, series[1])] = (
+                rows,
+                record,
+                *jax.device_put((algorithm, summary)),
+            )
             progress = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
             unseen = np.nan if row.dtype.kind == "f" else 0
             return Carry(words, progress, np.full(row.shape, unseen, row.dtype))
@@ -110,18 +137,23 @@ class _Feeder:
     def advance(
         self, carry: Carry, start: int, emissions: Array, inputs: Array
     ) -> tuple[Carry, ParticleFilterPosterior]:
-        rows, kernel, record, summary = self._staged[_form(carry.last_seen, inputs)]
+        rows, record, algorithm, summary = self._staged[_form(carry.last_seen, inputs)]
         length = len(emissions)
         # Padding lets chunks of any length share a few executables.
         capacity = max(1 << (length - 1).bit_length(), _LEAST_CAPACITY)
         if capacity > _LEAST_CAPACITY:
             loop.require_records_fit(record, summary, capacity, self._store_history)
         series = jax.tree.map(partial(_padded, capacity), (emissions, inputs), rows)
-        given: Any = carry, np.int32(start), np.int32(length), kernel, summary, *series
-        carry, result = loop.resume(*given, store_history=self._store_history)
+        given: Any = carry, np.int32(start), np.int32(length), algorithm, summary, *series
+
+        def run() -> tuple[Carry, ParticleFilterPosterior]:
+            resume = partial(loop.resume, *given, store_history=self._store_history)
+            return in_precision(resume, rows[0])
+
+        carry, result = run()
         result = jax.tree.map(np.asarray, result)
         result = jax.tree.map(lambda rows: rows[:length] if rows.ndim else rows[()], result)
-        loop.check(result.log_evidence_increments, emissions, start)
+        loop.check(result, emissions, lambda: run()[1], start)
         return carry, result
 
 

@@ -6,7 +6,6 @@ the particles by any PyTree with the same leading axes, such as a function of th
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -18,7 +17,8 @@ from sequince import weights
 from sequince.arrays.xla.selection import select
 from sequince.errors import ArgumentError
 from smcx.data import Array, ArrayLike, as_array
-from smcx.tracing.staging import PyTree
+from smcx.tracing.precision import in_precision
+from smcx.tracing.staging import PyTree, compiled
 
 
 def weighted_mean(result: Any, values: PyTree = None) -> PyTree:
@@ -53,29 +53,31 @@ def _summarize(
             "result must be a particle posterior or a ParticleFilterRecord; "
             f"got {type(result).__name__}."
         )
-    log_weights = jnp.asarray(getattr(result, f"{prefix}log_weights"))
+    log_weights = as_array("log_weights", getattr(result, f"{prefix}log_weights"))
 
     def of_leaf(leaf: ArrayLike) -> Array:
-        leaf = jnp.asarray(leaf)
+        leaf = as_array("values", leaf)
         if leaf.shape[: log_weights.ndim] != log_weights.shape:
             raise ArgumentError(
                 f"values must have shapes that start with {log_weights.shape}, like the weights; "
                 f"got shape {leaf.shape}."
             )
-        return _over_clouds(statistic, log_weights, leaf, *rest)
+        given = log_weights, leaf
+        return in_precision(lambda: _over_clouds(*given, *rest, statistic=statistic), given)
 
     return jax.tree.map(
         of_leaf, getattr(result, f"{prefix}particles") if values is None else values
     )
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled("statistic")
 def _over_clouds(
-    statistic: Callable[..., Array], log_weights: Array, leaf: Array, *rest: Array
+    log_weights: Array, leaf: Array, *rest: Array, statistic: Callable[..., Array]
 ) -> Array:
     if log_weights.ndim > 1:
         # One cloud at a time stays in the cache, and needs no copy of the history.
-        return lax.map(lambda cloud: _over_clouds(statistic, *cloud, *rest), (log_weights, leaf))
+        clouds = log_weights, leaf
+        return lax.map(lambda cloud: _over_clouds(*cloud, *rest, statistic=statistic), clouds)
     dtype = leaf.dtype if leaf.dtype in (jnp.float32, jnp.float64) else log_weights.dtype
     shares = weights.normalize(log_weights).astype(dtype)
     columns = leaf.reshape(len(leaf), -1).T.astype(dtype)

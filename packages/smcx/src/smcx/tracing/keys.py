@@ -5,10 +5,11 @@ On a CPU, Philox draws several times faster than JAX's default, Threefry. Both a
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sequince import random
 from sequince.arrays.arguments import require_callable
@@ -16,13 +17,14 @@ from sequince.errors import ArgumentError
 from smcx.tracing.returns import as_arrays, cloud_of
 from smcx.tracing.staging import Callback, PyTree, describe, stage
 
+Seed: TypeAlias = jax.Array | int | np.random.Generator
+
 WORDS = jax.ShapeDtypeStruct((2,), jnp.uint32)
-_FAST = "philox4x32"
 _PURPOSE_STRIDES = 0x6A09E667, 0xBB67AE85
 
 
-def as_key(key: Any) -> jax.Array:
-    """The caller's key, or one made from an integer seed."""
+def as_key(key: Seed) -> jax.Array:
+    """The caller's key, or one made from an integer or a NumPy generator."""
     if not isinstance(key, jax.Array):
         key = random.start_stream(key, jnp.zeros(()), "key")
     if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
@@ -41,8 +43,13 @@ def root(key: jax.Array) -> jax.Array:
     return jax.random.bits(key, (2,), jnp.uint32)
 
 
+def _fastest() -> str:
+    # JAX 0.10 cannot compile Philox for several devices.
+    return "philox4x32" if jax.device_count() == 1 else "threefry2x32"
+
+
 def wrap(words: jax.Array) -> jax.Array:
-    return jax.random.wrap_key_data(words, impl=_FAST)
+    return jax.random.wrap_key_data(words, impl=_fastest())
 
 
 def derive(words: jax.Array, index: Any) -> jax.Array:
@@ -89,7 +96,7 @@ def stage_sampler(
         return stage(name, keyed, WORDS, *examples, check=check)
 
     try:
-        return stage_with(_FAST)
+        return stage_with(_fastest())
     except NotImplementedError:
         # jax.random.poisson takes no other kind.
         return stage_with("threefry2x32")

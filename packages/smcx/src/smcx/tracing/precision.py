@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from sequince.errors import ArgumentError
 from smcx.tracing.staging import PyTree, is_plain_call
@@ -87,10 +86,10 @@ def nudged(tree: PyTree, where: jax.Array | bool = True) -> PyTree:
     def nudge(leaf: jax.Array) -> jax.Array:
         if leaf.dtype != np.float32:
             return leaf
-        bits = lax.bitcast_convert_type(leaf, np.int32)
-        is_rounded = (bits % 2**_EXACT_BITS != 0) | (jnp.abs(leaf) > 2**_EXACT_BITS)
-        is_moved = is_rounded & jnp.isfinite(leaf) & where
-        return lax.bitcast_convert_type(bits + is_moved.astype(np.int32), np.float32)
+        bits = leaf.view(np.int32)
+        is_rounded = (bits % 2**_EXACT_BITS != 0) | (abs(leaf) > 2**_EXACT_BITS)
+        is_moved = is_rounded & (abs(leaf) < np.inf) & where
+        return (bits + is_moved.astype(np.int32)).view(np.float32)
 
     return jax.tree.map(nudge, tree)
 
@@ -107,15 +106,31 @@ def is_unresolved(log_densities: jax.Array, after: jax.Array, weights: jax.Array
     return jnp.sum(jnp.where(jnp.isfinite(excess), weights * excess, 0)) > 1
 
 
+def skips_whole_numbers(cloud: PyTree) -> jax.Array:
+    """Whether float32 particles differ by only a few rounding steps, each of 2 or more.
+
+    Counts that large lose their increments, even where no density looks at them.
+    """
+    found = jnp.asarray(False)
+    for leaf in filter(has_float32, jax.tree.leaves(cloud)):
+        size, spread = jnp.abs(leaf).max(axis=0), jnp.ptp(leaf, axis=0)
+        found |= jnp.any((size > 2.0**24) & (spread > 0) & (spread < size * 2.0**-18))
+    return found
+
+
 def is_finite_unchecked(run: Callable[[], Any]) -> bool:
     """Whether the number that `run` gave as NaN was only refused by a check of rounding."""
     with is_checked(False):
         return not np.isnan(run())
 
 
-def unresolved_error(where: str) -> ArgumentError:
-    return ArgumentError(
-        f"float32 cannot resolve the model's noise {where}: rounding alone changes the result. "
+def unresolved_error(where: str, dtype: Any = np.float32) -> ArgumentError:
+    remedy = (
         "Pass the data as float64, and make the model's arrays with NumPy, since jax.numpy rounds "
-        "them to float32 unless jax_enable_x64 is on. Or subtract the data's offset."
+        "them to float32 unless jax_enable_x64 is on. Or subtract"
+    )
+    return ArgumentError(
+        f"{np.dtype(dtype)} cannot resolve the model's noise {where}: rounding alone changes the "
+        f"result. {remedy if dtype == np.float32 else 'Subtract'} the data's offset. In an "
+        "unscented filter, a small alpha magnifies rounding by 1 / alpha²."
     )

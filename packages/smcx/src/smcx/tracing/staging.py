@@ -2,11 +2,12 @@
 
 Caching by a function's identity goes stale when a global changes, and misses whenever a factory
 builds a new closure. So each call traces the callbacks, which takes a millisecond. A `Callback` is
-a PyTree whose leaves are the arrays that the function closed over, and whose structure is what it
-did with them. `jax.jit` then reuses an executable exactly when the computation is the same.
+a PyTree whose leaves are the floats and arrays that the function used, and whose structure is what
+it did with them. `jax.jit` then reuses an executable exactly when the computation is the same.
 """
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ import numpy as np
 from jax.extend import core
 
 from sequince.arrays.arguments import require_callable, require_memory
+from sequince.arrays.xla.literals import hoisted
+from sequince.arrays.xla.manual_axes import call_unvarying, untyped_tracing
 from sequince.arrays.xla.rewriting import rewritten
 from sequince.errors import ArgumentError, ConfigurationError
 
@@ -27,6 +30,11 @@ R = TypeVar("R")
 
 # These are new objects in every trace, and matter only to derivatives.
 _DERIVATIVE_RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
+
+_MOST_EXECUTABLES = 48
+"""Each holds some 10 MB and hundreds of memory mappings, of which Linux allows 65,530."""
+_MOST_FRESH_TRACES = 1000
+"""Each leaves about 100 kB in JAX's caches."""
 
 with jax.core.eval_context():
     _UNTRANSFORMED = core.get_opaque_trace_state()
@@ -51,6 +59,8 @@ class _Program:
     output: PyTree = field(compare=False)
     fingerprint: Hashable
     has_derivative_rules: bool
+    num_literals: int
+    """This many of the constants, the first, were plain floats."""
 
 
 @jax.tree_util.register_dataclass
@@ -88,7 +98,7 @@ def stage(
         return check(name, function(*(arguments[:-1] if arguments[-1] is None else arguments)))
 
     try:
-        closed, output = jax.make_jaxpr(traced, return_shape=True)(*examples)
+        closed, output = _trace(traced, examples)
     except Exception as error:
         if not isinstance(error, ArgumentError):
             given = ", ".join(describe(example) for example in examples if example is not None)
@@ -96,25 +106,82 @@ def stage(
         raise
     # The program outlives this call, so it must not hold on to the constants.
     jaxpr = closed.jaxpr
-    jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    jaxpr, floats = hoisted(jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]))
     operations, has_rules = _summarize(jaxpr)
     fingerprint = operations, jax.tree.structure(output)
-    program = _Program(jaxpr, jax.tree.map(spec, output), fingerprint, has_rules)
-    return Callback(list(closed.consts), program)
+    program = _Program(jaxpr, jax.tree.map(spec, output), fingerprint, has_rules, len(floats))
+    return Callback([*floats, *closed.consts], program)
+
+
+_trace_number = jax.make_user_context(None)
+_fresh_numbers = itertools.count(1)
+_bodies_seen: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _trace(function: Callable[..., Any], examples: tuple[PyTree, ...]) -> tuple[Any, PyTree]:
+    """The closed jaxpr and output shapes, with the globals that loop bodies read as they are now.
+
+    JAX remembers the trace of a loop's or branch's body by that function's identity. A body that
+    has been here before is such a memory, and tracing under a new number passes it by.
+    """
+
+    def trace(number: int) -> tuple[Any, PyTree]:
+        with _trace_number(number), untyped_tracing():
+            return jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*examples)
+
+    traced = trace(_trace_number.value or 0)
+    bodies = _bodies(traced[0].jaxpr)
+    if _bodies_seen.isdisjoint(bodies):
+        _bodies_seen.update(bodies)
+        return traced
+    if (number := next(_fresh_numbers)) % _MOST_FRESH_TRACES == 0:
+        jax.clear_caches()
+    return trace(number)
+
+
+def _bodies(jaxpr: Any) -> list[Any]:
+    """Those of its loops and branches. A call of `jax.jit` asks to be remembered."""
+    names = "scan", "while", "cond", "checkpoint", "remat2"
+    loops = [equation for equation in jaxpr.eqns if equation.primitive.name in names]
+    outer = [body for loop in loops for body in core.jaxprs_in_params(loop.params)]
+    return outer + [inner for body in outer for inner in _bodies(body)]
+
+
+_jitted: dict[Callable[..., Any], Any] = {}
+_compilations: list[None] = []
 
 
 def compiled(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """`jax.jit` for a function of `Callback`s, with these keyword arguments static."""
+    """`jax.jit` with these keyword arguments static, for a function that may take `Callback`s.
+
+    JAX keeps each executable as long as its function lives. Here, all are dropped once there are
+    too many, which unlike a list of recent ones adds nothing to the cost of a call.
+    """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        shared = jax.jit(function, static_argnames=static)
+        def shared() -> Any:
+            if len(_compilations) >= _MOST_EXECUTABLES:
+                _jitted.clear()
+                _compilations.clear()
+            if (found := _jitted.get(function)) is not None:
+                return found
+
+            @functools.wraps(function)
+            def counted(*args: P.args, **kwargs: P.kwargs) -> R:
+                _compilations.append(None)
+                return function(*args, **kwargs)
+
+            return _jitted.setdefault(function, jax.jit(counted, static_argnames=static))
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            if is_plain_call() or not _has_derivative_rules((args, kwargs)):
-                return shared(*args, **kwargs)
-            # Two callbacks may agree in value and differ in their custom derivatives.
-            return jax.jit(lambda: function(*args, **kwargs))()
+            if is_plain_call():
+                return shared()(*args, **kwargs)
+            run = functools.partial(shared(), **kwargs)
+            if _has_derivative_rules(args):
+                # Two callbacks may agree in value and differ in their custom derivatives.
+                run = jax.jit(functools.partial(function, **kwargs))
+            return call_unvarying(run, *args)
 
         return call
 

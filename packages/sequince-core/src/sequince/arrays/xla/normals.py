@@ -43,7 +43,7 @@ def picks_and_chances(words: jax.Array, count: int, limit: int) -> tuple[jax.Arr
     """
     counters = jnp.full(count, words[0]), words[1] + jnp.arange(count, dtype=jnp.uint32)
     draws = _flat(lambda *counters: _philox(*counters)[1])(*counters)
-    picks = lax.mulhi(draws, jnp.full_like(draws, limit)).astype(jnp.int32)
+    picks = _mulhi(draws, jnp.full_like(draws, limit)).astype(jnp.int32)
     return picks, _midpoint(draws * jnp.uint32(_GOLDEN >> 32) >> 1, 31, jnp.float32)
 
 
@@ -78,10 +78,19 @@ def _philox(high: jax.Array, low: jax.Array) -> tuple[jax.Array, jax.Array]:
     for turn in range(10):
         key = np.uint32(turn * (_GOLDEN >> 32) % 2**32)
         low, high = (
-            lax.bitwise_xor(lax.mulhi(low, multiplier), key) ^ high,
+            lax.bitwise_xor(_mulhi(low, multiplier), key) ^ high,
             lax.mul(low, multiplier),
         )
     return high, low
+
+
+def _mulhi(left: jax.Array, right: jax.Array) -> jax.Array:
+    """The high word of a product. JAX 0.10 cannot compile its own for several devices."""
+    if jax.device_count() == 1:
+        return lax.mulhi(left, right)
+    (a, b), (c, d) = ((word >> 16, word & 0xFFFF) for word in (left, right))
+    middle = a * d + (b * d >> 16)
+    return a * c + (middle >> 16) + (b * c + (middle & 0xFFFF) >> 16)
 
 
 def _by_philox(high: jax.Array, low: jax.Array) -> tuple[jax.Array, jax.Array]:

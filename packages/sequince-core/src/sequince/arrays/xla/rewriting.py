@@ -89,8 +89,11 @@ def _is_normal(equation: Any) -> bool:
     key, result = (variable.aval for variable in variables)
     if str(key.dtype) != "key<phx4>" or result.dtype not in (jnp.float32, jnp.float64):
         return False
-    # The caller may have a function of the same name, but only JAX's has this trace.
+    # The caller may have a function of the same name, but only JAX's comes from this source line.
     genuine = _traced_draw(jax.random.normal, equation).eqns
-    return result.size > 0 and any(
-        e.params.get("jaxpr") is equation.params["jaxpr"] for e in genuine
-    )
+    return result.size > 0 and _source(equation) in [_source(e) for e in genuine]
+
+
+def _source(equation: Any) -> str | None:
+    inner = equation.params.get("jaxpr")
+    return inner and inner.jaxpr.debug_info.func_src_info

@@ -1,0 +1,57 @@
+"""Running ordinary loops inside `jax.shard_map`.
+
+There, each array's type says over which mesh axes it varies, and a loop must carry the same type
+out as in. A function that never talks to other devices needs none of that, so it runs on arrays
+that have been stripped of those axes, and its results get them back.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+
+def call_unvarying(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, which must not communicate, however its arguments vary."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return function(*arguments)
+    axes = frozenset().union(*map(_axes_of, jax.tree.leaves(arguments)))
+
+    def stripped(leaf: Any) -> Any:
+        # This cast is what sums the derivative of a shared argument over the devices.
+        leaf = lax.pcast(leaf, tuple(axes - _axes_of(leaf)), to="varying")
+        return _retype.bind(leaf, before=axes, after=frozenset())
+
+    def run(*given: Any) -> Any:
+        results = function(*jax.tree.map(stripped, given))
+        return jax.tree.map(lambda x: _retype.bind(x, before=frozenset(), after=axes), results)
+
+    return jax.jit(run)(*arguments) if axes else function(*arguments)
+
+
+def untyped_tracing() -> contextlib.AbstractContextManager[Any]:
+    """For tracing a function that `call_unvarying` will run, and that closes over such arrays."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return contextlib.nullcontext()
+    from jax._src.config import _check_vma
+
+    return _check_vma(False)
+
+
+def _axes_of(leaf: Any) -> frozenset[Any]:
+    return jax.typeof(leaf).manual_axis_type.varying
+
+
+_retype = Primitive("retype")
+_retype.def_abstract_eval(
+    lambda aval, before, after: aval.update(
+        manual_axis_type=aval.manual_axis_type.update(varying=after)
+    )
+)
+mlir.register_lowering(_retype, lambda context, array, **axes: [array])
+ad.deflinear2(_retype, lambda ct, _, before, after: [_retype.bind(ct, before=after, after=before)])
+batching.defvectorized(_retype)

@@ -1,0 +1,84 @@
+"""What a saved stream holds. Its names are fixed, whatever the code calls the same things."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sequince.storage.files import PathLike
+from sequince.storage.folders import CheckpointFolder
+from smcx import likelihood
+
+KIND = "smcx stream"
+
+# Format 1 named each array by its path in the code of the time. The longest match counts.
+_FORMAT_1_NAMES = {
+    ".is_first": "is_first",
+    ".mean": "mean",
+    ".factor.": "covariance_",
+    ".watch.anchor.": "steady_",
+    ".watch.steps": "steady_steps",
+    ".observed": "observed",
+    ".regression.": "diffuse_",
+    ".words": "random_words",
+    ".progress.private": "carried",
+    ".progress.record.particles": "particles",
+    ".progress.record.": "",
+    ".progress.ess": "ess",
+    ".last_seen": "last_emission",
+}
+_FORMAT_1_FILTERS_NAMES = {
+    ".progress.private.families": "families",
+    ".progress.private.family_errors": "family_errors",
+    ".progress.private.variance": "loglik_variance",
+}
+_FORMAT_1_LIU_WEST_NAMES = {
+    ".progress.record.particles.state": "particles",
+    ".progress.record.particles.params": "params",
+}
+
+
+@dataclass(frozen=True)
+class SavedStream:
+    """Where a stream has got to. `sequince.load` returns one, and `Stream.restore` goes on."""
+
+    filter: str
+    num_steps: int
+    state: dict[str, Any] = field(repr=False)
+    """The filter's arrays by name. Those of a caller's PyTree have their paths appended."""
+    total: tuple[Any, Any] | None = field(repr=False)
+    first_rows: tuple[Any, Any] | None = field(repr=False)
+    leading_gaps: tuple[Any, Any] | None = field(repr=False)
+    recent_dates: Any = field(repr=False)
+    may_be_narrow: bool = field(default=False, repr=False)
+    """Format 1 ran particle filters in float32 by default, whatever the data."""
+
+    @property
+    def marginal_loglik(self) -> float:
+        """The log likelihood of every emission so far."""
+        return 0.0 if self.total is None else float(likelihood.value_of(self.total))
+
+    log_evidence = marginal_loglik
+
+    @classmethod
+    def read(cls, folder: CheckpointFolder) -> "SavedStream":
+        return cls(**folder.read_head(from_format_1=_from_format_1))
+
+
+def load(path: PathLike) -> SavedStream:
+    return SavedStream.read(CheckpointFolder(path, KIND))
+
+
+def _from_format_1(head: dict[str, Any]) -> dict[str, Any]:
+    names = dict(_FORMAT_1_NAMES)
+    if head["filter"] != "custom particle filter":
+        names |= _FORMAT_1_FILTERS_NAMES
+    if head["filter"] == "liu_west filter":
+        names |= _FORMAT_1_LIU_WEST_NAMES
+
+    def renamed(path: str) -> str:
+        prefix = max(filter(path.startswith, names), key=len, default="")
+        return names.get(prefix, "") + path.removeprefix(prefix)
+
+    state = {renamed(path): np.asarray(array) for path, array in head.pop("carry").items()}
+    return head | {"state": state, "recent_dates": None, "may_be_narrow": "random_words" in state}
