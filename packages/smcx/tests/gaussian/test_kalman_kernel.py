@@ -1,7 +1,7 @@
 """XLA can abort the process on a fused loop that it dislikes, so these run in one of their own.
 
-`python -m packages.smcx.tests.test_kalman_kernel FIRST LAST` sweeps more seeds, as a new release of
-JAX must pass before `smcx.gaussian.kernel` admits it.
+`python -m packages.smcx.tests.gaussian.test_kalman_kernel FIRST LAST` sweeps more seeds, as a new
+release of JAX must pass before `smcx.gaussian.kernel` admits it.
 """
 
 import subprocess
@@ -15,7 +15,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import smcx
-from smcx.gaussian import dispatch, kernel
+from smcx.gaussian import dispatch
 
 from .kalman_models import random_model
 
@@ -64,7 +64,7 @@ def check(seed):
 
 @pytest.mark.slow
 def test_fused_loops_of_any_shape_neither_abort_nor_differ():
-    command = [sys.executable, "-m", "packages.smcx.tests.test_kalman_kernel", "0", "4"]
+    command = [sys.executable, "-m", "packages.smcx.tests.gaussian.test_kalman_kernel", "0", "4"]
     subprocess.run(command, cwd=Path(__file__).parents[4], check=True)
 
 
@@ -72,8 +72,11 @@ def test_a_likelihood_alone_is_one_kernel_and_stores_no_covariances():
     eye = np.eye(3, dtype=np.float32)
     loglik = jax.jit(lambda y: smcx.kalman_filter(eye[0], eye, eye, eye, eye[0], 1, y)[0])
     program = loglik.lower(np.zeros(1234, np.float32)).as_text()
-    assert ("1234x3" not in program) == kernel.IS_TESTED_JAX
-    assert ("xla_cpu_small_call" in program) == kernel.can_fuse(3)
+    assert "1234x3" not in program
+    # A release of JAX that is not yet admitted fails here, since it runs several times slower.
+    assert "xla_cpu_small_call" in program
+    # XLA must also have kept the call, which it would inline if it ignored the attribute.
+    assert "xla_cpu_small_call" in loglik.lower(np.zeros(1234, np.float32)).compile().as_text()
 
 
 if __name__ == "__main__":

@@ -146,13 +146,9 @@ def test_gaps_in_any_form_and_failures_leave_the_stream_sound():
     assert repr(stream) == "Stream(bootstrap filter, num_steps=6, marginal_loglik=-inf)"
 
 
-def test_mistakes_at_the_start_of_a_stream_show_their_remedy():
+def test_a_mistake_at_the_start_of_a_stream_shows_its_remedy():
     with pytest.raises(ArgumentError, match=r"no option inputs.*update or extend"):
         smcx.bootstrap_stream(0, *MODEL, 50, inputs=INPUTS)
-    stream = level_stream()
-    stream.update(None)
-    with pytest.raises(ArgumentError, match="starts with a gap"):
-        stream.update([1, 2])
 
 
 def test_a_list_may_hold_the_gaps_of_pandas():

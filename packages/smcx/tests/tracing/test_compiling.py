@@ -1,5 +1,7 @@
+import gc
 import subprocess
 import sys
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -60,6 +62,65 @@ def test_no_result_is_stale():
     assert loglik(density) == pytest.approx(38)
 
 
+def test_a_changed_float_does_not_compile_even_inside_loops(compilations):
+    def run(step):
+        def density(emission, state):
+            state = jax.lax.fori_loop(0, 2, lambda _, x: x + step, state)
+            state = jax.lax.while_loop(lambda x: x < 10 * step, lambda x: x + 4 * step, state)
+            return jax.lax.cond(state > 0, lambda: state - step, lambda: 7 * step + state) / step
+
+        return loglik(density)
+
+    assert run(1.0) == pytest.approx(2 * (11 - 1))
+    compilations.clear()
+    assert run(0.5) == pytest.approx(2 * (6 - 0.5) / 0.5)
+    assert not compilations
+
+
+def test_a_loop_body_that_outlives_the_call_is_not_stale():
+    settings = {"step": 1.0, "table": np.zeros(2)}
+
+    def body(index, total):
+        return total + settings["step"] + jnp.asarray(settings["table"])[index]
+
+    def density(emission, state):
+        return jax.lax.fori_loop(0, 2, body, state)
+
+    assert loglik(density) == pytest.approx(6)
+    settings["step"] = 2.0
+    assert loglik(density) == pytest.approx(10)
+    settings["table"] = np.ones(2)
+    assert loglik(density) == pytest.approx(14)
+
+
+@pytest.mark.slow
+def test_executables_do_not_pile_up():
+    def count_after(sizes):
+        for size in sizes:
+            smcx.weighted_mean(smcx.ParticleFilterRecord(np.ones(size), np.zeros(size), None, None))
+        gc.collect()
+        return len(jax.extend.backend.get_backend().live_executables())
+
+    before = count_after([1])
+    assert count_after(range(2, 122)) < before + 60
+
+
+def test_filters_run_with_jit_disabled():
+    with jax.disable_jit():
+        assert loglik(lambda y, x: x) == pytest.approx(2)
+        found = smcx.kalman_filter(0, 1, 1, 1, 1, 1, [1, 2, 3]).marginal_loglik
+    assert found == pytest.approx(-5.231597971)
+
+
+def test_a_numpy_generator_or_an_integer_is_a_key():
+    def draw(key):
+        return smcx.multinomial(key, np.ones(1000), 5).tolist()
+
+    generator = np.random.default_rng(0)
+    assert draw(np.random.default_rng(0)) == draw(generator) != draw(generator)
+    assert draw(3) == draw(np.int64(3)) != draw(4)
+
+
 def test_no_custom_derivative_is_stale():
     def slope(claimed):
         same = jax.custom_jvp(lambda x: x)
@@ -83,19 +144,10 @@ def test_an_error_in_a_callback_says_which():
     with pytest.raises(TypeError) as caught:
         loglik(lambda state: 0.0)
     assert any(
-        "log_observation_fn(float32 of shape (1,)" in note for note in caught.value.__notes__
+        "log_observation_fn(float64 of shape (1,)" in note for note in caught.value.__notes__
     )
 
 
 @pytest.mark.slow
-def test_a_series_sharded_over_devices():
-    script = """
-import jax, numpy as np, smcx
-jax.config.update("jax_num_cpu_devices", 2)
-mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("time",))
-series = np.float32([1, 2, 3] + [np.nan] * 13)
-series = jax.device_put(series, jax.NamedSharding(mesh, jax.P("time")))
-print(smcx.kalman_smoother(0, 1, 1, 1, 1, 1, series).marginal_loglik)
-"""
-    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert float(printed) == pytest.approx(-5.231597971)
+def test_filters_on_several_devices():
+    subprocess.run([sys.executable, Path(__file__).with_name("two_devices.py")], check=True)

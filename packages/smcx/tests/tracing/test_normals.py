@@ -68,9 +68,10 @@ def test_the_logarithm_and_the_sine_are_accurate(x64):
     )
 
 
-def test_a_uniform_that_rounds_to_one_gives_no_exact_zero(monkeypatch):
-    monkeypatch.setattr(normals, "_midpoint", lambda cell, width, dtype: jnp.ones((), dtype))
-    assert normals.normal(jr.key(0), (1,), jnp.float32) != 0
+def test_a_uniform_that_rounds_to_one_gives_no_exact_zero():
+    # Philox takes these words to a uniform within 2^-25 of one.
+    key = jr.wrap_key_data(np.array([4057532192, 515797156], np.uint32))
+    assert 0 < abs(normals.normal(key, (1,), jnp.float32)) < 4e-4
 
 
 def test_short_sums_keep_their_values_and_derivatives():

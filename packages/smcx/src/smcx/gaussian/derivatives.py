@@ -50,7 +50,7 @@ class Scoring(NamedTuple):
     """The covariance of the rest of those."""
 
     def back(self, information: Array, noise: Array) -> tuple[tuple[Array, Array], Array]:
-        """The same two of the time before, and this time's smoothed covariance."""
+        """The information and noise one time earlier, and the smoothed covariance now."""
         (loadings, covariance), (size, width) = self.filtered, self.effects.shape
         # The error's covariance as a sum of squares, since a difference would cancel.
         missed = jnp.eye(size, dtype=noise.dtype) - product(information, covariance)

@@ -1,16 +1,11 @@
-"""The Kalman filter, smoother, forecast and stream, for
-
-x[t] = F x[t-1] + b + B u[t] + N(0, Q),    y[t] = H x[t] + c + D u[t] + N(0, R),
-
-with x[0] ~ N(initial_mean, initial_covariance).
-"""
+"""The Kalman filter, smoother, forecast and stream."""
 
 from typing import Any
 
 import jax.numpy as jnp
 
 from sequince.errors import ArgumentError
-from smcx.data import Array, ArrayLike
+from smcx.data import ArrayLike
 from smcx.gaussian import dispatch, tasks
 from smcx.gaussian.arguments import Fields, Terms
 from smcx.gaussian.posterior import (
@@ -20,6 +15,7 @@ from smcx.gaussian.posterior import (
 )
 from smcx.gaussian.zero_variances import guarded
 from smcx.streaming import Stream
+from smcx.tracing.keys import Seed
 from smcx.tracing.staging import compiled
 
 
@@ -40,15 +36,38 @@ def kalman_filter(
     diffuse: ArrayLike = False,
     parallel: bool = False,
 ) -> GaussianFilterPosterior:
-    """Filter a linear Gaussian model exactly.
+    """Filter a linear Gaussian model exactly (Kalman, 1960).
 
-    The prior is the state at the first of T emissions. Transition terms are fixed or T - 1 long,
-    and observation terms fixed or T long. `inputs[t]` reaches the emission at t and the transition
-    into t. NaN marks a missing entry of `emissions`. Any covariance may be singular.
+    The model is x[t] = F x[t-1] + b + B u[t] + N(0, Q) and y[t] = H x[t] + c + D u[t] + N(0, R),
+    with d states, m emissions and T times. To vary, a transition term gets a first axis of length T
+    - 1, and an observation term one of length T. Axes of length one may be left out, and any
+    covariance may be singular.
 
-    `diffuse` is True, or a mask over the state, for states with no prior information. Their rows
-    and columns of `initial_covariance` are ignored. `parallel` works on all times at once, which
-    suits accelerators.
+    Args:
+        initial_mean: Of the state at the first emission, shape (d,).
+        initial_covariance: Shape (d, d).
+        transition_matrix: F, shape (d, d).
+        transition_covariance: Q, shape (d, d).
+        observation_matrix: H, shape (m, d).
+        observation_covariance: R, shape (m, m).
+        emissions: y, shape (T, m). NaN marks a missing entry. Dated rows are put on their calendar.
+        transition_bias: b, shape (d,).
+        observation_bias: c, shape (m,).
+        transition_input_matrix: B, shape (d, k).
+        observation_input_matrix: D, shape (m, k).
+        inputs: u, shape (T, k). Row t reaches the emission at t and the transition into t.
+        diffuse: True, or a mask of shape (d,), for states with no prior information. Their rows and
+            columns of `initial_covariance` are ignored.
+        parallel: Whether to work on all times at once, which suits accelerators.
+
+    Returns:
+        The log likelihood, and the predicted and filtered moments at each time.
+
+    Examples:
+        >>> import smcx
+        >>> filtered = smcx.kalman_filter(0, 1, 1, 1, 1, 1, [1.0, None, 3.0])
+        >>> filtered.filtered_means[:, 0].round(2)
+        array([0.5 , 0.5 , 2.29])
     """
     return tasks.filtered(_run, locals())
 
@@ -69,12 +88,25 @@ def kalman_smoother(
     inputs: ArrayLike = None,
     diffuse: ArrayLike = False,
     parallel: bool = False,
-    key: Array = None,
+    key: Seed | None = None,
     num_paths: int | None = None,
 ) -> GaussianSmootherPosterior:
     """Run `kalman_filter`, and also condition every state on all the emissions.
 
-    With a `key`, it draws `num_paths` whole paths from that posterior too.
+    It takes the arguments of `kalman_filter`, and two more.
+
+    Args:
+        key: For drawing whole paths from the posterior. A JAX key, an integer or a NumPy generator.
+        num_paths: How many to draw, by default one.
+
+    Returns:
+        The filter's fields, the smoothed moments, and any `paths` of shape (T, num_paths, d).
+
+    Examples:
+        >>> import smcx
+        >>> smoothed = smcx.kalman_smoother(0, 1, 1, 1, 1, 1, [1.0, 2.0])
+        >>> smoothed.smoothed_means[:, 0].round(2)
+        array([0.8, 1.4])
     """
     return tasks.smoothed(_run, locals())
 
@@ -93,9 +125,23 @@ def kalman_forecast(
     observation_input_matrix: ArrayLike = None,
     inputs: ArrayLike = None,
 ) -> GaussianForecast:
-    """The next `num_steps` states and emissions after the last time of `posterior`.
+    """Forecast the states and emissions of a linear Gaussian model.
 
-    `inputs`, and every term that varies, have a row for each future time.
+    The model's terms are those of `kalman_filter`. One that varies has a row for each future time.
+
+    Args:
+        posterior: The result of a Gaussian filter or smoother, whose last time is the start.
+        num_steps: The horizon h.
+        inputs: Shape (h, k).
+
+    Returns:
+        The moments of the next h states and emissions, which also give intervals.
+
+    Examples:
+        >>> import smcx
+        >>> filtered = smcx.kalman_filter(0, 1, 1, 1, 1, 1, [1.0])
+        >>> smcx.kalman_forecast(filtered, 0.5, 1, 1, 1, 1).state_means
+        array([[0.25]])
     """
     return tasks.forecast(_run, locals())
 
@@ -114,9 +160,19 @@ def kalman_stream(
     observation_input_matrix: ArrayLike = None,
     diffuse: ArrayLike = False,
 ) -> Stream:
-    """`kalman_filter`, waiting for its emissions and inputs.
+    """Make a `kalman_filter` that is fed its emissions and inputs as they arrive.
 
-    Terms that vary are given here, from time zero, for as far as the stream will run.
+    It takes the filter's other arguments. Terms that vary are given here, from time zero, for as
+    far as the stream will run.
+
+    Returns:
+        A stream, whose `update` and `extend` return the filter's result for the new times.
+
+    Examples:
+        >>> import smcx
+        >>> stream = smcx.kalman_stream(0, 1, 1, 1, 1, 1)
+        >>> stream.update(1.0).filtered_means
+        array([[0.5]])
     """
     return tasks.stream("Kalman filter", _run, locals())
 

@@ -1,7 +1,4 @@
-"""The extended and unscented Kalman filters, with their smoothers, forecasts and streams, for
-
-x[t] = f(x[t-1], u[t]) + N(0, Q),    y[t] = h(x[t], u[t]) + N(0, R).
-"""
+"""The extended and unscented Kalman filters, with their smoothers, forecasts and streams."""
 
 import math
 from collections.abc import Callable
@@ -18,6 +15,7 @@ from smcx.gaussian.posterior import (
     GaussianSmootherPosterior,
 )
 from smcx.streaming import Stream
+from smcx.tracing.keys import Seed
 
 
 def extended_kalman_filter(
@@ -34,11 +32,32 @@ def extended_kalman_filter(
     inputs: ArrayLike = None,
     residual_fn: Callable[[Array, Array], Array] | None = None,
 ) -> GaussianFilterPosterior:
-    """Filter by linearising the model at the current mean.
+    """Filter a nonlinear Gaussian model by linearising it at the current mean.
 
-    The four callbacks take `(state)`, or `(state, input_t)` if there are `inputs`. Jacobians have
-    a row for each output. `residual_fn(emission, predicted)` replaces the difference of the two;
-    see `angular_residual`. The arrays are as in `kalman_filter`.
+    The model is x[t] = f(x[t-1]) + N(0, Q) and y[t] = h(x[t]) + N(0, R), with d states, m emissions
+    and T times. With `inputs`, the four functions take `(state, input_t)`.
+
+    Args:
+        initial_mean: Of the state at the first emission, shape (d,).
+        initial_covariance: Shape (d, d).
+        transition_mean_fn: f, from shape (d,) to (d,).
+        transition_jacobian_fn: Its Jacobian, shape (d, d), with a row for each output.
+        transition_covariance: Q, shape (d, d) or (T - 1, d, d).
+        observation_mean_fn: h, from shape (d,) to (m,).
+        observation_jacobian_fn: Its Jacobian, shape (m, d).
+        observation_covariance: R, shape (m, m) or (T, m, m).
+        emissions: Shape (T, m), with gaps and dates as for `kalman_filter`.
+        inputs: Shape (T, ...).
+        residual_fn: Replaces the difference `emission - predicted`; see `angular_residual`.
+
+    Returns:
+        The approximate log likelihood, and the predicted and filtered moments at each time.
+
+    Examples:
+        >>> import jax.numpy as jnp, smcx
+        >>> model = jnp.sin, jnp.cos, 1, lambda x: x, jnp.ones_like, 1
+        >>> smcx.extended_kalman_filter(0, 1, *model, [1.0]).filtered_means.round(2)
+        array([[0.5]])
     """
     return tasks.filtered(solve, locals())
 
@@ -56,10 +75,26 @@ def extended_kalman_smoother(
     *,
     inputs: ArrayLike = None,
     residual_fn: Callable[[Array, Array], Array] | None = None,
-    key: Array = None,
+    key: Seed | None = None,
     num_paths: int | None = None,
 ) -> GaussianSmootherPosterior:
-    """Run `extended_kalman_filter`, and smooth as `kalman_smoother` does, on its linearisation."""
+    """Run `extended_kalman_filter`, and smooth backwards over its linearisation.
+
+    It takes the arguments of that filter, and two more.
+
+    Args:
+        key: For drawing whole paths from the posterior. A JAX key, an integer or a NumPy generator.
+        num_paths: How many to draw, by default one.
+
+    Returns:
+        The filter's fields, the smoothed moments, and any `paths` of shape (T, num_paths, d).
+
+    Examples:
+        >>> import jax.numpy as jnp, smcx
+        >>> model = jnp.sin, jnp.cos, 1, lambda x: x, jnp.ones_like, 1
+        >>> smcx.extended_kalman_smoother(0, 1, *model, [1.0, 2.0]).smoothed_means.shape
+        (2, 1)
+    """
     return tasks.smoothed(solve, locals())
 
 
@@ -76,7 +111,25 @@ def extended_kalman_forecast(
     inputs: ArrayLike = None,
     residual_fn: Callable[[Array, Array], Array] | None = None,
 ) -> GaussianForecast:
-    """`kalman_forecast`, by the approximation of `extended_kalman_filter`."""
+    """Forecast by the Gaussian approximation of `extended_kalman_filter`.
+
+    The model is given as to that filter. A covariance that varies has a row for each future time.
+
+    Args:
+        posterior: The result of a Gaussian filter or smoother, whose last time is the start.
+        num_steps: The horizon h.
+        inputs: Shape (h, k).
+
+    Returns:
+        The moments of the next h states and emissions, which also give intervals.
+
+    Examples:
+        >>> import jax.numpy as jnp, smcx
+        >>> model = jnp.sin, jnp.cos, 1, lambda x: x, jnp.ones_like, 1
+        >>> filtered = smcx.extended_kalman_filter(0, 1, *model, [1.0])
+        >>> smcx.extended_kalman_forecast(filtered, *model, 3).observation_means.shape
+        (3, 1)
+    """
     return tasks.forecast(solve, locals())
 
 
@@ -92,7 +145,19 @@ def extended_kalman_stream(
     *,
     residual_fn: Callable[[Array, Array], Array] | None = None,
 ) -> Stream:
-    """`extended_kalman_filter`, waiting for its emissions and inputs. See `kalman_stream`."""
+    """Make an `extended_kalman_filter` that is fed its data as they arrive.
+
+    It takes the arguments of that filter, without `emissions` and `inputs`.
+
+    Returns:
+        A stream, whose `update` and `extend` return the filter's result for the new times.
+
+    Examples:
+        >>> import jax.numpy as jnp, smcx
+        >>> model = jnp.sin, jnp.cos, 1, lambda x: x, jnp.ones_like, 1
+        >>> smcx.extended_kalman_stream(0, 1, *model).update(1.0).filtered_means.round(2)
+        array([[0.5]])
+    """
     return tasks.stream("extended Kalman filter", solve, locals())
 
 
@@ -111,11 +176,26 @@ def unscented_kalman_filter(
     inputs: ArrayLike = None,
     residual_fn: Callable[[Array, Array], Array] | None = None,
 ) -> GaussianFilterPosterior:
-    """Filter with scaled sigma points, which need no Jacobians.
+    """Filter a nonlinear Gaussian model by sigma points (Wan and van der Merwe, 2000).
 
-    The 2d + 1 points lie along the columns of the lower Cholesky factor, at alpha √(d + kappa)
-    times their length, and are drawn again after each prediction. The other arguments are those
-    of `extended_kalman_filter`.
+    It takes the arguments of `extended_kalman_filter` without the Jacobians, and three more. The 2d
+    + 1 points lie along the columns of the lower Cholesky factor, at alpha √(d + kappa) times their
+    length, and are drawn again after each prediction.
+
+    Args:
+        alpha: The spread of the points, above zero. A tiny one magnifies rounding, and is refused
+            where that would show.
+        beta: Extra weight for the central point in covariances; 2 suits a Gaussian.
+        kappa: A second setting of the spread, above -d.
+
+    Returns:
+        The approximate log likelihood, and the predicted and filtered moments at each time.
+
+    Examples:
+        >>> import jax.numpy as jnp, smcx
+        >>> model = jnp.sin, 1, lambda x: x, 1
+        >>> smcx.unscented_kalman_filter(0, 1, *model, [1.0]).filtered_means.round(2)
+        array([[0.5]])
     """
     return tasks.filtered(solve, locals())
 
@@ -134,10 +214,26 @@ def unscented_kalman_smoother(
     kappa: float = 0.0,
     inputs: ArrayLike = None,
     residual_fn: Callable[[Array, Array], Array] | None = None,
-    key: Array = None,
+    key: Seed | None = None,
     num_paths: int | None = None,
 ) -> GaussianSmootherPosterior:
-    """Run `unscented_kalman_filter`, and smooth as `kalman_smoother` does, on its linearisation."""
+    """Run `unscented_kalman_filter`, and smooth backwards over its linearisation.
+
+    It takes the arguments of that filter, and two more.
+
+    Args:
+        key: For drawing whole paths from the posterior. A JAX key, an integer or a NumPy generator.
+        num_paths: How many to draw, by default one.
+
+    Returns:
+        The filter's fields, the smoothed moments, and any `paths` of shape (T, num_paths, d).
+
+    Examples:
+        >>> import jax.numpy as jnp, smcx
+        >>> model = jnp.sin, 1, lambda x: x, 1
+        >>> smcx.unscented_kalman_smoother(0, 1, *model, [1.0, 2.0]).smoothed_means.shape
+        (2, 1)
+    """
     return tasks.smoothed(solve, locals())
 
 
@@ -155,7 +251,25 @@ def unscented_kalman_forecast(
     inputs: ArrayLike = None,
     residual_fn: Callable[[Array, Array], Array] | None = None,
 ) -> GaussianForecast:
-    """`kalman_forecast`, by the approximation of `unscented_kalman_filter`."""
+    """Forecast by the Gaussian approximation of `unscented_kalman_filter`.
+
+    The model is given as to that filter. A covariance that varies has a row for each future time.
+
+    Args:
+        posterior: The result of a Gaussian filter or smoother, whose last time is the start.
+        num_steps: The horizon h.
+        inputs: Shape (h, k).
+
+    Returns:
+        The moments of the next h states and emissions, which also give intervals.
+
+    Examples:
+        >>> import jax.numpy as jnp, smcx
+        >>> model = jnp.sin, 1, lambda x: x, 1
+        >>> filtered = smcx.unscented_kalman_filter(0, 1, *model, [1.0])
+        >>> smcx.unscented_kalman_forecast(filtered, *model, 3).observation_means.shape
+        (3, 1)
+    """
     return tasks.forecast(solve, locals())
 
 
@@ -172,11 +286,36 @@ def unscented_kalman_stream(
     kappa: float = 0.0,
     residual_fn: Callable[[Array, Array], Array] | None = None,
 ) -> Stream:
-    """`unscented_kalman_filter`, waiting for its emissions and inputs. See `kalman_stream`."""
+    """Make an `unscented_kalman_filter` that is fed its data as they arrive.
+
+    It takes the arguments of that filter, without `emissions` and `inputs`.
+
+    Returns:
+        A stream, whose `update` and `extend` return the filter's result for the new times.
+
+    Examples:
+        >>> import jax.numpy as jnp, smcx
+        >>> model = jnp.sin, 1, lambda x: x, 1
+        >>> smcx.unscented_kalman_stream(0, 1, *model).update(1.0).filtered_means.round(2)
+        array([[0.5]])
+    """
     return tasks.stream("unscented Kalman filter", solve, locals())
 
 
 def angular_residual(emission: Array, predicted: Array) -> Array:
-    """The difference of angles in radians, wrapped into [-π, π]. It serves as a `residual_fn`."""
+    """The difference of two angles, to serve as a `residual_fn`.
+
+    Args:
+        emission: Angles in radians.
+        predicted: Angles of the same shape.
+
+    Returns:
+        Their difference, wrapped into [-π, π].
+
+    Examples:
+        >>> import smcx
+        >>> print(f"{smcx.angular_residual(3.1, -3.1):.3f}")
+        -0.083
+    """
     difference = emission - predicted
     return difference - 2 * math.pi * jnp.round(difference / (2 * math.pi))

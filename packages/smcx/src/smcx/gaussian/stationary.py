@@ -21,10 +21,24 @@ def stationary_start(
     transition_bias: ArrayLike = None,
     diffuse: ArrayLike = False,
 ) -> tuple[Array, Array]:
-    """The mean and covariance that x -> F x + b + N(0, Q) leaves unchanged, as a filter's prior.
+    """The distribution that x -> F x + b + N(0, Q) settles to, for use as a filter's prior.
 
-    States marked in `diffuse`, such as a trend beside a stable cycle, are left out and get zeros.
     A model that is not stable is an error, or under a transformation, NaN.
+
+    Args:
+        transition_matrix: F, shape (d, d).
+        transition_covariance: Q, shape (d, d).
+        transition_bias: b, shape (d,).
+        diffuse: A mask of the states to leave out, such as a trend beside a cycle. They get zeros.
+
+    Returns:
+        The mean, shape (d,), and the covariance, shape (d, d).
+
+    Examples:
+        >>> import smcx
+        >>> mean, covariance = smcx.stationary_start(0.5, 0.75, transition_bias=1)
+        >>> print(mean.round(6), covariance.round(6))
+        [2.] [[1.]]
     """
     given = dict(locals())
     matrix = as_array("transition_matrix", transition_matrix)

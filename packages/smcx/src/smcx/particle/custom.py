@@ -11,13 +11,13 @@ from smcx.data import Array, ArrayLike
 from smcx.particle import gradients, loop
 from smcx.particle.loop import Observation, Progress, SummaryFn
 from smcx.particle.posterior import ParticleFilterPosterior, ParticleFilterRecord
-from smcx.tracing.keys import stage_sampler
+from smcx.tracing.keys import Seed, stage_sampler
 from smcx.tracing.returns import as_state, cloud_of, matching
 from smcx.tracing.staging import Callback, PyTree, describe
 
 
 def run_particle_filter(
-    key: jax.Array,
+    key: Seed,
     initialize: Callable[..., tuple[PyTree, ParticleFilterRecord]],
     step: Callable[..., tuple[PyTree, ParticleFilterRecord]],
     emissions: ArrayLike,
@@ -26,11 +26,30 @@ def run_particle_filter(
     store_history: bool = True,
     summary_fn: SummaryFn | None = None,
 ) -> ParticleFilterPosterior:
-    """Run `initialize(time, emission, key)`, then `step(carry, time, emission, key)` at each time.
+    """Run a particle filter of your own.
 
-    Each returns `(carry, ParticleFilterRecord)`. With `inputs`, `input_t` comes before the key. The
-    carry is any PyTree of fixed structure, shapes and dtypes. Normalising the weights, keeping the
-    ancestors in range and handling missing emissions are up to the callbacks.
+    The callbacks must normalise the weights, keep the ancestors in range and handle gaps. With
+    `inputs`, they take that time's row before the key. The other arguments are those of
+    `bootstrap_filter`.
+
+    Args:
+        initialize: `(time, emission, key)` to `(carry, ParticleFilterRecord)` at time zero.
+        step: `(carry, time, emission, key)` to the same at each later time. The carry is any PyTree
+            of fixed structure, shapes and dtypes.
+
+    Returns:
+        The records stacked over time, with their ESS and log likelihood.
+
+    Examples:
+        >>> import jax.numpy as jnp, jax.random as jr, smcx
+        >>> def step(carry, time, emission, key):
+        ...     cloud = jr.normal(key, (100,))
+        ...     log_weights, total = smcx.log_normalize(-0.5 * (emission[0] - cloud) ** 2)
+        ...     increment = total - jnp.log(100)
+        ...     return (), smcx.ParticleFilterRecord(cloud, log_weights, jnp.arange(100), increment)
+        >>> initialize = lambda *given: step((), *given)
+        >>> smcx.run_particle_filter(0, initialize, step, [0.1, 0.4]).ess.shape
+        (2,)
     """
     return loop.run(key, plan(initialize, step), emissions, inputs, store_history, summary_fn)
 

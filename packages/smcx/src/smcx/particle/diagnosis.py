@@ -10,7 +10,17 @@ from smcx.particle.smoothing import require_run, trace_back
 
 
 class ParticleDiagnosis(NamedTuple):
-    """A run's weak points. It prints as a few lines."""
+    """A run's weak points. It prints as a few lines.
+
+    Examples:
+        >>> import jax.random as jr, smcx
+        >>> initial = lambda key, count: jr.normal(key, (count,))
+        >>> move = lambda key, state: state + jr.normal(key)
+        >>> log_near = lambda value, centre: -0.5 * (value - centre) ** 2
+        >>> run = smcx.bootstrap_filter(0, initial, move, log_near, [0.1, 0.4], 500)
+        >>> smcx.diagnose(run).warnings
+        []
+    """
 
     num_particles: int
     marginal_loglik: float
@@ -43,7 +53,24 @@ class ParticleDiagnosis(NamedTuple):
 
 
 def diagnose(posterior: ParticleFilterPosterior | LiuWestPosterior) -> ParticleDiagnosis:
-    """Summarise a run's noise, ESS, collapse and path degeneracy. Call it outside `jit`."""
+    """Summarise a run's noise, ESS, collapse and path degeneracy. Call it outside `jit`.
+
+    Args:
+        posterior: One run of a particle filter.
+
+    Returns:
+        A diagnosis, which prints as a few lines.
+
+    Examples:
+        >>> import jax.random as jr, smcx
+        >>> initial = lambda key, count: jr.normal(key, (count,))
+        >>> move = lambda key, state: state + jr.normal(key)
+        >>> log_near = lambda value, centre: -0.5 * (value - centre) ** 2
+        >>> run = smcx.bootstrap_filter(0, initial, move, log_near, [0.1, 0.4], 500)
+        >>> smcx.diagnose(run)
+        log likelihood ...
+        ESS ... of 500; ...
+    """
     require_run(posterior, with_history=False)
     ess, variance = np.asarray(posterior.ess), posterior.marginal_loglik_variance
     num_ancestors = None

@@ -20,12 +20,24 @@ from smcx.particle.posterior import LiuWestPosterior
 from smcx.particle.smoothing import ParticleSmootherPosterior, require_run
 from smcx.particle.summaries import weighted_mean, weighted_quantile
 from smcx.tracing import keys
+from smcx.tracing.keys import Seed
 from smcx.tracing.staging import Callback, PyTree, compiled, num_bytes, require_room, row_spec
 
 
 @summarized
 class ParticleForecast(NamedTuple):
-    """Equally likely futures. The first axis is the horizon, from one step ahead."""
+    """Equally likely futures. The first axis is the horizon, from one step ahead.
+
+    Examples:
+        >>> import jax.random as jr, smcx
+        >>> initial = lambda key, count: jr.normal(key, (count,))
+        >>> move = lambda key, state: state + jr.normal(key)
+        >>> log_near = lambda value, centre: -0.5 * (value - centre) ** 2
+        >>> run = smcx.bootstrap_filter(0, initial, move, log_near, [0.1, 0.4], 500)
+        >>> lower, upper = smcx.particle_forecast(1, run, move, move, 3).observation_interval(0.9)
+        >>> lower.shape
+        (3,)
+    """
 
     state_means: PyTree
     observation_means: PyTree
@@ -45,7 +57,7 @@ class ParticleForecast(NamedTuple):
 
 
 def particle_forecast(
-    key: jax.Array,
+    key: Seed,
     posterior: Any,
     transition_sampler: Sampler,
     emission_sampler: Sampler,
@@ -54,11 +66,31 @@ def particle_forecast(
     inputs: ArrayLike = None,
     num_paths: int | None = None,
 ) -> ParticleForecast:
-    """Draw the next `num_steps` states and emissions, by default once for each particle.
+    """Draw future states and emissions.
 
-    The callbacks are those of `simulate`, and `inputs` has a row for each future time. If
-    `posterior` comes from `liu_west_filter`, `pmmh` or `smc2`, they take `params` after the state,
-    and the forecast includes the parameters' uncertainty.
+    If `posterior` comes from `liu_west_filter`, `pmmh` or `smc2`, the callbacks take `params` after
+    the state, and the forecast includes the parameters' uncertainty.
+
+    Args:
+        key: A JAX key, an integer or a NumPy generator.
+        posterior: A result whose last particles are the start. It needs no history.
+        transition_sampler: `(key, state)` to the next state.
+        emission_sampler: `(key, state)` to one emission.
+        num_steps: The horizon h.
+        inputs: Shape (h, ...). Each callback then takes that time's row last.
+        num_paths: By default, one for each particle.
+
+    Returns:
+        Equally likely paths in leaves of shape (h, num_paths, ...), their means and intervals.
+
+    Examples:
+        >>> import jax.random as jr, smcx
+        >>> initial = lambda key, count: jr.normal(key, (count,))
+        >>> move = lambda key, state: state + jr.normal(key)
+        >>> log_near = lambda value, centre: -0.5 * (value - centre) ** 2
+        >>> run = smcx.bootstrap_filter(0, initial, move, log_near, [0.1, 0.4], 500)
+        >>> smcx.particle_forecast(1, run, move, move, 3).observations.shape
+        (3, 500)
     """
     length = require_count("num_steps", num_steps)
     clouds, log_weights = _last_cloud(posterior)

@@ -17,7 +17,7 @@ from sequince.arrays.arguments import choose, require_count, require_memory
 from sequince.errors import ArgumentError
 from sequince.statistics import resamplers
 from smcx.data import Array, ArrayLike, as_array
-from smcx.tracing.keys import as_key, stage_sampler, wrap
+from smcx.tracing.keys import Seed, as_key, stage_sampler, wrap
 from smcx.tracing.precision import in_precision
 from smcx.tracing.returns import as_arrays
 from smcx.tracing.staging import Callback, compiled, describe
@@ -26,37 +26,130 @@ ResamplingFn: TypeAlias = Callable[[jax.Array, jax.Array, int], jax.Array]
 
 
 def log_normalize(log_weights: ArrayLike) -> tuple[jax.Array, jax.Array]:
-    """Log weights that sum to one along the last axis, and the log of their former sum."""
+    """Normalise log weights along the last axis.
+
+    Args:
+        log_weights: Shape (..., N).
+
+    Returns:
+        Log weights whose exponentials sum to one, and the log of their former sum, shape (...).
+
+    Examples:
+        >>> import smcx
+        >>> log_weights, total = smcx.log_normalize([0.0, 0.0])
+        >>> print(log_weights.round(3), total.round(3))
+        [-0.693 -0.693] 0.693
+    """
     return _of_log_weights(weights.log_normalize, log_weights)
 
 
 def normalize(log_weights: ArrayLike) -> jax.Array:
-    """Weights that sum to one along the last axis."""
+    """Turn log weights into weights that sum to one along the last axis.
+
+    Args:
+        log_weights: Shape (..., N).
+
+    Returns:
+        The weights, of the same shape.
+
+    Examples:
+        >>> import smcx
+        >>> smcx.normalize([-1000.0, -1000.0])
+        array([0.5, 0.5])
+    """
     return _of_log_weights(weights.normalize, log_weights)
 
 
 def ess(log_weights: ArrayLike) -> jax.Array:
-    """The effective sample size (Σw)² / Σw², along the last axis."""
+    """The effective sample size (Σw)² / Σw², along the last axis.
+
+    Args:
+        log_weights: Shape (..., N).
+
+    Returns:
+        A number from 1 to N, shape (...).
+
+    Examples:
+        >>> import smcx
+        >>> print(smcx.ess([0.0, 0.0, -1000.0]))
+        2.0
+    """
     return _of_log_weights(weights.ess, log_weights)
 
 
-def systematic(key: jax.Array, weights: ArrayLike, num_samples: int) -> jax.Array:
-    """Resample at evenly spaced points with one random offset."""
+def systematic(key: Seed, weights: ArrayLike, num_samples: int) -> jax.Array:
+    """Resample at evenly spaced points with one random offset.
+
+    Args:
+        key: A JAX key, an integer or a NumPy generator.
+        weights: Shape (N,), not negative. They need not sum to one.
+        num_samples: How many to draw.
+
+    Returns:
+        Sorted indices, shape (num_samples,).
+
+    Examples:
+        >>> import smcx
+        >>> smcx.systematic(0, [1, 0, 3], 4).tolist()
+        [0, 2, 2, 2]
+    """
     return _resample("systematic", key, weights, num_samples)
 
 
-def stratified(key: jax.Array, weights: ArrayLike, num_samples: int) -> jax.Array:
-    """Resample at one independent point in each of `num_samples` equal strata."""
+def stratified(key: Seed, weights: ArrayLike, num_samples: int) -> jax.Array:
+    """Resample at one independent point in each of `num_samples` equal strata.
+
+    Args:
+        key: A JAX key, an integer or a NumPy generator.
+        weights: Shape (N,), not negative. They need not sum to one.
+        num_samples: How many to draw.
+
+    Returns:
+        Sorted indices, shape (num_samples,).
+
+    Examples:
+        >>> import smcx
+        >>> smcx.stratified(0, [1, 0, 3], 4).tolist()
+        [0, 2, 2, 2]
+    """
     return _resample("stratified", key, weights, num_samples)
 
 
-def multinomial(key: jax.Array, weights: ArrayLike, num_samples: int) -> jax.Array:
-    """Resample independently."""
+def multinomial(key: Seed, weights: ArrayLike, num_samples: int) -> jax.Array:
+    """Resample independently.
+
+    Args:
+        key: A JAX key, an integer or a NumPy generator.
+        weights: Shape (N,), not negative. They need not sum to one.
+        num_samples: How many to draw.
+
+    Returns:
+        Sorted indices, shape (num_samples,).
+
+    Examples:
+        >>> import smcx
+        >>> smcx.multinomial(0, [0, 1, 0], 4).tolist()
+        [1, 1, 1, 1]
+    """
     return _resample("multinomial", key, weights, num_samples)
 
 
-def residual(key: jax.Array, weights: ArrayLike, num_samples: int) -> jax.Array:
-    """Keep the whole part of each expected count, and resample the remainder independently."""
+def residual(key: Seed, weights: ArrayLike, num_samples: int) -> jax.Array:
+    """Keep the whole part of each expected count, and resample the remainder independently.
+
+    Args:
+        key: A JAX key, an integer or a NumPy generator.
+        weights: Shape (N,), not negative. They need not sum to one.
+        num_samples: How many to draw.
+
+    Returns:
+        Sorted indices, shape (num_samples,).
+
+    Examples:
+        >>> import smcx
+        >>> smcx.residual(0, [1, 0, 3], 4).tolist()
+        [0, 2, 2, 2]
+    """
     return _resample("residual", key, weights, num_samples)
 
 
@@ -104,7 +197,7 @@ def _of_log_weights(function: Callable[[Any], Any], given: ArrayLike) -> Any:
     return in_precision(lambda: function(_floats(values)), values)
 
 
-def _resample(scheme: str, key: jax.Array, given: ArrayLike, num_samples: int) -> jax.Array:
+def _resample(scheme: str, key: Seed, given: ArrayLike, num_samples: int) -> jax.Array:
     count, values = require_count("num_samples", num_samples), as_array("weights", given)
     require_memory(16 * count, f"Drawing {count:,} indices", "Ask for fewer.")
     if values.ndim != 1:

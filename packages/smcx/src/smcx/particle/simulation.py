@@ -9,12 +9,13 @@ from jax import lax
 from sequince.arrays.arguments import require_count
 from smcx.data import Array, ArrayLike, as_inputs, with_series
 from smcx.tracing import keys
+from smcx.tracing.keys import Seed
 from smcx.tracing.returns import matching
 from smcx.tracing.staging import Callback, PyTree, compiled, num_bytes, require_room, row_spec
 
 
 def simulate(
-    key: jax.Array,
+    key: Seed,
     initial_sampler: Callable[..., PyTree],
     transition_sampler: Callable[..., PyTree],
     emission_sampler: Callable[..., PyTree],
@@ -22,10 +23,27 @@ def simulate(
     *,
     inputs: ArrayLike = None,
 ) -> tuple[PyTree, PyTree]:
-    """Draw `(states, emissions)`, each with a row for each time.
+    """Draw a series from a model, with the callbacks that `bootstrap_filter` takes.
 
-    The first two callbacks and `inputs` are those of `bootstrap_filter`, so one model serves both.
-    `emission_sampler(key, state)` draws one emission.
+    Args:
+        key: A JAX key, an integer or a NumPy generator.
+        initial_sampler: `(key, count)` to that many first states.
+        transition_sampler: `(key, state)` to the next state.
+        emission_sampler: `(key, state)` to one emission.
+        num_timesteps: T.
+        inputs: Shape (T, ...). Each callback then takes that time's row last.
+
+    Returns:
+        The states and the emissions, in leaves of shape (T, ...). They are float64 unless `inputs`
+        are float32.
+
+    Examples:
+        >>> import jax.random as jr, smcx
+        >>> initial = lambda key, count: jr.normal(key, (count,))
+        >>> move = lambda key, state: state + jr.normal(key)
+        >>> states, emissions = smcx.simulate(0, initial, move, move, 10)
+        >>> emissions.shape
+        (10,)
     """
     length = require_count("num_timesteps", num_timesteps)
 

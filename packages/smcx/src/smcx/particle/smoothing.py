@@ -28,6 +28,7 @@ from smcx.particle.models import score_each
 from smcx.particle.plans import LogDensity, Shapes
 from smcx.particle.posterior import LiuWestPosterior, ParticleFilterPosterior
 from smcx.tracing import keys
+from smcx.tracing.keys import Seed
 from smcx.tracing.precision import in_precision
 from smcx.tracing.staging import (
     Callback,
@@ -45,7 +46,17 @@ _FEW_IMPOSSIBLE = 0.01
 
 @summarized
 class ParticleSmootherPosterior(NamedTuple):
-    """Paths. Column j, over all the times, is one path."""
+    """Paths given all the emissions. Column j, over all the times, is one path.
+
+    Examples:
+        >>> import jax.random as jr, smcx
+        >>> initial = lambda key, count: jr.normal(key, (count,))
+        >>> move = lambda key, state: state + jr.normal(key)
+        >>> log_near = lambda value, centre: -0.5 * (value - centre) ** 2
+        >>> run = smcx.bootstrap_filter(0, initial, move, log_near, [0.1, 0.4], 500)
+        >>> smcx.weighted_mean(smcx.ancestral_smoother(run)).shape
+        (2,)
+    """
 
     smoothed_particles: PyTree
     """Leaves of shape (T, num_paths, ...)."""
@@ -78,14 +89,30 @@ def require_run(posterior: Any, *, with_history: bool) -> None:
 def ancestral_smoother(
     posterior: ParticleFilterPosterior | LiuWestPosterior,
 ) -> ParticleSmootherPosterior:
-    """The ancestry of each last particle. It suits recent times, and needs no density."""
+    """Follow the ancestry of each last particle. It suits recent times, and needs no density.
+
+    Args:
+        posterior: One run of a particle filter, with its history.
+
+    Returns:
+        N paths with the last weights, in leaves of shape (T, N, ...).
+
+    Examples:
+        >>> import jax.random as jr, smcx
+        >>> initial = lambda key, count: jr.normal(key, (count,))
+        >>> move = lambda key, state: state + jr.normal(key)
+        >>> log_near = lambda value, centre: -0.5 * (value - centre) ** 2
+        >>> run = smcx.bootstrap_filter(0, initial, move, log_near, [0.1, 0.4], 500)
+        >>> smcx.ancestral_smoother(run).smoothed_particles.shape
+        (2, 500)
+    """
     require_run(posterior, with_history=True)
     history = posterior.filtered_particles, posterior.filtered_log_weights, posterior.ancestors
     return in_precision(lambda: _ancestry(*history), history)
 
 
 def backward_smoother(
-    key: jax.Array,
+    key: Seed,
     posterior: ParticleFilterPosterior,
     log_transition_fn: LogDensity,
     num_paths: int | None = None,
@@ -93,10 +120,27 @@ def backward_smoother(
     inputs: ArrayLike = None,
     num_mcmc_steps: int = 2,
 ) -> ParticleSmootherPosterior:
-    """Draw equally weighted paths, by default as many as there are particles, in O(N) a step.
+    """Draw equally weighted paths by backward sampling, in O(N) a step (Bunch and Godsill, 2013).
 
-    `log_transition_fn(state, previous)` is the model's transition density, which need not be
-    bounded. With the filter's `inputs`, it takes `input_t` last.
+    Args:
+        key: A JAX key, an integer or a NumPy generator.
+        posterior: One run of a particle filter, with its history.
+        log_transition_fn: `(state, previous)` to the log density of a move. It need not be bounded.
+        num_paths: By default, one for each particle.
+        inputs: Those of the filter, shape (T, ...). The density then takes that time's row last.
+        num_mcmc_steps: The Metropolis steps that choose each previous state.
+
+    Returns:
+        The paths, in leaves of shape (T, num_paths, ...).
+
+    Examples:
+        >>> import jax.random as jr, smcx
+        >>> initial = lambda key, count: jr.normal(key, (count,))
+        >>> move = lambda key, state: state + jr.normal(key)
+        >>> log_near = lambda value, centre: -0.5 * (value - centre) ** 2
+        >>> run = smcx.bootstrap_filter(0, initial, move, log_near, [0.1, 0.4], 500)
+        >>> smcx.backward_smoother(1, run, log_near, 30).smoothed_particles.shape
+        (2, 30)
     """
     require_run(posterior, with_history=True)
     if isinstance(posterior, LiuWestPosterior):

@@ -22,6 +22,7 @@ from smcx.particle.models import StateAndParams
 from smcx.particle.posterior import LiuWestPosterior, ParticleFilterPosterior
 from smcx.streaming import Stream
 from smcx.tracing import keys
+from smcx.tracing.keys import Seed
 from smcx.tracing.precision import in_precision
 from smcx.tracing.staging import PyTree, row_spec
 
@@ -29,7 +30,9 @@ _LEAST_CAPACITY = 2
 """With room for only one row, XLA would lift work out of the loop, and round it differently."""
 
 
-def _streamed(filter_fn: Callable[..., Any], model: Callable[..., Any]) -> Callable[..., Stream]:
+def _streamed(
+    filter_fn: Callable[..., Any], model: Callable[..., Any], example: str
+) -> Callable[..., Stream]:
     """The stream function of a built-in filter. The model takes the filter's names for things."""
     whole, name = inspect.signature(filter_fn), f"{model.__name__}_stream"
     kept = [each for each in whole.parameters.values() if each.name not in ("emissions", "inputs")]
@@ -55,26 +58,66 @@ def _streamed(filter_fn: Callable[..., Any], model: Callable[..., Any]) -> Calla
         return Stream(f"{model.__name__} filter", feeder.start, advance, _restart, parts=_parts)
 
     make.__name__ = make.__qualname__ = name
-    make.__doc__ = f"`{filter_fn.__name__}`, waiting for its emissions and inputs."
+    make.__doc__ = f"""Make a `{filter_fn.__name__}` that is fed its data as they arrive.
+
+    It takes the arguments of that filter, without `emissions` and `inputs`.
+
+    Returns:
+        A stream, whose `update` and `extend` return the filter's result for the new times.
+
+    Examples:
+        >>> import jax.random as jr, smcx
+        >>> initial = lambda key, count: jr.normal(key, (count,))
+        >>> move = lambda key, state, *_: state + jr.normal(key)
+        >>> log_near = lambda value, centre, *_: -0.5 * (value - centre) ** 2
+        >>> stream = smcx.{name}(0, {example}, 500)
+        >>> stream.update(0.1).filtered_particles.shape
+        (1, 500)
+    """
     make.__dict__["__signature__"] = signature
     return make
 
 
-bootstrap_stream = _streamed(filters.bootstrap_filter, plans.bootstrap)
-auxiliary_stream = _streamed(filters.auxiliary_filter, plans.auxiliary)
-guided_stream = _streamed(filters.guided_filter, plans.guided)
-liu_west_stream = _streamed(filters.liu_west_filter, plans.liu_west)
+bootstrap_stream = _streamed(filters.bootstrap_filter, plans.bootstrap, "initial, move, log_near")
+auxiliary_stream = _streamed(
+    filters.auxiliary_filter, plans.auxiliary, "initial, move, log_near, log_near"
+)
+guided_stream = _streamed(
+    filters.guided_filter,
+    plans.guided,
+    "initial, move, lambda y, *x: log_near(*x), log_near, log_near",
+)
+liu_west_stream = _streamed(
+    filters.liu_west_filter, plans.liu_west, "initial, move, log_near, log_near, initial"
+)
 
 
 def particle_stream(
-    key: jax.Array,
+    key: Seed,
     initialize: Callable[..., Any],
     step: Callable[..., Any],
     *,
     store_history: bool = True,
     summary_fn: SummaryFn | None = None,
 ) -> Stream:
-    """`run_particle_filter`, waiting for its emissions and inputs."""
+    """Make a `run_particle_filter` that is fed its data as they arrive.
+
+    It takes the arguments of that filter, without `emissions` and `inputs`.
+
+    Returns:
+        A stream, whose `update` and `extend` return the filter's result for the new times.
+
+    Examples:
+        >>> import jax.numpy as jnp, jax.random as jr, smcx
+        >>> def step(carry, time, emission, key):
+        ...     cloud = jr.normal(key, (100,))
+        ...     log_weights, total = smcx.log_normalize(-0.5 * (emission[0] - cloud) ** 2)
+        ...     increment = total - jnp.log(100)
+        ...     return (), smcx.ParticleFilterRecord(cloud, log_weights, jnp.arange(100), increment)
+        >>> initialize = lambda *given: step((), *given)
+        >>> smcx.particle_stream(0, initialize, step).update(0.1).ess.shape
+        (1,)
+    """
     feeder = _Feeder(key, custom.plan(initialize, step), store_history, summary_fn)
     return Stream("custom particle filter", feeder.start, feeder.advance, _restart, parts=_parts)
 
@@ -108,7 +151,7 @@ class _Feeder:
     """Stages a plan on the first data, and runs it on each chunk."""
 
     def __init__(
-        self, key: jax.Array, plan: Plan, store_history: bool, summary_fn: SummaryFn | None
+        self, key: Seed, plan: Plan, store_history: bool, summary_fn: SummaryFn | None
     ) -> None:
         self._key, self._plan, self._summary_fn = keys.as_key(key), plan, summary_fn
         self._store_history = bool(store_history)

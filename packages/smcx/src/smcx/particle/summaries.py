@@ -1,9 +1,4 @@
-"""Weighted means, variances and quantiles of particles.
-
-Each takes the result of a filter or smoother (giving a row for each stored time), one record, or
-the result of `temper`, `pmmh` or `smc2`, and returns a PyTree like one particle. `values` replaces
-the particles by any PyTree with the same leading axes, such as a function of them.
-"""
+"""Weighted means, variances and quantiles of particles."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,19 +17,60 @@ from smcx.tracing.staging import PyTree, compiled
 
 
 def weighted_mean(result: Any, values: PyTree = None) -> PyTree:
-    """The weighted mean of each coordinate."""
+    """The weighted mean of each coordinate.
+
+    Args:
+        result: A record, or the result of a particle filter, a smoother or a sampler.
+        values: A PyTree to use in place of the particles, with the same leading axes.
+
+    Returns:
+        A PyTree like one particle, with a first axis for time if the result has one.
+
+    Examples:
+        >>> import numpy as np, smcx
+        >>> record = smcx.ParticleFilterRecord(np.array([0, 4.0]), np.log([0.75, 0.25]), [0, 1], 0)
+        >>> print(smcx.weighted_mean(record).round(6))
+        1.0
+    """
     return _summarize(_mean, result, values)
 
 
 def weighted_variance(result: Any, values: PyTree = None) -> PyTree:
-    """The variance of each coordinate under the weights, with no correction for sample size."""
+    """The variance of each coordinate under the weights, with no correction for sample size.
+
+    Args:
+        result: A record, or the result of a particle filter, a smoother or a sampler.
+        values: A PyTree to use in place of the particles, with the same leading axes.
+
+    Returns:
+        A PyTree like one particle, with a first axis for time if the result has one.
+
+    Examples:
+        >>> import numpy as np, smcx
+        >>> record = smcx.ParticleFilterRecord(np.array([0, 4.0]), np.log([0.75, 0.25]), [0, 1], 0)
+        >>> print(smcx.weighted_variance(record).round(6))
+        3.0
+    """
     return _summarize(_variance, result, values)
 
 
 def weighted_quantile(result: Any, q: ArrayLike, values: PyTree = None) -> PyTree:
     """For each coordinate, the smallest value with at least `q` of the weight at or below it.
 
-    Several levels add an axis, after time and before the particle's own axes.
+    Args:
+        result: A record, or the result of a particle filter, a smoother or a sampler.
+        q: A level in [0, 1], or a list of them.
+        values: A PyTree to use in place of the particles, with the same leading axes.
+
+    Returns:
+        A PyTree like one particle, with a first axis for time if the result has one. Several levels
+        add an axis after it.
+
+    Examples:
+        >>> import numpy as np, smcx
+        >>> record = smcx.ParticleFilterRecord(np.array([0, 4.0]), np.log([0.75, 0.25]), [0, 1], 0)
+        >>> smcx.weighted_quantile(record, [0.5, 0.9])
+        array([0., 4.])
     """
     levels = as_array("q", q)
     is_traced = isinstance(levels, jax.core.Tracer)
