@@ -98,8 +98,7 @@ def plot(smoothed, forecast, path):
 
 def main(plot_file="volatility.png"):
     posterior = smcx.smc2(1, model, log_prior, prior, GROWTH, num_samples=500)
-    error = posterior.marginal_loglik_variance**0.5
-    print(f"log Z = {posterior.marginal_loglik:.2f} +/- {error:.2f}")
+    print(f"log Z = {posterior.log_evidence:.2f} +/- {posterior.log_evidence_error:.2f}")
     print(posterior.table())
     smoothed = smooth(smcx.weighted_mean(posterior))
     forecast = smcx.particle_forecast(4, posterior, transition, emit, HORIZON, num_paths=20_000)

@@ -48,8 +48,12 @@ def with_jax(library: str, series: Any, count: int, plain: bool) -> Any:
     import jax.numpy as jnp
     import jax.random as jr
 
-    jax.config.update("jax_enable_x64", series.dtype == np.float64)
-    size, series, key = series.shape[1], jnp.asarray(series), jr.key(0)
+    import smcx
+
+    # Our plain call is timed as it comes: it turns float64 on for itself. The reference's does not.
+    is_default = plain and hasattr(smcx, "kalman_stream")
+    jax.config.update("jax_enable_x64", series.dtype == np.float64 and not is_default)
+    size, series, key = series.shape[1], series if is_default else jnp.asarray(series), jr.key(0)
 
     def initial(key, *count):
         return STATIONARY * jr.normal(key, (*count, size))
@@ -61,8 +65,6 @@ def with_jax(library: str, series: Any, count: int, plain: bool) -> Any:
         return -0.5 * jnp.sum(math.log(2 * math.pi) + state + emission**2 * jnp.exp(-state))
 
     def by_smcx(key, series):
-        import smcx
-
         model = initial, transition, log_observation
         return smcx.bootstrap_filter(
             key, *model, series, count, store_history=plain
@@ -86,7 +88,7 @@ def with_jax(library: str, series: Any, count: int, plain: bool) -> Any:
 
     run = by_smcx if library == "smcx" else by_cuthbert
     run = run if plain else jax.jit(run)
-    return lambda: run(key, series).block_until_ready()
+    return lambda: jax.block_until_ready(run(key, series))
 
 
 def measure(
