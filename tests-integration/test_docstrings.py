@@ -19,6 +19,7 @@ PUBLIC_MODULES = [
     "sequince.steps",
     "sequince.testing",
     "sequince.weights",
+    "smcx",
 ]
 
 

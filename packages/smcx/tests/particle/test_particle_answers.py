@@ -445,5 +445,5 @@ def test_results_print_briefly_also_when_traced_or_batched(posterior):
     jax.eval_shape(lambda traced: printed.append(repr(traced)), posterior)
     assert f"{posterior.marginal_loglik:.7g}" in printed[0]
     for text, batch in zip(printed, ("", "5, ", ""), strict=True):
-        assert f"float32[{batch}20, 1000, 2]" in text
+        assert f"[{batch}20, 1000, 2]" in text
         assert len(text) < 500

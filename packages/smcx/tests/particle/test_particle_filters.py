@@ -167,7 +167,7 @@ def test_the_criterion_sees_first_stage_weights_and_the_numeric_rule_is_strict()
 
 
 def test_data_in_any_form_gives_the_same_bits():
-    clean = smcx.bootstrap_filter(KEY, *LEVEL, jnp.array([[1.0], [2], [3]]), 100)
+    clean = smcx.bootstrap_filter(KEY, *LEVEL, np.array([[1.0], [2], [3]]), 100)
     for series in ([1, 2, 3], pd.Series([1, 2, 3]), pd.DataFrame({"y": SERIES}), jnp.arange(1, 4)):
         result = smcx.bootstrap_filter(jr.PRNGKey(0), *LEVEL, series, 1e2)
         assert_array_equal(result.filtered_particles, clean.filtered_particles)
@@ -247,7 +247,7 @@ def test_a_partial_row_reaches_the_callback():
         ({"initial_sampler": lambda key, n: {}}, "initial_sampler must return arrays"),
         ({"transition_sampler": lambda key, x: x[:1]}, r"transition_sampler.*\(2,\).*\(1,\)"),
         ({"transition_sampler": lambda key, x: {"x": x}}, r"transition_sampler.*got \{x: "),
-        ({"transition_sampler": lambda key, x: x > 0}, "transition_sampler.*float32.*bool"),
+        ({"transition_sampler": lambda key, x: x > 0}, "transition_sampler.*float64.*bool"),
         ({"transition_sampler": None}, "transition_sampler must be callable"),
         ({"log_observation_fn": lambda y, x: x}, r"log_observation_fn.*shape \(\).*\(2,\)"),
     ],

@@ -15,7 +15,7 @@ from smcx.tracing.staging import stage
 def draws(move, shape, dtype, count, length=2):
     """What `move` draws for each time after the first, particle and coordinate."""
     model = lambda key, n: jnp.zeros((n, *shape), dtype), move, lambda y, x: 0.0
-    result = smcx.bootstrap_filter(0, *model, np.zeros(length), count)
+    result = smcx.bootstrap_filter(0, *model, np.zeros(length, dtype), count)
     return np.array(result.filtered_particles[1:], float)
 
 
@@ -35,7 +35,7 @@ def test_draws_are_normal_and_independent(x64, dtype, count):
 def test_the_fast_draw_is_in_use_and_depends_on_its_key_alone():
     def move(key, state):
         twice = jax.lax.cond(state[0, 0] == 0, lambda: jr.normal(key, (2,)), lambda: state[0])
-        return jnp.stack([jr.normal(key, (2,)), twice, normals.normal(key, (2,), jnp.float32)])
+        return jnp.stack([jr.normal(key, (2,)), twice, normals.normal(key, (2,), state.dtype)])
 
     values = draws(move, (3, 2), "float32", 10)
     assert_allclose(values, np.repeat(values[:, :, :1], 3, axis=2), rtol=1e-5)

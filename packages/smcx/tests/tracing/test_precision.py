@@ -93,7 +93,7 @@ def test_large_counts_are_right_or_refused():
 @pytest.mark.slow
 def test_an_epidemic_conserves_its_population_or_is_refused():
     def spread(key, state):
-        return state + jnp.array([-1, 1]) * jnp.round(5 * jr.uniform(key))
+        return state + jnp.array([-1.0, 1.0]) * jnp.round(5 * jr.uniform(key))
 
     start = jnp.array([49e6, 8])
     model = lambda key, n: jnp.tile(start, (n, 1)), spread, lambda y, x: norm.logpdf(y[0], x[1], 9)
@@ -141,7 +141,7 @@ def test_a_tiny_alpha_is_right_or_refused(dtype, tiny, small):
         model = 5, 1, lambda x: 0.9 * x, 1, lambda x: 1.1 * x, 1
         return smcx.unscented_kalman_filter(*model, series, alpha=alpha).marginal_loglik
 
-    assert loglik(small) == pytest.approx(smcx.kalman_filter(5, 1, 0.9, 1, 1.1, 1, series)[0], 1e-4)
+    assert_allclose(loglik(small), smcx.kalman_filter(5, 1, 0.9, 1, 1.1, 1, series)[0], rtol=1e-4)
     with pytest.raises(ArgumentError, match="small alpha"):
         loglik(tiny)
     assert np.isnan(jax.jit(loglik)(tiny))

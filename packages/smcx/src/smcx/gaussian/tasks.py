@@ -122,6 +122,7 @@ def _require_room(terms: Terms, task: Task, is_parallel: bool) -> None:
         terms["emissions"].dtype.itemsize * length * (per_step + 2 * size * task.num_paths),
         f"Filtering {length:,} steps of {size:,} states and {count:,} emissions",
         remedy,
+        like="jax",
     )
 
 

@@ -199,7 +199,7 @@ def _of_log_weights(function: Callable[[Any], Any], given: ArrayLike) -> Any:
 
 def _resample(scheme: str, key: Seed, given: ArrayLike, num_samples: int) -> jax.Array:
     count, values = require_count("num_samples", num_samples), as_array("weights", given)
-    require_memory(16 * count, f"Drawing {count:,} indices", "Ask for fewer.")
+    require_memory(16 * count, f"Drawing {count:,} indices", "Ask for fewer.", like="jax")
     if values.ndim != 1:
         raise ArgumentError(f"weights must have shape (num_particles,); got shape {values.shape}.")
     if not isinstance(values, jax.core.Tracer):

@@ -147,45 +147,46 @@ def _bodies(jaxpr: Any) -> list[Any]:
     return outer + [inner for body in outer for inner in _bodies(body)]
 
 
-_jitted: dict[Callable[..., Any], Any] = {}
-_compilations: list[None] = []
+_jitted: dict[Hashable, tuple[Any, list[None]]] = {}
+"""From the least recently used: a jitted copy of a function, and a mark for each of its traces."""
 
 
 def compiled(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """`jax.jit` with these keyword arguments static, for a function that may take `Callback`s.
 
-    JAX keeps each executable as long as its function lives. Here, all are dropped once there are
-    too many, which unlike a list of recent ones adds nothing to the cost of a call.
+    JAX keeps each executable as long as its function lives. So each set of shapes gets a copy of
+    the function, which can be dropped.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        def shared() -> Any:
-            if len(_compilations) >= _MOST_EXECUTABLES:
-                _jitted.clear()
-                _compilations.clear()
-            if (found := _jitted.get(function)) is not None:
-                return found
-
-            @functools.wraps(function)
-            def counted(*args: P.args, **kwargs: P.kwargs) -> R:
-                _compilations.append(None)
-                return function(*args, **kwargs)
-
-            return _jitted.setdefault(function, jax.jit(counted, static_argnames=static))
-
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            if is_plain_call():
-                return shared()(*args, **kwargs)
-            run = functools.partial(shared(), **kwargs)
-            if _has_derivative_rules(args):
+            is_plain = is_plain_call()
+            if not is_plain and _has_derivative_rules(args):
                 # Two callbacks may agree in value and differ in their custom derivatives.
-                run = jax.jit(functools.partial(function, **kwargs))
-            return call_unvarying(run, *args)
+                return call_unvarying(jax.jit(functools.partial(function, **kwargs)), *args)
+            shapes = [getattr(leaf, "shape", None) for leaf in jax.tree.leaves(args)]
+            key = function, *kwargs.values(), *shapes
+            _jitted[key] = entry = _jitted.pop(key, None) or _jit_copy(function, static)
+            run = functools.partial(entry[0], **kwargs)
+            return run(*args) if is_plain else call_unvarying(run, *args)
 
         return call
 
     return decorate
+
+
+def _jit_copy(function: Callable[..., Any], static: tuple[str, ...]) -> tuple[Any, list[None]]:
+    traces: list[None] = []
+
+    @functools.wraps(function)
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        traces.append(None)
+        while sum(len(marks) for _, marks in list(_jitted.values())) > _MOST_EXECUTABLES:
+            _jitted.pop(next(iter(_jitted)), None)
+        return function(*args, **kwargs)
+
+    return jax.jit(counted, static_argnames=static), traces
 
 
 def spec(array: Any) -> jax.ShapeDtypeStruct:
@@ -203,7 +204,7 @@ def num_bytes(shapes: PyTree) -> int:
 
 def require_room(size: int, request: str, remedy: str, arguments: PyTree = ()) -> None:
     """`require_memory`, for each member of any batch that `vmap` has made of the `arguments`."""
-    require_memory(size, request, remedy)
+    require_memory(size, request, remedy, like="jax")
     if is_plain_call():
         return
     probe = jax.custom_batching.custom_vmap(lambda *arrays: ())
