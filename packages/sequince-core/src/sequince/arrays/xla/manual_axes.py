@@ -46,12 +46,15 @@ def _axes_of(leaf: Any) -> frozenset[Any]:
     return jax.typeof(leaf).manual_axis_type.varying
 
 
+def _retyped(aval: Any, before: frozenset[Any], after: frozenset[Any]) -> Any:
+    if aval.sharding.mesh.empty:
+        mesh = jax.sharding.get_abstract_mesh()
+        aval = aval.update(sharding=jax.NamedSharding(mesh, aval.sharding.spec))
+    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=after))
+
+
 _retype = Primitive("retype")
-_retype.def_abstract_eval(
-    lambda aval, before, after: aval.update(
-        manual_axis_type=aval.manual_axis_type.update(varying=after)
-    )
-)
+_retype.def_abstract_eval(_retyped)
 mlir.register_lowering(_retype, lambda context, array, **axes: [array])
 ad.deflinear2(_retype, lambda ct, _, before, after: [_retype.bind(ct, before=after, after=before)])
 batching.defvectorized(_retype)
