@@ -11,6 +11,7 @@ pytestmark = pytest.mark.slow
 
 # A module's public names are its `__all__`, or else those that it defines without an underscore.
 PUBLIC_MODULES = [
+    "ensemble",
     "sequince",
     "sequince.export",
     "sequince.jax",

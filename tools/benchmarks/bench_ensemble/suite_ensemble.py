@@ -11,6 +11,8 @@ from harness import print_table, run_worker, verdict
 from scipy.stats import gmean
 
 MOVES = "stretch", "DE", "snooker", "Gaussian"
+# emcee's snooker loops in Python, and it has no Gaussian move, so those have no target.
+ALIKE = "stretch", "DE"
 SPEED_TARGETS = {"batched": 15, "scalar": 4, "Numba": 40}
 WALKERS = 32, 256, 4096
 THREAD_TARGETS = {
@@ -38,9 +40,8 @@ def speed(quick):
     for column, (density, target) in enumerate(SPEED_TARGETS.items()):
         for move, ratio, rate in zip(MOVES, ratios[:, column], rates[:, column], strict=True):
             sizes = " / ".join(f"{value:.3g}" for value in ratio[:, 0])
-            rows.append([density, move, gmean(rate[:, 1]) / 1e6, sizes, *gmean(ratio)])
-        overall = gmean(ratios[:, column], axis=(0, 1))
-        rows.append([density, "all four", "", "", *(verdict(value, target) for value in overall)])
+            means = [verdict(mean, target) if move in ALIKE else mean for mean in gmean(ratio)]
+            rows.append([density, move, gmean(rate[:, 1]) / 1e6, sizes, *means])
     header = "density", "move", "million/s", "sample at 32 / 256 / 4,096", "sample", "step", "run"
     print_table("Walker updates a second, over emcee's (geometric means)", header, rows)
 

@@ -32,7 +32,8 @@ from ensemble.evaluation.native import call_address
 from sequince.kernels.cpu import compile_for
 from sequince.proposals.moves import EnsembleMove
 
-# Requests. Any other is to evaluate a whole group, and is its size plus move × walkers.
+# What the loop yields. Any other number asks for a whole group's values: it is the group's size,
+# plus the move's index times the number of walkers.
 _PAUSE, _PROPOSE, _EVALUATE_VALID = -1, -2, -3
 _QUICK_SECONDS, _QUICK_SWEEPS = 1e-3, 16
 
@@ -46,13 +47,13 @@ class CompiledDriver:
         evaluator: Evaluator,
         no_history: History,
     ) -> None:
-        pacer = _Pacer()
+        pauses = _Pauses()
         # A journal must see every call.
         addresses = np.zeros_like(evaluator.addresses) if evaluator.journal else evaluator.addresses
-        self._fixed = work, period, addresses, pacer.sweeps
+        self._fixed = work, period, addresses, pauses.sweeps
         self._sweeps = compile_for(_sweeps, *self._fixed, no_history, 0, 1)
         self._handlers: dict[int, Callable[[], object]] = {
-            _PAUSE: pacer.adjust,
+            _PAUSE: pauses.adjust,
             _PROPOSE: partial(_propose, work, moves),
             _EVALUATE_VALID: partial(_evaluate_valid, work, evaluator),
         }
@@ -68,8 +69,8 @@ class CompiledDriver:
             handlers[request]()
 
 
-class _Pacer:
-    """How many sweeps the compiled loop makes between pauses."""
+class _Pauses:
+    """How many sweeps the compiled loop makes before it lets Python hear a signal."""
 
     def __init__(self) -> None:
         self.sweeps, self._last = np.ones(1, np.int64), -np.inf
@@ -91,7 +92,7 @@ def _sweeps(
     work: Workspace,
     period: int,
     addresses: Array,
-    pace: Array,
+    sweeps_per_pause: Array,
     history: History,
     nsweeps: int,
     thin: int,
@@ -112,7 +113,7 @@ def _sweeps(
         _count(work, move)
         if len(history.move_indices) and (sweep + 1) % thin == 0:
             _record(work, history, sweep // thin)
-        if addresses[move] and sweep % pace[0] == 0:
+        if addresses[move] and sweep % sweeps_per_pause[0] == 0:
             yield _PAUSE
 
 

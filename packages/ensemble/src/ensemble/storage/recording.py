@@ -60,7 +60,8 @@ class Recorder:
 
     def __enter__(self) -> Self:
         if not self._folder.exists():
-            self._folder.write(self._head)
+            with self._pacer.saving():
+                self._folder.write(self._head)
         self._use_journal(True)
         return self
 
@@ -68,17 +69,18 @@ class Recorder:
         """Take in the `count` sweeps since the last note, and save if it is time."""
         self._head = self._export()
         done, now = self._head["sweep_count"], time.monotonic()
+        latest, mean = (
+            (now - self._noted) / count,
+            (now - self._started) / (done - self._first_sweep),
+        )
+        slow = max(_SLOW_SWEEP_SECONDS, _SLOW_CALL_SECONDS * len(self._state.work.positions))
+        self._use_journal(max(latest, mean) > slow or now < self._replay_ends)
         idle = self._writing is None or self._writing.done()
         if done - self._sweeps_queued >= self._most_sweeps or (idle and self._pacer.due()):
             self._flush()
             if self._state.evaluator.journal:
                 self._wait()
                 self._journal.clear()
-        seconds_each = max(
-            (now - self._noted) / count, (now - self._started) / (done - self._first_sweep)
-        )
-        slow = max(_SLOW_SWEEP_SECONDS, _SLOW_CALL_SECONDS * len(self._state.work.positions))
-        self._use_journal(seconds_each > slow or now < self._replay_ends)
         self._noted = time.monotonic()
 
     def __exit__(self, failure: object, *details: object) -> None:

@@ -38,7 +38,7 @@ BLOCKS_PER_SWEEP = 2**24
 
 
 def lane_of(purpose: int, identity: Any) -> Word:
-    """The counter's last two partition levels. An identity of -1 is the whole ensemble."""
+    """The counter's last word, from a purpose and a walker ID. -1 is the whole ensemble's ID."""
     return (np.uint64(purpose + 1) << np.uint64(32)) + np.uint64(identity + 1)
 
 
@@ -98,7 +98,7 @@ def draw(
     walker_ids: Array,
     words: Array,
 ) -> None:
-    """One block for each walker. As a stage of its own, a CPU overlaps several of these."""
+    """Four random words for each walker. In a loop of their own, a CPU overlaps these draws."""
     lane = lane_of(WALKER_PURPOSE, walker_ids[order[start + item]])
     w0, w1, w2, w3 = random_words(stream, lane, block)
     row = words[block, item]
@@ -254,7 +254,7 @@ def commit(
     out_of_support: Array,
     status: Array,
 ) -> None:
-    """Move a walker that passed. Apart from `decide`, its branch need not wait for an exp."""
+    """Move an accepted walker. Kept apart from `decide`, its branch does not stall on an exp."""
     if status[HALTED] != 0:
         return
     walker = order[start + item]
