@@ -320,16 +320,18 @@ def test_sequince_load_opens_a_run_and_a_state(start, normal, tmp_path, assert_s
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", ["", "executor=ensemble.ThreadedExecutor(2)"])
-def test_a_kill_inside_a_sweep_loses_few_calls(tmp_path, assert_same, options):
-    start, log = np.random.default_rng(0).normal(size=(120, 2)), tmp_path / "log"
+def test_a_kill_inside_a_sweep_keeps_its_calls(tmp_path, assert_same, options):
+    start = np.random.default_rng(0).normal(size=(100, 2))
     script = f"""
-import ensemble, os, time
+import ensemble, itertools, os, pathlib, time
+calls, journal = itertools.count(), pathlib.Path({str(tmp_path / "run/calls/head.h5")!r})
 def density(x):
-    time.sleep(0.05)
-    with open({str(log)!r}, "a") as log:
-        if log.tell() >= 230:
-            os.kill(os.getpid(), 9)
-        log.write("x")
+    global halfway
+    if (call := next(calls)) == 150:
+        halfway = time.time()
+    if call > 152 and journal.exists() and journal.stat().st_mtime > halfway:
+        os.kill(os.getpid(), 9)
+    time.sleep(1e-3 if call < 150 else 0.5)
     return -0.5 * x @ x
 ensemble.run(density, {start.tolist()}, 1, seed=0, checkpoint={str(tmp_path / "run")!r}, {options})
 """
@@ -341,8 +343,8 @@ ensemble.run(density, {start.tolist()}, 1, seed=0, checkpoint={str(tmp_path / "r
         return -0.5 * x @ x
 
     resumed = en.run(density, start, 1, seed=0, checkpoint=tmp_path / "run")
-    # Without the journal, the sweep alone would take 120 calls.
-    assert len(calls) < 100
+    # Half of the sweep is left, and the density is checked at the head's points and the journal's.
+    assert len(calls) <= 52 + 2 * 12
     assert_same(resumed, en.run(density, start, 1, seed=0))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ensemble.arrays import Array
-from ensemble.engine.kernels.sweep import FITTED, KIND, MOVE, NUM_STATUS
+from ensemble.engine.kernels.sweep import FITTED, KIND, NUM_STATUS
 from sequince.arrays.arguments import require_memory
 from sequince.kernels import Backend
 
@@ -71,7 +71,8 @@ def allocate_workspace(
 
     def zeros(*shape: int, dtype: DTypeLike = float) -> Array:
         array = device.empty(shape, dtype)
-        array[...] = 0
+        with device.active():
+            array[...] = 0
         return array
 
     nwalkers, ndim = positions.shape
@@ -79,7 +80,7 @@ def allocate_workspace(
     fit_size = ndim if FITTED in moves[:, KIND] else 0
     # About √n chunks balance the two stages of the fit's sums, and n/d keep memory linear.
     chunks = max(1, min(4 * math.isqrt(group), group // max(64, ndim)))
-    work = Workspace(
+    return Workspace(
         positions=device.asarray(positions.copy()),
         logdensities=zeros(nwalkers),
         blobs=zeros(nwalkers, blob_size),
@@ -107,8 +108,6 @@ def allocate_workspace(
         keys=zeros(4, dtype=np.uint64),
         status=zeros(NUM_STATUS, dtype=np.int64),
     )
-    work.status[MOVE] = -1
-    return work
 
 
 def require_history_memory(work: Workspace, rows: int, like: Array | None) -> None:
