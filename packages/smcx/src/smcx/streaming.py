@@ -201,9 +201,11 @@ class Stream:
                     f"{folder.path} is from a model of another shape or precision: its {name} is "
                     f"{theirs}, and this stream's is {ours}."
                 )
-        structure = jax.tree.structure(blank)
+        structure: Any = jax.tree.structure(blank)
         places = self._named(structure.unflatten(range(structure.num_leaves)))
-        self.carry = structure.unflatten(state[name] for name in sorted(places, key=places.get))  # type: ignore[arg-type]
+        self.carry = structure.unflatten(
+            state[name] for name in sorted(places, key=places.__getitem__)
+        )
         self._past = replace(saved, state={}, may_be_narrow=False)
         self._folders[folder.path] = folder
         return self

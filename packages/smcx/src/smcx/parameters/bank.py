@@ -20,7 +20,8 @@ from smcx.data import with_series
 from smcx.display import brief
 from smcx.parameters import pytrees
 from smcx.particle import filters, loop, plans
-from smcx.particle.loop import Observation, ParticleFilterRecord, Progress
+from smcx.particle.loop import Observation, Progress
+from smcx.particle.posterior import ParticleFilterRecord
 from smcx.tracing import keys
 from smcx.tracing.precision import has_float32, is_finite_unchecked
 from smcx.tracing.returns import log_density
@@ -121,7 +122,7 @@ class Bank:
         model = _MODELS[self._filter_fn]
         names = plans.argument_names(model)
 
-        def prepare(*series: HostArray) -> tuple[Callback, Observation]:
+        def prepare(*series: jax.Array) -> tuple[Callback, Observation]:
             def kernel_at(position: HostArray) -> Any:
                 callbacks = self._model_fn(self.params(position))
                 if not isinstance(callbacks, tuple | list) or len(callbacks) != len(names):

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from sequince.errors import ArgumentError
-from smcx.data import Array, ArrayLike
+from smcx.data import ArrayLike
 from smcx.particle import gradients, loop
 from smcx.particle.loop import Observation, Progress, SummaryFn
 from smcx.particle.posterior import ParticleFilterPosterior, ParticleFilterRecord
@@ -98,7 +99,7 @@ def _checked(name: str, returned: Any) -> tuple[PyTree, ParticleFilterRecord]:
     match returned:
         case (carry, ParticleFilterRecord(particles, weights, ancestors, increment) as record):
             if (
-                all(isinstance(part, jax.Array) for part in record[1:])
+                all(isinstance(part, Array) for part in record[1:])
                 and (weights.ndim, ancestors.shape, increment.shape) == (1, weights.shape, ())
                 and (weights.dtype.kind, ancestors.dtype.kind in "iu") == ("f", True)
             ):

@@ -1,4 +1,4 @@
-"""Select, move and weigh: the one algorithm of the built-in particle filters.
+"""Select, move and weigh: the one step of the built-in particle filters.
 
 With carried weights W and a look-ahead m (or 1), ancestors are drawn in proportion to W m when the
 criterion asks for it, and a particle then starts from Σ(W m) / (N m[ancestor]); otherwise it keeps
@@ -12,12 +12,11 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from sequince import weights
 from sequince.arrays.arguments import require_between
 from sequince.errors import ArgumentError
-from smcx.data import Array
 from smcx.particle.gradients import derivative_only
 from smcx.particle.lineage import Lineage
 from smcx.particle.loop import Observation, Progress
@@ -27,7 +26,7 @@ from smcx.tracing import keys, precision
 from smcx.tracing.returns import as_arrays
 from smcx.tracing.staging import Callback, PyTree, describe, stage
 
-Criterion: TypeAlias = Callable[[jax.Array, jax.Array, jax.Array], Any]
+Criterion: TypeAlias = Callable[[Array, Array, Array], Any]
 """From normalised log weights, their ESS and the time index, to whether to resample."""
 
 _CHECK_EVERY = 128
@@ -39,12 +38,12 @@ class Model(Protocol):
 
     def initial(self, words: Array, now: Observation) -> PyTree: ...
 
-    def look_ahead(self, now: Observation, previous: ParticleFilterRecord) -> Array:
+    def look_ahead(self, now: Observation, previous: ParticleFilterRecord) -> Array | None:
         """log m for each previous particle, or None."""
 
     def move(
         self, words: Array, now: Observation, parents: PyTree, previous: ParticleFilterRecord
-    ) -> tuple[PyTree, Array]:
+    ) -> tuple[PyTree, Array | None]:
         """The new particles, and log(transition / proposal) for each, or None."""
 
     def log_likelihood(self, now: Observation, particles: PyTree) -> Array: ...
@@ -74,7 +73,7 @@ class FeynmanKac(NamedTuple):
     ) -> tuple[Lineage, ParticleFilterRecord]:
         ancestors, parents, scores, lineage = self._select(keys.branch(words, 0), now, before)
 
-        def move(model: Model) -> tuple[PyTree, Array]:
+        def move(model: Model) -> tuple[PyTree, Array | None]:
             return model.move(keys.branch(words, 1), now, parents, before.record)
 
         particles, log_ratios = move(self.model)
@@ -120,7 +119,7 @@ class FeynmanKac(NamedTuple):
         is_due = (now.time % _CHECK_EVERY == 0) | (now.time & (now.time - 1) == 0)
         return jnp.where(lax.cond(is_due, is_blurred, lambda: False), jnp.nan, scores)
 
-    def _select(self, words: Array, now: Observation, before: Progress) -> tuple[Array, ...]:
+    def _select(self, words: Array, now: Observation, before: Progress) -> tuple[PyTree, ...]:
         """The ancestors, their states, the log weights that offspring start from, the lineage."""
         particles, carried = before.record[:2]
         count, first_stage, ess = len(carried), carried, before.ess
@@ -193,8 +192,8 @@ def build(
     return algorithm, ParticleFilterRecord(cloud, log_weights, ancestors, scalar)
 
 
-def _flag(name: str, returned: Any) -> jax.Array:
+def _flag(name: str, returned: Any) -> Array:
     flag = as_arrays(name, returned)
-    if not isinstance(flag, jax.Array) or flag.shape != () or flag.dtype != bool:
+    if not isinstance(flag, Array) or flag.shape != () or flag.dtype != bool:
         raise ArgumentError(f"{name} must return a Boolean of shape (); got {describe(flag)}.")
     return flag

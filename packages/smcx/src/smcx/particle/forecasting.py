@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from sequince import weights
 from sequince.arrays.arguments import require_between, require_count
 from sequince.statistics import resamplers
-from smcx.data import Array, ArrayLike, as_inputs, with_series
+from smcx.data import ArrayLike, as_inputs, with_series
 from smcx.display import summarized
 from smcx.particle.feynman_kac import take
 from smcx.particle.gradients import derivative_only
@@ -96,7 +96,7 @@ def particle_forecast(
     clouds, log_weights = _last_cloud(posterior)
     count = len(log_weights) if num_paths is None else require_count("num_paths", num_paths)
 
-    def run(inputs: Array) -> ParticleForecast:
+    def run(inputs: Array | None) -> ParticleForecast:
         particle, input_t = row_spec(clouds), row_spec(inputs)
         move = Shapes(count, None, input_t).mover(
             "transition_sampler", transition_sampler, *particle
@@ -131,7 +131,7 @@ def _forecast(
     emit: Callback,
     clouds: tuple[PyTree, ...],
     log_weights: Array,
-    inputs: Array,
+    inputs: Array | None,
     *,
     count: int,
     length: int,
@@ -142,7 +142,7 @@ def _forecast(
     # A filter that failed under jit has NaN weights, and must not yield a plausible forecast.
     first, *params = take(clouds, jnp.where(jnp.isnan(log_weights[0]), -1, chosen), mode="fill")
 
-    def step(states: PyTree, entry: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
+    def step(states: PyTree, entry: tuple[Array, Array | None]) -> tuple[PyTree, PyTree]:
         words, input_t = keys.derive(root, entry[0]), entry[1]
         states = sample_each(move, keys.branch(words, 0), (states, *params), input_t)
         emissions = sample_each(emit, keys.branch(words, 1), (states, *params), input_t)

@@ -14,10 +14,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.extend import core
 
 from sequince.errors import ConfigurationError
-from smcx.data import Array
 from smcx.tracing.staging import Callback, PyTree
 
 _STEPS = frozenset({"floor", "ceil", "round", "sign", "rem"})

@@ -6,13 +6,12 @@ several times too small, so here the change is taken in full, as in a jackknife.
 """
 
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
+from jax import Array
 
-from sequince.arrays import backend
 from sequince.statistics.genealogy import Genealogy
-from smcx.data import Array
 
 _FEW_PARTICLES = 100
 """With fewer, the core would keep the families until one was left, whose errors sum to zero."""
@@ -28,23 +27,22 @@ class Lineage(NamedTuple):
 
     @classmethod
     def founded(cls, log_weights: Array) -> Self:
-        xp = backend.namespace(log_weights)
-        errors = xp.zeros_like(log_weights)
-        return cls(xp.arange(len(errors)), errors, xp.sum(errors[:0]))
+        errors = jnp.zeros_like(log_weights)
+        return cls(jnp.arange(len(errors)), errors, errors[0])
 
     def resampled(self, weights: Array, ancestors: Array) -> Self:
         """The lineage after these normalised weights have chosen these ancestors."""
         genealogy, added = self._settled(weights)
         genealogy = genealogy.resampled(ancestors, restart=len(ancestors) < _FEW_PARTICLES)
-        return type(self)(*genealogy, self.variance + added)
+        return type(self)(genealogy.families, genealogy.family_errors, self.variance + added)
 
     def total_variance(self, weights: Array) -> Array:
         """The variance, counting the reweighting since the last resampling."""
         return jnp.maximum(self.variance + self._settled(weights)[1], 0)
 
-    def _settled(self, weights: Array) -> tuple[Genealogy, Array]:
-        xp, even = backend.namespace(weights), 1 / len(weights)
+    def _settled(self, weights: Array) -> tuple[Any, Any]:
+        even = 1 / len(weights)
         # Single precision is ample for an error bar, and its logarithm is faster.
-        log_others = xp.log1p(-xp.minimum(weights.astype(xp.float32), _LARGEST_WEIGHT))
+        log_others = jnp.log1p(-jnp.minimum(weights.astype(jnp.float32), _LARGEST_WEIGHT))
         errors = math.log1p(-min(even, _LARGEST_WEIGHT)) - log_others.astype(weights.dtype)
         return Genealogy(self.families, self.family_errors).reweighted(errors)

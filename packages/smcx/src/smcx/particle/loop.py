@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
+from sequince.arrays.types import HostArray
 from sequince.errors import DensityError
 from smcx import likelihood
-from smcx.data import Array, ArrayLike, as_data, with_series
+from smcx.data import ArrayLike, as_data, with_series
 from smcx.particle.posterior import ParticleFilterPosterior, ParticleFilterRecord
 from smcx.tracing import keys, precision
 from smcx.tracing.returns import as_arrays
@@ -33,7 +34,7 @@ class Observation(NamedTuple):
 
     time: Array
     emission: Array
-    input: Array
+    input: Array | None
     stand_in: Array
     """The emission, or a nearby one if it is missing, on which callbacks stay finite."""
     is_missing: Array
@@ -56,7 +57,7 @@ class Algorithm(Protocol):
         self, words: Array, now: Observation, before: Progress
     ) -> tuple[PyTree, ParticleFilterRecord]: ...
 
-    def variance(self, progress: Progress) -> Array:
+    def variance(self, progress: Progress) -> Array | None:
         """The variance of the log likelihood so far, or None."""
 
 
@@ -69,7 +70,7 @@ class Carry(NamedTuple):
 
     words: Array
     progress: Progress
-    last_seen: Array
+    last_seen: Array | HostArray
     """The last emission that was not missing, or NaN."""
 
 
@@ -83,7 +84,7 @@ def run(
 ) -> ParticleFilterPosterior:
     """Filter a whole series."""
 
-    def run_on(emissions: Array, inputs: Array) -> ParticleFilterPosterior:
+    def run_on(emissions: Array, inputs: Array | None) -> ParticleFilterPosterior:
         algorithm, record = plan(row_spec(emissions), row_spec(inputs))
         summary = stage_summary(summary_fn, record)
         # XLA would unroll a loop of one turn, which then rounds differently from a stream's.
@@ -134,7 +135,7 @@ def check(result: Any, emissions: Array, again: Callable[[], Any], start: int = 
 
 
 def observe(
-    emissions: Array, inputs: Array, start: Array = 0, last_seen: Array = None
+    emissions: Array, inputs: Array | None, start: Array | int = 0, last_seen: ArrayLike = None
 ) -> Observation:
     """The rows from time `start` on, with their gaps marked."""
     known = emissions if last_seen is None else jnp.concatenate([last_seen[None], emissions])
@@ -146,7 +147,7 @@ def observe(
     return Observation(start + rows[:length], emissions, inputs, stand_in, is_missing[-length:])
 
 
-def row_of(tree: PyTree, row: Array) -> PyTree:
+def row_of(tree: PyTree, row: Array | int) -> PyTree:
     return jax.tree.map(
         lambda rows: lax.dynamic_index_in_dim(rows, row, 0, False, allow_negative_indices=False),
         tree,
@@ -162,13 +163,13 @@ def fold(
     algorithm: Algorithm,
     words_for: Callable[[Array], Array],
     observations: Observation,
-    rows: tuple[Array, Array],
+    rows: tuple[Array | int, Array | int],
     keep: Callable[[PyTree, Array, Progress], PyTree],
     start: tuple[Progress, PyTree],
 ) -> tuple[Progress, PyTree]:
     """Filter a range of rows, passing what is kept through `keep(kept, row, progress)`."""
 
-    def fetch(row: Array) -> tuple[Array, Observation]:
+    def fetch(row: Any) -> tuple[Array, Observation]:
         return words_for(row), row_of(observations, row)
 
     def step(row: Array, held: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -191,8 +192,8 @@ def _whole(
     algorithm: Algorithm,
     summary: Callback | None,
     emissions: Array,
-    inputs: Array,
-    stop: Array,
+    inputs: Array | None,
+    stop: Array | None,
     *,
     store_history: bool,
 ) -> ParticleFilterPosterior:
@@ -211,7 +212,7 @@ def resume(
     algorithm: Algorithm,
     summary: Callback | None,
     emissions: Array,
-    inputs: Array,
+    inputs: Array | None,
     *,
     store_history: bool,
 ) -> tuple[Carry, ParticleFilterPosterior]:
@@ -234,7 +235,7 @@ def _recorded(
     words: Array,
     observations: Observation,
     first: Progress,
-    rows: tuple[Array, Array],
+    rows: tuple[Array | int, Array | int],
     store_history: bool,
 ) -> tuple[Progress, ParticleFilterPosterior]:
     def kept(progress: Progress) -> PyTree:

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from sequince.statistics.covariance import cholesky, weighted_moments
-from smcx.data import Array
 from smcx.particle import gradients
 from smcx.particle.loop import Observation
 from smcx.particle.posterior import ParticleFilterRecord
@@ -22,7 +21,7 @@ _USE_DENSITY = (
 
 
 def sample_each(
-    sampler: Callback, words: Array, clouds: tuple[PyTree, ...], *shared: Array
+    sampler: Callback, words: Array, clouds: tuple[PyTree, ...], *shared: Array | None
 ) -> PyTree:
     """Call a sampler on each particle of the clouds, with a key of its own."""
     each = keys.for_particles(words, len(jax.tree.leaves(clouds)[0]))
@@ -31,12 +30,12 @@ def sample_each(
 
 
 def score_each(
-    density: Callback, emission: Array, clouds: tuple[PyTree, ...], input_t: Array
+    density: Callback, emission: Array | None, clouds: tuple[PyTree, ...], input_t: Array | None
 ) -> Array:
     return jax.vmap(lambda *states: density(emission, *states, input_t))(*clouds)
 
 
-def _draw_cloud(sampler: Callback, words: Array, *given: Array) -> PyTree:
+def _draw_cloud(sampler: Callback, words: Array, *given: Array | None) -> PyTree:
     remedy = "Start one step earlier, from a fixed distribution and a missing emission."
     return gradients.sample("initial_sampler", remedy, sampler, words, *given)
 
@@ -46,7 +45,9 @@ class Transition(NamedTuple):
 
     sampler: Callback
 
-    def __call__(self, words: Array, now: Observation, parents: PyTree) -> tuple[PyTree, Array]:
+    def __call__(
+        self, words: Array, now: Observation, parents: PyTree
+    ) -> tuple[PyTree, Array | None]:
         return sample_each(self.sampler, words, (parents,), now.input), None
 
 
@@ -57,7 +58,9 @@ class Proposal(NamedTuple):
     log_proposal: Callback
     log_transition: Callback
 
-    def __call__(self, words: Array, now: Observation, parents: PyTree) -> tuple[PyTree, Array]:
+    def __call__(
+        self, words: Array, now: Observation, parents: PyTree
+    ) -> tuple[PyTree, Array | None]:
         def takes_gaps() -> Array:
             parent = jax.tree.map(lambda leaf: leaf[0], parents)
             trial = self.sampler(keys.branch(words, 2), parent, now.emission, now.input)
@@ -86,14 +89,14 @@ class Markov(NamedTuple):
     def initial(self, words: Array, now: Observation) -> PyTree:
         return _draw_cloud(self.initial_sampler, words, now.input)
 
-    def look_ahead(self, now: Observation, previous: ParticleFilterRecord) -> Array:
+    def look_ahead(self, now: Observation, previous: ParticleFilterRecord) -> Array | None:
         if self.log_auxiliary is None:
             return None
         return score_each(self.log_auxiliary, now.stand_in, (previous.particles,), now.input)
 
     def move(
         self, words: Array, now: Observation, parents: PyTree, previous: ParticleFilterRecord
-    ) -> tuple[PyTree, Array]:
+    ) -> tuple[PyTree, Array | None]:
         return self.mover(words, now, parents)
 
     def log_likelihood(self, now: Observation, particles: PyTree) -> Array:
@@ -138,7 +141,7 @@ class LiuWest(NamedTuple):
 
     def move(
         self, words: Array, now: Observation, parents: PyTree, previous: ParticleFilterRecord
-    ) -> tuple[PyTree, Array]:
+    ) -> tuple[PyTree, Array | None]:
         centres, covariance = self._kernel(parents.params, previous)
         noise = jax.random.normal(keys.wrap(keys.branch(words, 2)), centres.shape, centres.dtype)
         params = centres + jnp.sqrt(1 - self.shrinkage**2) * (noise @ cholesky(covariance).T)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from sequince.arrays.arguments import require_count
-from smcx.data import Array, ArrayLike, as_inputs, with_series
+from smcx.data import ArrayLike, as_inputs, with_series
 from smcx.tracing import keys
 from smcx.tracing.keys import Seed
 from smcx.tracing.returns import matching
@@ -47,7 +47,7 @@ def simulate(
     """
     length = require_count("num_timesteps", num_timesteps)
 
-    def run(inputs: Array) -> tuple[PyTree, PyTree]:
+    def run(inputs: Array | None) -> tuple[PyTree, PyTree]:
         input_t = row_spec(inputs)
         initial = keys.stage_cloud("initial_sampler", initial_sampler, 1, input_t)
         state = row_spec(initial.output)
@@ -66,13 +66,21 @@ def simulate(
 
 @compiled("length")
 def _simulate(
-    key: Array, initial: Callback, move: Callback, emit: Callback, inputs: Array, *, length: int
+    key: Array,
+    initial: Callback,
+    move: Callback,
+    emit: Callback,
+    inputs: Array | None,
+    *,
+    length: int,
 ) -> tuple[PyTree, PyTree]:
     # Given a filter's seed, the root itself would start one of its particles at the true state.
     root = keys.branch(keys.root(key), 2)
     start, moves, emissions = (keys.derive(root, purpose) for purpose in range(3))
 
-    def step(state: PyTree, entry: tuple[Array, Array]) -> tuple[PyTree, tuple[PyTree, PyTree]]:
+    def step(
+        state: PyTree, entry: tuple[Array, Array | None]
+    ) -> tuple[PyTree, tuple[PyTree, PyTree]]:
         time, input_t = entry
         state = lax.cond(
             time == 0, lambda: state, lambda: move(keys.derive(moves, time), state, input_t)

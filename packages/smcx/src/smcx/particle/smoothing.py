@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from sequince.arrays.arguments import require_count
 from sequince.arrays.xla.normals import picks_and_chances
 from sequince.errors import ArgumentError, DensityError
 from sequince.statistics import resamplers
-from smcx.data import Array, ArrayLike, as_inputs, with_series
+from smcx.data import ArrayLike, as_inputs, with_series
 from smcx.display import summarized
 from smcx.particle.feynman_kac import reweighted, take
 from smcx.particle.loop import row_of
@@ -154,7 +154,7 @@ def backward_smoother(
     state = row_spec(row_spec(posterior.filtered_particles))
     size = length * count * num_bytes(state)
 
-    def run(inputs: Array) -> tuple[ParticleSmootherPosterior, Array]:
+    def run(inputs: Array | None) -> tuple[ParticleSmootherPosterior, Array]:
         shapes = Shapes(count, None, row_spec(inputs))
         density = shapes.density("log_transition_fn", log_transition_fn, state, state)
         given = keys.as_key(key), density, posterior._replace(summaries=None), inputs
@@ -190,7 +190,7 @@ def _backward(
     key: Array,
     density: Callback,
     run: ParticleFilterPosterior,
-    inputs: Array,
+    inputs: Array | None,
     *,
     count: int,
     steps: int,

@@ -23,10 +23,11 @@ WORDS = jax.ShapeDtypeStruct((2,), jnp.uint32)
 _PURPOSE_STRIDES = 0x6A09E667, 0xBB67AE85
 
 
-def as_key(key: Seed) -> jax.Array:
+def as_key(seed: Seed) -> jax.Array:
     """The caller's key, or one made from an integer or a NumPy generator."""
-    if not isinstance(key, jax.Array):
-        key = random.start_stream(key, jnp.zeros(()), "key")
+    key: Any = seed
+    if not isinstance(seed, jax.Array):
+        key = random.start_stream(seed, jnp.zeros(()), "key")
     if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         if key.shape == ():
             return key

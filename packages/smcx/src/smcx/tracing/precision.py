@@ -37,7 +37,7 @@ def in_precision(run: Callable[[], Result], data: PyTree = None) -> Result:
     If that takes turning `jax_enable_x64` on, the result's arrays come back as NumPy arrays, since
     JAX would narrow its own at their first use.
     """
-    if jax.config.jax_disable_jit:
+    if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
         # Callbacks are traced in any case, and the loops cannot run without compiling.
         with jax.disable_jit(False):
             return in_precision(run, data)
