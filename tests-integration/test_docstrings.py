@@ -15,12 +15,15 @@ PUBLIC_MODULES = [
     "sequince",
     "sequince.export",
     "sequince.jax",
+    "sequince.kernels",
+    "sequince.kernels.random",
     "sequince.plots",
     "sequince.random",
     "sequince.steps",
     "sequince.testing",
     "sequince.weights",
     "smcx",
+    "sequince_gpu",
 ]
 
 

@@ -28,7 +28,7 @@ def cupy():
 
 
 @pytest.mark.parametrize(
-    "name", ["streams", "division", "densities", "fused", "ensemble-invariance"]
+    "name", ["streams", "seeds", "division", "densities", "fused", "ensemble-invariance"]
 )
 def test_checks_pass(cupy, name):
     gpu_checks.CHECKS[name](cupy, True)
@@ -56,12 +56,15 @@ def test_the_kernel_that_the_host_keeps_for_choosing_moves_translates_too(cupy):
     assert set(chosen[0]) == set(range(5))
 
 
-def test_a_sweep_is_recorded_once_and_then_replayed(cupy):
+def test_a_sweep_is_recorded_once_in_a_run_and_then_replayed(cupy):
     initial = cupy.asarray(np.random.default_rng(0).normal(size=(515, 3)))
     state = ensemble.step(gpu_checks.start(batched(gaussian), initial), 2)
-    before = emulated_device.RawKernel.launched
-    ensemble.step(state, 300)
-    assert emulated_device.RawKernel.launched == before
+    launches = []
+    for nsweeps in 2, 298:
+        before = emulated_device.RawKernel.launched
+        ensemble.step(state, nsweeps)
+        launches.append(emulated_device.RawKernel.launched - before)
+    assert launches[0] == launches[1]
     assert ensemble.current_state(state).sweep_count == 302
     assert ensemble.current_state(state).attempts.tolist() == [302 * 515]
 

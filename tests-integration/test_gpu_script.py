@@ -32,9 +32,9 @@ def test_a_translated_density_gives_one_trajectory_under_every_executor():
 
 def test_the_baseline_stretch_move_is_a_correct_one():
     def move(points, seed):
-        halves = gpu_timings._halves(np, points)
+        halves = gpu_timings.halves_of(np, points)
         for draws in np.random.default_rng(seed).random((5, 2, 3, len(points) // 2)):
-            halves = gpu_timings._plain_sweep(np, halves, draws)
+            halves = gpu_timings.plain_sweep(np, halves, draws)
         return np.concatenate([positions for positions, _ in halves])
 
     assert_invariant(move, KnownTarget(4, correlation=0.0))
@@ -52,7 +52,7 @@ def test_the_statistical_checks_pass_on_numpy(name):
 def test_the_kalman_timing_compares_equal_results():
     cupy = mock.Mock()
     (line,) = gpu_timings.kalman(cupy, small=True)
-    assert "times the sequential" in line
+    assert "times the sequential filter's speed (extrapolated from 3 times)" in line
 
 
 def test_division_follows_numpy_on_the_cpu():

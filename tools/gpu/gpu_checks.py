@@ -75,19 +75,35 @@ def streams(cupy, small):
         assert_allclose(results[1][3], results[0][3], rtol=1e-13)
 
 
+def seeds(cupy, small):
+    """Seeds that share their lower 32 bits give different draws, as `sequince.random` assumes."""
+
+    class Fixed(np.random.SeedSequence):
+        def generate_state(self, n_words, dtype=None):
+            return np.full(n_words, self.entropy, np.uint64)
+
+    draws = {float(cupy.random.default_rng(Fixed(5 + k * 2**61)).random()) for k in range(4)}
+    assert len(draws) == 4
+
+
 def _divide(item, x, y, out):
-    out[0, item], out[1, item] = x[item] // y[item], x[item] % y[item]
+    out[0, 0, item], out[0, 1, item] = x[item] // y[item], x[item] % y[item]
+    out[1, 0, item], out[1, 1, item] = np.floor_divide(x[item], y[item]), np.mod(x[item], y[item])
+    out[2, 0, item], out[2, 1, item] = x[item], x[item]
+    out[2, 0, item] //= y[item]
+    out[2, 1, item] %= y[item]
 
 
 def division(cupy, small):
     """`//` and `%` equal NumPy's, also where the rounded quotient is whole and the true one not."""
-    sizes = np.array([0, 0.1, 0.3, 0.7, 1, 2.1, 6, 1e-20, 1e17, np.inf])
-    for dtype in DTYPES:
-        x, y = (a.ravel().astype(dtype) for a in np.meshgrid(*[np.r_[sizes, -sizes]] * 2))
-        out = cupy.empty((2, len(x)), dtype)
+    sizes = {"f": [0, 0.1, 0.3, 0.7, 1, 2.1, 6, 1e-20, 1e17, np.inf, np.nan], "i": [0, 1, 3, 2**53]}
+    for kinds in ("f4", "f4"), ("f8", "f8"), ("f4", "f8"), ("i8", "f8"), ("f8", "i8"), ("i8", "i8"):
+        halves = (np.array(sizes[kind[0]], kind) for kind in kinds)
+        x, y = (a.ravel() for a in np.meshgrid(*(np.r_[half, -half] for half in halves)))
+        out = cupy.empty((3, 2, len(x)), np.result_type(x, y))
         launch(_divide, len(x), cupy.asarray(x), cupy.asarray(y), out)
         with np.errstate(all="ignore"):
-            assert_array_equal(host(out), np.divmod(x, y))
+            assert_array_equal(host(out), [np.divmod(x, y)] * 3, str(kinds))
 
 
 def densities(cupy, small):
@@ -309,6 +325,7 @@ def _evidence(estimate, is_fused, cupy, small):
 
 CHECKS = {
     "streams": streams,
+    "seeds": seeds,
     "division": division,
     "densities": densities,
     "trajectories": trajectories,

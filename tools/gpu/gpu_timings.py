@@ -19,6 +19,7 @@ from sequince_gpu import batched, fused
 
 _NDIM = 10
 _SWITCH_ON_AT = 2
+_MOST_SEQUENTIAL_STEPS = 2000
 
 
 def seconds(cupy, work, repeats):
@@ -47,22 +48,22 @@ def plain_stretch(xp, moving, values, others, draws):
     return xp.where(accepted[:, None], proposed, moving), xp.where(accepted, new, values)
 
 
-def _plain_sweep(xp, halves, draws):
+def plain_sweep(xp, halves, draws):
     first = plain_stretch(xp, *halves[0], halves[1][0], draws[0])
     return first, plain_stretch(xp, *halves[1], first[0], draws[1])
 
 
-def _halves(xp, initial):
+def halves_of(xp, initial):
     return tuple((xp.asarray(x), xp.asarray(-0.5 * (x * x).sum(1))) for x in np.split(initial, 2))
 
 
 def _cupy_sweeps(cupy, initial, count):
-    rng, halves = cupy.random.default_rng(0), _halves(cupy, initial)
+    rng, halves = cupy.random.default_rng(0), halves_of(cupy, initial)
 
     def run():
         held = halves
         for _ in range(count):
-            held = _plain_sweep(cupy, held, rng.random((2, 3, len(initial) // 2), np.float32))
+            held = plain_sweep(cupy, held, rng.random((2, 3, len(initial) // 2), np.float32))
 
     return run
 
@@ -72,10 +73,10 @@ def _jax_sweeps(initial, count, platform):
 
     def sweep(held, key):
         draws = jax.random.uniform(key, (2, 3, len(initial) // 2), np.float32)
-        return _plain_sweep(jax.numpy, held, draws), None
+        return plain_sweep(jax.numpy, held, draws), None
 
     # Naming the platform makes a JAX without CUDA an error, and not a slow baseline.
-    inputs = _halves(np, initial), jax.random.split(jax.random.key(0), count)
+    inputs = halves_of(np, initial), jax.random.split(jax.random.key(0), count)
     inputs = jax.device_put(inputs, jax.devices(platform)[0])
     compiled = jax.jit(partial(jax.lax.scan, sweep))
     return lambda: jax.block_until_ready(compiled(*inputs))
@@ -144,7 +145,7 @@ def primitives(cupy, small):
             if plain / ours < wanted and name in deserving:
                 deserving.remove(name)
     if not small:
-        yield f"If the checks passed, set in fused.py: MEASURED_FASTER = {(*deserving,)}"
+        yield f"If the checks passed, set in sequince_gpu.fused: MEASURED_FASTER = {(*deserving,)}"
 
 
 def _nested_run(xp, size):
@@ -159,15 +160,17 @@ def _nested_run(xp, size):
 
 
 def nested(cupy, small):
-    size, ours = 500 if small else 10**6, {}
+    size, ours = 1000 if small else 10**6, {}
     for label, names in ("as released", fused.MEASURED_FASTER), ("all fused", fused.KERNELS):
         with switched_on(names):
             _nested_run(cupy, size)  # CuPy compiles each operation at its first use.
             ours[label] = _nested_run(cupy, size)
         yield f"{size:,} particles on CuPy, {label}: {ours[label]:.3g} s"
-    plain = _nested_run(np, size)
+    # The whole size would take NumPy minutes. A tenth fits its caches better, which favours it.
+    plain = 10 * _nested_run(np, size // 10)
     for label, elapsed in ours.items():
-        yield f"speed over NumPy ({plain:.3g} s), {label}: {verdict(plain / elapsed, 20)}"
+        ratio = verdict(plain / elapsed, 20)
+        yield f"speed over NumPy ({plain:.3g} s, extrapolated from a tenth), {label}: {ratio}"
 
 
 def kalman(cupy, small):
@@ -181,25 +184,24 @@ def kalman(cupy, small):
         rng, unit = np.random.default_rng(0), np.eye(ndim)
         # Gaps keep the sequential filter from settling into its steady-state shortcut.
         series = np.where(rng.random((length, ndim)) < 0.1, np.nan, rng.normal(size=(length, ndim)))
-        model = (
-            np.zeros(ndim),
-            unit,
-            0.9 * unit + 0.05 * np.eye(ndim, k=1),
-            unit,
-            unit,
-            unit,
-            series,
-        )
+        model = np.zeros(ndim), unit, 0.9 * unit + 0.05 * np.eye(ndim, k=1), unit, unit, unit
 
-        def loglik(parallel, model=model):
+        def loglik(readings, parallel, model=model):
             with jax.default_device(device):
-                return float(smcx.kalman_filter(*model, parallel=parallel).marginal_loglik)
+                return float(
+                    smcx.kalman_filter(*model, readings, parallel=parallel).marginal_loglik
+                )
 
-        assert math.isclose(loglik(True), loglik(False), rel_tol=1e-9)
-        scanned, stepped = (seconds(cupy, partial(loglik, flag), 1) for flag in (True, False))
+        # A GPU launches several kernels for each sequential step, so a long series takes minutes.
+        start = series[: 3 if small else _MOST_SEQUENTIAL_STEPS]
+        assert math.isclose(loglik(start, True), loglik(start, False), rel_tol=1e-9)
+        scanned = seconds(cupy, partial(loglik, series, True), 1)
+        stepped = seconds(cupy, partial(loglik, start, False), 1) * length / len(start)
         yield (
             f"Kalman filter, {length:,} times, d = {ndim}: parallel=True takes {1e3 * scanned:.3g} "
             f"ms, {stepped / scanned:.3g} times the sequential filter's speed"
+            + f" (extrapolated from {len(start):,} times)"
+            * (len(start) < length)
         )
 
 

@@ -80,6 +80,15 @@ def test_rounding_and_the_errors_of_math_are_no_difference():
     assert np.isfinite(batched(cancelling)(POINTS * [1, 1e4, 1])).all()
 
 
+def test_buffers_that_are_used_again_are_read_again():
+    density, values = batched(lambda x: x[0]), np.empty(2)
+    for points in np.zeros((2, 2)), pd.DataFrame({"a": [0.0, 0.0], "b": [0, 0]}):
+        for value in 1, 2:
+            getattr(points, "iloc", points)[:, 0] = value
+            density.batch(values, points)
+            assert values.tolist() == [value, value]
+
+
 class Model:
     def __init__(self):
         self.width, self.table = 1.0, {"y": [1.0, 2.0]}
@@ -127,7 +136,7 @@ def test_changed_data_is_read_again_between_calls_and_between_runs():
     data[:] = 2
     assert density([[1, 2, 3]]) == density.scalar([1, 2, 3]) == 12
     kernels = set()
-    for scale in 0.5, 3.0, -1e-20:
+    for scale in 0.75, 3.0, -1e-20:
         assert running(continues=True)(density)([[1, 2, 3]]) == 12 * scale
         kernels.add(translate_density(function, 3).kernel())
     assert len(kernels) == 1  # So a changed float costs no compile.
@@ -165,6 +174,15 @@ import multiprocessing, numpy as np, sequince, sequince_gpu
 from concurrent.futures import ProcessPoolExecutor
 
 SHIFT = 0.0
+def test_buffers_that_are_used_again_are_read_again():
+    density, values = batched(lambda x: x[0]), np.empty(2)
+    for points in np.zeros((2, 2)), pd.DataFrame({"a": [0.0, 0.0], "b": [0, 0]}):
+        for value in 1, 2:
+            getattr(points, "iloc", points)[:, 0] = value
+            density.batch(values, points)
+            assert values.tolist() == [value, value]
+
+
 class Model:
     def square(self, x):
         return np.sum((x - SHIFT) ** 2)

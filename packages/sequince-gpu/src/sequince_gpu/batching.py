@@ -89,7 +89,7 @@ class _Version:
         self._placed: dict[Backend, list[Any]] = {}
         self.run: Run | None = None
         """The run in which the data was last checked."""
-        self.of_thread = threading.local()
+        self._of_thread = threading.local()
         self.start_comparing()
 
     def start_comparing(self) -> None:
@@ -101,7 +101,19 @@ class _Version:
             self._finite += math.isfinite(value)
             self.comparisons = self.comparisons - 1 if self._finite < _FINITE_COMPARISONS else 0
 
-    def prepare(self, values: Array, points: Array, mask: Array | None) -> Callable[[], object]:
+    def launch(self, values: Array, points: Array, mask: Array | None) -> None:
+        # Preparing takes longer than a small batch, and samplers use the same buffers again.
+        key = id(values), id(points), id(mask), points.shape
+        if getattr(last := self._of_thread, "key", None) != key:
+            last.launch = self._prepare(values, points, mask)
+            last.key, last.arrays = key, (values, points, mask)
+            device = backend_for(points)
+            if any(a is not None and device.asarray(a) is not a for a in last.arrays):
+                last.key = None  # The launch may hold a copy.
+        last.launch()
+
+    def _prepare(self, values: Array, points: Array, mask: Array | None) -> Callable[[], object]:
+        _check_arrays(values, points, mask)
         device = backend_for(points)
         if device not in self._placed:
             from sequince_gpu.compiler import simd  # It imports Numba, which takes a while.
@@ -128,6 +140,7 @@ class _Compiled:
         definitions.found.update(sent or {})
         self._function = function
         self._versions: dict[int, _Version] = {}
+        self._of_thread: Any = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Under a decorator in a module it goes by name, like a function, and sees that module.
@@ -153,37 +166,35 @@ class _Compiled:
         point = backend.to_numpy(point) if backend.is_array(point) else np.asarray(point)
         if point.ndim != 1:
             raise ArgumentError(f"A point must have shape (d,); got {point.shape}.")
-        version = self._current(len(point))
-        # Walkers start through this, one at a time, so the launch is prepared once.
-        if not hasattr(held := version.of_thread, "launch"):
-            held.points, held.values = np.empty((1, len(point))), np.empty(1)
-            held.launch = version.prepare(held.values, held.points, None)
-        held.points[0] = point
-        held.launch()
-        version.compare(point, value := float(held.values[0]))
+        version, buffers = self._current(len(point)), self._of_thread.__dict__
+        if point.shape not in buffers:
+            buffers[point.shape] = np.empty(1), np.empty((1, len(point)))
+        values, points = buffers[point.shape]
+        points[0] = point
+        version.launch(values, points, None)
+        version.compare(point, value := float(values[0]))
         return value
 
     def fill(self, values: Array, positions: Array, mask: Array | None = None) -> None:
-        _check_arrays(values, positions, mask)
+        if positions.ndim != 2:
+            raise ArgumentError(
+                f"A batch must have shape (n, d); got {tuple(positions.shape)}. For one point, of "
+                "shape (d,), call the density's scalar method."
+            )
         version = self._current(positions.shape[1])
-        version.prepare(values, positions, mask)()
+        version.launch(values, positions, mask)
         if version.comparisons > 0:
-            found = backend.to_numpy(values)
+            found, points = backend.to_numpy(values), backend_for(values).asarray(positions)
             rows = np.arange(len(found)) if mask is None else np.flatnonzero(backend.to_numpy(mask))
             # Neighbours are often copies of one particle, so the rows are tried out of order.
             for row in np.random.default_rng(0).permutation(rows)[:_MOST_COMPARISONS].tolist():
-                version.compare(backend.to_numpy(positions[row]), float(found[row]))
+                version.compare(backend.to_numpy(points[row]), float(found[row]))
             if mask is not None:
                 # The next call may be recorded in a graph, where nothing can be read.
                 version.comparisons = 0
 
 
 def _check_arrays(values: Array, points: Array, mask: Array | None) -> None:
-    if points.ndim != 2:
-        raise ArgumentError(
-            f"A batch must have shape (n, d); got {tuple(points.shape)}. For one point, of "
-            "shape (d,), call the density's scalar method."
-        )
     size, device = points.shape[0], backend_for(points)
     for array in (values,) if mask is None else (values, mask):
         if tuple(array.shape) != (size,):

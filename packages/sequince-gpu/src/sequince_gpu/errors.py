@@ -10,7 +10,7 @@ class NoDeviceError(SequinceError, RuntimeError):
 
 
 class TranslationError(ArgumentError):
-    """Python that cannot be turned into a kernel."""
+    """Python that cannot be turned into a kernel, or whose kernel gives other values."""
 
     @classmethod
     def at(cls, filename: str, line: int, reason: str) -> "TranslationError":

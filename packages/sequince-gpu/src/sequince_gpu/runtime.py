@@ -1,7 +1,7 @@
 """Reaching CuPy and a GPU, or saying which is missing."""
 
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from numpy.typing import ArrayLike
 
@@ -72,4 +72,4 @@ def to_cuda(array: ArrayLike | Array) -> DeviceArray:
     """
     if is_on_host(array):
         return cupy_with_device().asarray(array)
-    return backend_for(array).asarray(array)
+    return backend_for(array).asarray(cast(Array, array))

@@ -21,7 +21,10 @@ from sequince_gpu.compiler.statements import translate_density
 POINTS = np.random.default_rng(1).normal(size=(301, 3)) * 1.2
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name == "routines")) for name in EXAMPLES],
+)
 def test_a_batch_has_the_values_that_python_gives(name):
     function = EXAMPLES[name]
     density, expected = batched(function), [function(point) for point in POINTS]
@@ -145,6 +148,9 @@ ORDINARY = [
     lambda x: x @ linalg.cho_solve(linalg.cho_factor(COVARIANCE), np.outer(x, x)) @ x,
     lambda x: sum([np.sum(x[0] * part) for part in PARTS.values()]),
     lambda x: sum(np.sum(v * PARTS[name]) for v, name in zip(x, PARTS, strict=False)),
+    lambda x: (
+        np.full_like(TIMES, x[0]) @ TIMES + np.full_like([1, 2], 9 * x[1]) @ np.ones_like(x[1:])
+    ),
     lambda x: sum(x[k : k + 2] @ x[:2] for k in range(2)),
 ]
 

@@ -12,9 +12,10 @@ import numba
 import numpy as np
 from llvmlite import ir  # type: ignore[import-untyped, unused-ignore]
 from numba.extending import intrinsic, overload
+from numpy.typing import DTypeLike
 
 from sequince.arrays.arguments import require_memory
-from sequince.arrays.backend import Array
+from sequince.arrays.types import Array, HostArray
 from sequince.errors import ArgumentError
 from sequince.kernels.backends import Kernel
 from sequince.kernels.random import multiply_wide
@@ -33,15 +34,15 @@ _loops: dict[tuple[Any, ...], Callable[..., Any]] = {}
 class CPUBackend:
     """Runs the work items one after another, on NumPy arrays."""
 
-    def asarray(self, array: Array) -> Array:
+    def asarray(self, array: Array) -> HostArray:
         return np.asarray(array)
 
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> HostArray:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         require_memory(size, f"An array of shape {shape}", "Ask for less.")
         return np.empty(shape, dtype)
 
-    def prepare(self, kernel: Kernel, size: int, *arguments: Any) -> Callable[[], object]:
+    def prepare(self, kernel: Kernel, size: int, *arguments: object) -> Callable[[], object]:
         if not isinstance(kernel, FunctionType):
             raise ArgumentError(f"A kernel must be a plain Python function; got {kernel!r}.")
         # Numba takes longer to find the types than a small launch takes to run.
@@ -83,11 +84,6 @@ def compile_for(function: Callable[..., Any], *arguments: object) -> Callable[..
     """`function` and its helpers as machine code, for arguments of exactly these types.
 
     The result does not check its arguments' types, and does not keep its arrays alive.
-
-    >>> def double(x):
-    ...     return 2 * x
-    >>> compile_for(double, 1.0)(4.5)
-    9.0
     """
     try:
         return _compile(function, fingerprint(function), tuple(map(numba.typeof, arguments)))

@@ -11,7 +11,18 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from sequince.arrays.backend import Array
+from sequince.kernels.backends import KernelArray
+
+__all__ = [
+    "PHILOX",
+    "THREEFRY",
+    "below",
+    "gamma",
+    "normal_pair",
+    "permute",
+    "random_words",
+    "uniform",
+]
 
 Word: TypeAlias = Any
 """A uint64. Mixing one with a signed integer gives a float, so constants are cast."""
@@ -37,6 +48,7 @@ def multiply_wide(left: Word, right: Word) -> tuple[Word, Word]:
 
 
 def philox(c0: Word, c1: Word, c2: Word, c3: Word, k0: Word, k1: Word) -> Words:
+    """Philox4x64-10 of a counter and a key, lowest words first."""
     for _ in range(10):
         high0, low0 = multiply_wide(_PHILOX_M0, c0)
         high1, low1 = multiply_wide(_PHILOX_M1, c2)
@@ -53,6 +65,7 @@ def _mix(left: Word, right: Word, rotation: int) -> tuple[Word, Word]:
 def threefry(
     c0: Word, c1: Word, c2: Word, c3: Word, k0: Word, k1: Word, k2: Word, k3: Word
 ) -> Words:
+    """Threefry4x64-20 of a counter and a key, lowest words first."""
     k4 = _THREEFRY_PARITY ^ k0 ^ k1 ^ k2 ^ k3
     c0, c1, c2, c3 = c0 + k0, c1 + k1, c2 + k2, c3 + k3
     for injection in range(1, 6):
@@ -70,9 +83,18 @@ def threefry(
     return c0, c1, c2, c3
 
 
-def random_words(stream: Array, lane: Word, block: int) -> Words:
+def random_words(stream: KernelArray, lane: Word, block: int) -> Words:
     """The words at the stream's counter, with `block` added to its first word and `lane` to its
-    last. Give each work item a lane, and count blocks within it."""
+    last. Give each work item a lane, and count blocks within it.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince.kernels import random
+        >>> stream = np.zeros(random.STREAM_SIZE, np.uint64)
+        >>> with np.errstate(over="ignore"):
+        ...     hex(random.random_words(stream, 0, 0)[0])
+        '0x16554d9eca36314c'
+    """
     c0, c3 = stream[COUNTER] + np.uint64(block), stream[COUNTER + 3] + np.uint64(lane)
     c1, c2 = stream[COUNTER + 1], stream[COUNTER + 2]
     if stream[ALGORITHM] == PHILOX:
@@ -80,23 +102,38 @@ def random_words(stream: Array, lane: Word, block: int) -> Words:
     return threefry(c0, c1, c2, c3, stream[0], stream[1], stream[2], stream[3])
 
 
-def fill_words(block: int, stream: Array, out: Array) -> None:
+def fill_words(block: int, stream: KernelArray, out: KernelArray) -> None:
     """A kernel that writes successive blocks of a stream to the rows of `out`, shape (n, 4)."""
     w0, w1, w2, w3 = random_words(stream, _ZERO, block)
     out[block, 0], out[block, 1], out[block, 2], out[block, 3] = w0, w1, w2, w3
 
 
-def uniform(word: Word) -> Any:
-    """A float64 strictly between 0 and 1, from the upper 52 bits."""
+def uniform(word: Word) -> float:
+    """A float64 strictly between 0 and 1, from the upper 52 bits.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince.kernels import random
+        >>> print(round(random.uniform(np.uint64(2**62)), 12))
+        0.25
+    """
     return (np.float64(np.int64(word >> np.uint64(12))) + 0.5) * 2.0**-52
 
 
-def below(word: Word, bound: Any) -> Any:
-    """An int64 in `range(bound)`. Its probabilities are off by at most 2⁻⁶⁴."""
+def below(word: Word, bound: int | np.integer[Any]) -> np.int64:
+    """An int64 in `range(bound)`. Its probabilities are off by at most 2⁻⁶⁴.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince.kernels import random
+        >>> with np.errstate(over="ignore"):
+        ...     print(random.below(np.uint64(2**63), 10))
+        5
+    """
     return np.int64(multiply_wide(word, np.uint64(bound))[0])
 
 
-def _small_sine(angle: Any) -> Any:
+def _small_sine(angle: float) -> float:
     """The Taylor series, which is exact to rounding up to π/4 and has no branch to mispredict."""
     square = angle * angle
     fourth = square * square
@@ -105,8 +142,15 @@ def _small_sine(angle: Any) -> Any:
     return angle + angle * square * (low + fourth * fourth * high)
 
 
-def normal_pair(first: Word, second: Word) -> tuple[Any, Any]:
-    """Two independent standard normals, by the Box-Muller transform."""
+def normal_pair(first: Word, second: Word) -> tuple[float, float]:
+    """Two independent standard normals, by the transform of Box and Muller (1958).
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince.kernels import random
+        >>> np.round(random.normal_pair(np.uint64(2**63), np.uint64(2**63)), 3)
+        array([1.177, 0.   ])
+    """
     radius = np.sqrt(-2.0 * np.log(uniform(first)))
     # The angle is within an eighth of a turn of zero, and two spare bits pick the quadrant.
     sine = _small_sine((uniform(second) - 0.5) * (np.pi / 2))
@@ -117,10 +161,19 @@ def normal_pair(first: Word, second: Word) -> tuple[Any, Any]:
     return radius * (keep * cosine + swap * sine), radius * (keep * sine + swap * cosine)
 
 
-def gamma(stream: Array, lane: Word, block: int, shape: float) -> Any:
+def gamma(stream: KernelArray, lane: Word, block: int, shape: float) -> float:
     """A gamma variate with `shape` at least 1 (Marsaglia and Tsang, 2000).
 
     It uses blocks from `block` on: one, nineteen times in twenty.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince.kernels import random
+        >>> stream = np.zeros(random.STREAM_SIZE, np.uint64)
+        >>> with np.errstate(over="ignore"):
+        ...     draws = [random.gamma(stream, lane, 0, 4.0) for lane in range(200)]
+        >>> round(np.mean(draws))
+        4
     """
     centre = shape - 1.0 / 3.0
     cube = np.float64(0.0)
@@ -144,11 +197,21 @@ def _scramble(value: Word, key: Word) -> Word:
     return mixed * (mixed >> _HALF)
 
 
-def permute(index: int, size: int, column_bits: int, k0: Word, k1: Word, k2: Word, k3: Word) -> Any:
+def permute(
+    index: int, size: int, column_bits: int, k0: Word, k1: Word, k2: Word, k3: Word
+) -> np.int64:
     """Where a keyed bijection of `range(size)` sends `index`, in constant expected time.
 
     It is a Feistel network on a grid with 2**`column_bits` columns, repeated while the result is
     past the end. It mixes best on a square grid: `column_bits = size.bit_length() // 2`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sequince.kernels import random
+        >>> keys = np.arange(4, dtype=np.uint64)
+        >>> with np.errstate(over="ignore"):
+        ...     sorted(int(random.permute(index, 5, 1, *keys)) for index in range(5))
+        [0, 1, 2, 3, 4]
     """
     shift = np.uint64(column_bits)
     mask = (_ONE << shift) - _ONE

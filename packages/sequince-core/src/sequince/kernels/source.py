@@ -19,8 +19,11 @@ _LIBRARIES = "math", "numpy", "numba", "scipy"
 def outside_names(function: Callable[..., object]) -> dict[str, Any]:
     """The globals and closure variables that `function` reads, by name.
 
-    >>> outside_names(lambda x: np.exp(x)).keys()
-    dict_keys(['np'])
+    Examples:
+        >>> from sequince.kernels import outside_names
+        >>> scale = 2.0
+        >>> outside_names(lambda x: scale * x)
+        {'scale': 2.0}
     """
     return {name: get() for name, get in _getters(function)}
 
@@ -28,9 +31,10 @@ def outside_names(function: Callable[..., object]) -> dict[str, Any]:
 def helpers_of(kernel: Callable[..., object]) -> list[FunctionType]:
     """`kernel`, then each plain function that it calls, directly or not, as `f()` or `module.f()`.
 
-    >>> from sequince.kernels.random import below
-    >>> [function.__name__ for function in helpers_of(below)]
-    ['below', 'multiply_wide']
+    Examples:
+        >>> from sequince.kernels import helpers_of, random
+        >>> [function.__name__ for function in helpers_of(random.below)]
+        ['below', 'multiply_wide']
     """
     found: list[Any] = [kernel]
     for function in found:
@@ -46,8 +50,10 @@ def fingerprint(kernel: Callable[..., object]) -> str:
     It is quick enough to ask for at each launch, and the same in every process unless the kernel
     calls a function that Numba has compiled.
 
-    >>> fingerprint(lambda x: x + 1) == fingerprint(lambda x: x + 2)
-    False
+    Examples:
+        >>> from sequince.kernels import fingerprint
+        >>> fingerprint(lambda x: x + 1) == fingerprint(lambda x: x + 2)
+        False
     """
     return _version_of(kernel).fingerprint()
 
@@ -61,6 +67,12 @@ def substituted(function: FunctionType, substitute: Callable[[Any], Any]) -> dic
     """`outside_names(function)`, with `substitute` applied to each helper, constant and library.
 
     A module of the user's becomes a new one, which holds the substitutes of what is read from it.
+
+    Examples:
+        >>> from sequince.kernels import substituted
+        >>> scale = 2.0
+        >>> substituted(lambda x: scale * x, str)
+        {'scale': '2.0'}
     """
 
     def visit(value: Any, owners: tuple[Any, ...]) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ from sequince_gpu.compiler.indexing import (
     rows_of,
     zip_rows,
 )
-from sequince_gpu.compiler.program import BOOL, FLOAT, INT, Program
+from sequince_gpu.compiler.program import BOOL, FLOAT, INT, Number, Program
 from sequince_gpu.compiler.reductions import (
     all_of,
     any_of,
@@ -62,6 +63,13 @@ _logaddexp = formula(
 
 def _norm(program: Program, values: Any) -> Any:
     return FUNCTIONS[np.sqrt](program, total_of(program, square(program, values)))
+
+
+def _full_like(program: Program, values: Any, value: Any) -> Any:
+    def fill(like: Number, number: Number) -> Number:
+        return program.let(number.cast(like.kind), like.kind)
+
+    return broadcast(program, fill, values, value)
 
 
 def _inlined(routine: Callable[..., Any]) -> Callable[..., Any]:
@@ -163,8 +171,9 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.ravel: ravel,
     np.concatenate: concatenate,
     np.shape: lambda program, values: program.as_lazy(values).shape,
-    np.zeros_like: lambda program, values: np.zeros(program.as_lazy(values).shape),
-    np.ones_like: lambda program, values: np.ones(program.as_lazy(values).shape),
+    np.full_like: _full_like,
+    np.zeros_like: partial(_full_like, value=0),
+    np.ones_like: partial(_full_like, value=1),
     np.interp: _interp,
     sum: lambda program, values: total_of(program, values, 0),
     # Unlike NumPy's, these keep the first argument if either is NaN.

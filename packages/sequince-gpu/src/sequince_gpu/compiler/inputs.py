@@ -1,15 +1,15 @@
 """What a translation read from outside its function, and whether any of that has changed."""
 
-import zlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from sequince.arrays import backend
 
+_LIBRARIES = "numpy", "scipy"
 _PLAIN = frozenset({bool, int, float, str, type(None), range})
 
 
@@ -26,7 +26,8 @@ class Inputs:
         value = look_up(owner, key)
         # Data that was read is summarised whole, and what was computed from it follows from that.
         is_data = isinstance(owner, np.ndarray | np.generic | tuple | list) or _is_pandas(owner)
-        if not is_data and (place := (look_up, id(owner), repr(key))) not in self._reads:
+        is_library = isinstance(owner, ModuleType) and owner.__name__.startswith(_LIBRARIES)
+        if not (is_data or is_library or (place := (look_up, id(owner), repr(key))) in self._reads):
             self._reads[place] = partial(look_up, owner, key), _summary(value, self.objects)
         return value
 
@@ -48,27 +49,29 @@ def _summary(value: Any, objects: list[object]) -> object:
     objects.append(value)
     parts: Any
     match value:
+        case ModuleType():
+            return id(value)
         case np.ma.MaskedArray():
             parts = value.data, value.mask
         case np.ndarray() if not value.dtype.hasobject:
-            memory = np.asarray(value).ravel("K").view(np.uint8)
-            return type(value), value.dtype, value.shape, value.strides, zlib.crc32(memory)
-        case np.ndarray() | list() | tuple():
+            return type(value), value.dtype, value.shape, value.strides, value.tobytes("A")
+        case FunctionType():
+            defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+            return value, value.__code__, [_summary(part, objects) for part in defaults]
+        case np.ndarray() | Sequence():
             parts = value.tolist() if isinstance(value, np.ndarray) else value
             if _PLAIN.issuperset(map(type, parts)):
-                return type(value), repr(parts)
+                return type(value), tuple(parts)
         case dict():
             parts = [list(value)]
-        case FunctionType():
-            defaults = value.__defaults__, list((value.__kwdefaults__ or {}).values())
-            return value, id(value.__code__), _summary(defaults, objects)
         case MethodType():
             parts = value.__func__, value.__self__
         case partial():
             parts = value.func, value.args, list(value.keywords.items())
         case _ if _is_pandas(value):
             columns = [column for _, column in value.items()] if value.ndim > 1 else [value]
-            parts = [str(value.dtypes), *map(np.asarray, (*value.axes, *columns))]
+            dtypes = [column.dtype.name for column in columns]
+            parts = [dtypes, *map(np.asarray, (*value.axes, *columns))]
         case _ if backend.is_array(value):
             parts = [backend.to_numpy(value)]
         case _ if hasattr(type(value), "__array__") and hasattr(type(value), "shape"):

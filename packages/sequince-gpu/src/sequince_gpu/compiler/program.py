@@ -246,7 +246,7 @@ class Program:
 
     def _argument(self, data: HostArray) -> str:
         """One argument serves every use of the same data."""
-        contents = data.dtype, hashlib.sha256(data).digest()
+        contents = data.dtype, hashlib.sha256(data.data).digest()
         if (slot := self._slots.setdefault(contents, len(self.data))) == len(self.data):
             self.data.append(data)
         return f"data{slot}"

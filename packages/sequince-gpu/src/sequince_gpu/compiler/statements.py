@@ -65,7 +65,10 @@ def translate_density(function: Callable[[Any], Any], ndim: int) -> Translation:
     floats: list[float] = []
 
     def as_argument(literal: re.Match[str]) -> str:
-        floats.append(float(literal[1]))
+        # Knowing a power of two lets the compiler multiply in place of dividing.
+        if abs(math.frexp(value := float(literal[1]))[0]) in (0, 0.5):
+            return literal[0]
+        floats.append(value)
         return f"(c{len(floats) - 1})"
 
     body = _FLOAT.sub(as_argument, "\n".join(program.lines))
@@ -213,7 +216,7 @@ class _Call:
         if is_data or _overlaps(memory_of(array), [*others, *program.inputs.objects]):
             raise TypeError(
                 f"changing {name} in place would change the data or another variable too; "
-                f"write {name} = {name} + ..."
+                f"write it as in {name} = {name} + step"
             )
 
     def _assign(self, target: Any, value: Any) -> None:
