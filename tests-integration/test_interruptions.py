@@ -1,5 +1,6 @@
 """Real jobs with a slow likelihood, stopped inside a batch by real signals."""
 
+import os
 import runpy
 import signal
 import subprocess
@@ -75,14 +76,15 @@ def program(tmp_path):
 def test_a_job_stopped_in_its_first_batch_goes_on_from_there(program, tmp_path, name, method, sent):
     run, density, path = program[name], program["density"], tmp_path / "run"
     command = [sys.executable, tmp_path / "program.py", name, path, method]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as job:
         try:
             made = {job.stdout.readline().strip() for _ in range(80)}
             with pytest.raises(sequince.CheckpointError, match="Another job"):
                 run(density, path)
         finally:
-            job.send_signal(sent)
-        assert job.wait() == (-sent if sent == signal.SIGKILL else 128 + sent)
+            # A scheduler signals the workers too.
+            os.killpg(job.pid, sent)
+        assert job.wait(60) == -sent
     calls = set()
     resumed = run(lambda x: calls.add(x.tobytes().hex()) or density(x), path)
     # A dozen are made again to check the density. A kill also loses those since the last save.

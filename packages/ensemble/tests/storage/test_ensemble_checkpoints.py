@@ -256,8 +256,7 @@ def test_a_bad_path_is_refused_before_the_density_is_called(start, tmp_path):
         en.run(pytest.fail, start, 10, seed=0, checkpoint=tmp_path / "file" / "run")
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_jobs_shorter_than_a_sweep_advance(start, normal, tmp_path, assert_same, stop):
+def test_jobs_shorter_than_a_sweep_advance(start, normal, tmp_path, assert_same):
     """Each job is stopped at its twelfth new point: in the start, the warm-up or a sweep."""
     start[0] = -5
     finished, budget = [], 0
@@ -268,14 +267,14 @@ def test_jobs_shorter_than_a_sweep_advance(start, normal, tmp_path, assert_same,
     def density(x):
         nonlocal budget
         if x.tobytes() not in finished and (budget := budget - 1) == 0:
-            signal.raise_signal(stop)
+            signal.raise_signal(signal.SIGINT)
         time.sleep(1e-3)
         finished.append(x.tobytes())
         return plain(x)
 
     for _ in range(9):
         budget = 12
-        with suppress(KeyboardInterrupt, SystemExit):
+        with suppress(KeyboardInterrupt):
             resumed = en.run(density, start, 2, seed=0, blobs=True, checkpoint=tmp_path)
             break
     whole = en.run(plain, start, 2, seed=0, blobs=True)

@@ -36,10 +36,8 @@ def head_of(path):
     return CheckpointFolder(path, "test").read_head()
 
 
-@pytest.mark.parametrize(
-    ("sent", "code", "head"), [(signal.SIGKILL, -9, "started"), (signal.SIGTERM, 143, "saved")]
-)
-def test_a_job_holds_its_folder_until_it_ends_though_its_worker_lives(tmp_path, sent, code, head):
+@pytest.mark.parametrize(("sent", "head"), [(signal.SIGKILL, "started"), (signal.SIGTERM, "saved")])
+def test_a_job_holds_its_folder_until_it_ends_though_its_worker_lives(tmp_path, sent, head):
     command = [sys.executable, "-W", "ignore", "-c", HOLDER, tmp_path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
         try:
@@ -49,7 +47,7 @@ def test_a_job_holds_its_folder_until_it_ends_though_its_worker_lives(tmp_path, 
             assert head_of(tmp_path) == "started"
         finally:
             job.send_signal(sent)
-        assert job.wait() == code
+        assert job.wait() == -sent
         os.kill(worker, 0)
         with CheckpointFolder(tmp_path, "test") as folder:
             assert folder.read_head() == head

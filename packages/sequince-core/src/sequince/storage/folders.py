@@ -26,8 +26,8 @@ class CheckpointFolder:
     head valid, a write costs only what is new, and a reader always sees a prefix of the history.
 
     A run holds the folder in a `with` block, from before it reads the head until its last write.
-    That refuses a second job or an unwritable path at once, and makes SIGTERM raise `SystemExit`.
-    Readers need no block.
+    That refuses a second job or an unwritable path at once, and lets `finally` clauses within the
+    block run before SIGTERM ends the process. Readers need no block.
 
     Args:
         path: The folder, which need not exist yet.

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 @contextmanager
 def exiting_on_sigterm() -> Iterator[None]:
-    """Make SIGTERM raise `SystemExit`, so that `finally` clauses save as they do on Ctrl-C.
+    """On SIGTERM, leave the block by `SystemExit`, so that it saves; then let the signal kill.
 
     A handler that the program has set is left in charge.
     """
@@ -22,9 +23,12 @@ def exiting_on_sigterm() -> Iterator[None]:
             signal.raise_signal(number)
         # Schedulers may send it twice, and the second must not cut the saving short.
         signal.signal(number, signal.SIG_IGN)
+        # Unwinding further could hang: a pool whose workers got the signal too cannot be closed.
+        afterwards.callback(signal.raise_signal, number)
+        afterwards.callback(sys.stdout.flush)
         raise SystemExit(128 + number)
 
-    with ExitStack() as stack:
+    with ExitStack() as afterwards, ExitStack() as stack:
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             _handle(stack, signal.SIGTERM, leave)
         yield
