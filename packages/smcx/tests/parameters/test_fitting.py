@@ -202,3 +202,11 @@ def test_quarterly_carbon_dioxide_with_gaps_agrees_with_statsmodels(x64):
     peer = sm.tsa.UnobservedComponents(series, "lltrend", seasonal=4, use_exact_diffuse=True)
     assert np.isnan(series).any()
     assert_fits_as(peer, seasonal, series, [1, 1, 1, 1], diffuse=True)
+
+
+@pytest.mark.parametrize("num_seen", [0, 1])
+def test_a_series_that_says_nothing_is_refused(num_seen):
+    # A diffuse start uses up the first emission.
+    series = np.where(np.arange(100) < num_seen, 3.0, np.nan)
+    with pytest.raises(ArgumentError, match="nothing to fit"):
+        smcx.fit(partial(local_level, series), {"noise": 1, "level": 1})

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from numpy.random import Generator
 
-from sequince.arrays.arguments import require_callable, require_count, require_memory
+from sequince.arrays.arguments import require_callable, require_memory
 from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError, DensityError
 from sequince.storage.rechecking import keep_outside
@@ -100,20 +100,21 @@ class Bank:
             )
         self.params = partial(pytrees.unflatten, example)
         size = len(pytrees.flatten(example))
-        self._position = jax.ShapeDtypeStruct((size,), jnp.result_type(float))
-        self.log_prior = stage(
-            "log_prior_fn",
-            lambda position: log_prior_fn(self.params(position)),
-            self._position,
-            check=log_density,
+        self._position = position = jax.ShapeDtypeStruct((size,), jnp.result_type(float))
+        prior = stage(
+            "log_prior_fn", lambda x: log_prior_fn(self.params(x)), position, check=log_density
         )
+        # Constants that stayed on the host would be copied at every call.
+        self.log_prior = jax.device_put(prior)
         self._model_fn, self._filter_fn, self._resampling = model_fn, filter_fn, resampling
-        self._data, self.length = data, len(data[0])
-        self.num_filters, self.num_particles = num_filters, 0
+        self.data = {"emissions": data[0], "inputs": data[1]}
+        self.length, self.num_filters, self.num_particles = len(data[0]), num_filters, 0
         self.undefined: HostArray = np.empty((0, size))
         """The latest positions at which a filter gave NaN."""
-        self.outside: HostArray = np.empty((0, size))
-        """Some positions at which the density was zero."""
+        self.is_watched = False
+        self.outside: HostArray = self.undefined
+        self.extremes: HostArray = self.undefined
+        """If watched, it keeps some positions of zero density, and the most extreme of the rest."""
 
     def resize(self, num_particles: int) -> None:
         """Prepare to run filters with this many particles."""
@@ -135,14 +136,15 @@ class Bank:
                 return kernel
 
             # A kernel is a PyTree, so the function that builds it can itself be staged.
-            return stage("model_fn", kernel_at, self._position), _observe(*series)
+            return jax.device_put(stage("model_fn", kernel_at, self._position)), _observe(*series)
 
-        self._kernel_at, self._observations = with_series(prepare, *self._data)
+        self._kernel_at, self._observations = with_series(prepare, *self.data.values())
         self.state = row_spec(self._record.particles)
         require_memory(
             8 * self.num_filters * num_bytes(self._record),
             f"Running {self.num_filters:,} filters of {num_particles:,} particles",
             "Use fewer.",
+            like=self._observations.time,
         )
         cloud = _cloud(Progress(None, self._record, self._record.log_evidence_increment))
         blank = jax.tree.map(lambda a: np.zeros((self.num_filters, *a.shape), a.dtype), cloud)
@@ -194,8 +196,11 @@ class Bank:
         if (is_undefined := ~(np.maximum(earlier, latest) < np.inf)).any():
             self.undefined = np.vstack([self.undefined, positions[is_undefined]])[-_MOST_UNDEFINED:]
             earlier, latest = np.where(is_undefined, -np.inf, [earlier, latest])
-        if (values := (earlier + latest)[is_needed]).min(initial=0) == -np.inf:
-            self.outside = keep_outside(self.outside, positions[is_needed], values)
+        if self.is_watched:
+            points, values = positions[is_needed], (earlier + latest)[is_needed]
+            self.outside = keep_outside(self.outside, points, values)
+            if len(inside := np.vstack([self.extremes, points[values > -np.inf]])):
+                self.extremes = inside[np.union1d(inside.argmin(axis=0), inside.argmax(axis=0))]
         return Filters(positions, log_prior, earlier, latest, is_undefined, cloud)
 
     def noise(self, rng: Generator, positions: HostArray, stop: int) -> float:
@@ -228,13 +233,6 @@ class Bank:
 
         is_narrow = has_float32((self._kernel_at, self._record, self._position))
         return is_narrow and is_finite_unchecked(again)
-
-
-def first_size(num_particles: int | None) -> int:
-    """The number of state particles to start with."""
-    if num_particles is None:
-        return FEWEST_PARTICLES
-    return require_count("num_particles", num_particles)
 
 
 _observe = compiled()(loop.observe)

@@ -16,23 +16,9 @@ from smcx.display import brief
 from smcx.parameters import pytrees
 from smcx.parameters.maximizing import maximize
 from smcx.parameters.posteriors import STATIC, Saved, announced
-from smcx.tracing.precision import (
-    has_float32,
-    in_precision,
-    is_unresolved,
-    nudged,
-    unresolved_error,
-)
+from smcx.tracing import precision, staging
 from smcx.tracing.returns import as_arrays
-from smcx.tracing.staging import (
-    Callback,
-    PyTree,
-    compiled,
-    describe,
-    require_plain_call,
-    spec,
-    stage,
-)
+from smcx.tracing.staging import Callback, PyTree, compiled, describe, stage
 
 _MOST_DIFFERENCED = 24
 """Up to this many parameters, differences of the compiled function beat its reverse-mode gradient,
@@ -112,7 +98,7 @@ def fit(log_likelihood_fn: Callable[[PyTree], Any], initial_params: PyTree) -> F
         mean                3          0.9354
         variance          3.5           2.475
     """
-    require_plain_call("fit searches on the host")
+    staging.require_plain_call("fit searches on the host")
     require_callable("log_likelihood_fn", log_likelihood_fn)
     example, start = pytrees.as_start(initial_params)
     require_memory(
@@ -131,7 +117,9 @@ def fit(log_likelihood_fn: Callable[[PyTree], Any], initial_params: PyTree) -> F
                 raise
             return log_likelihood_fn(labelled(point))
 
-    point, value, errors = in_precision(lambda: _search(of_point, start, brief(initial_params)))
+    point, value, errors = precision.in_precision(
+        lambda: _search(of_point, start, brief(initial_params))
+    )
     doubt = (
         f"fit found no maximum, and stopped at {brief(labelled(point))}. The likelihood may be "
         "unbounded or not smooth, or greatest on an edge that depends on several parameters. Such "
@@ -152,7 +140,9 @@ def _search(
     of_point: Callable[[Any], Any], start: HostArray, start_text: str
 ) -> tuple[HostArray, float, HostArray | None]:
     """Compile the function and `maximize` it, refusing one whose maximum would mean nothing."""
-    function = jax.device_put(stage("log_likelihood_fn", of_point, spec(start), check=_one_number))
+    function = jax.device_put(
+        stage("log_likelihood_fn", of_point, staging.spec(start), check=_one_number)
+    )
     room, is_constant = np.empty((_BATCH, start.size)), True
 
     def values(points: HostArray, function: Callback = function) -> HostArray:
@@ -183,10 +173,10 @@ def _search(
             f"log_likelihood_fn is {first} wherever it is finite, so there is nothing to fit. "
             "Check that the data are not all missing, and that the function uses its argument."
         )
-    if has_float32(function):
-        after = values(point[None], nudged(function)).astype(float)
-        if is_unresolved(jnp.array([value]), jnp.asarray(after), jnp.ones(1)):
-            raise unresolved_error("at the maximum")
+    if precision.has_float32(function):
+        after = values(point[None], precision.nudged(function)).astype(float)
+        if precision.is_unresolved(jnp.array([value]), jnp.asarray(after), jnp.ones(1)):
+            raise precision.unresolved_error("at the maximum")
     return point, value, errors
 
 

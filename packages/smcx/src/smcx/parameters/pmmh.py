@@ -1,25 +1,26 @@
 """Particle marginal Metropolis-Hastings."""
 
+import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
-from sequince import random
+from sequince import ParticleState, SMCResult, StepContext, random, read_checkpoint
 from sequince.arrays.arguments import require_count, require_memory
 from sequince.arrays.types import HostArray, Seed
 from sequince.errors import ArgumentError, CollapseError, ResultError
 from sequince.progress import progress_bar
 from sequince.statistics.autocorrelation import summed_autocovariance
+from sequince.steps import SMCStep, StepResult
 from sequince.storage.files import PathLike
-from sequince.storage.folders import CheckpointFolder
 from smcx.data import ArrayLike, as_data
 from smcx.display import brief
-from smcx.parameters import checkpoints, overflow, pytrees, warm_up
-from smcx.parameters.bank import Bank, first_size
-from smcx.parameters.pmmh_record import KIND, Draws, Record, joined, read_draws
+from smcx.parameters import overflow, pytrees, warm_up
+from smcx.parameters.bank import FEWEST_PARTICLES, Bank
+from smcx.parameters.pipelines import run_pipeline
 from smcx.parameters.posteriors import PMMHPosterior, announced, noise_warnings
 from smcx.parameters.warm_up import Chains
 from smcx.particle.feynman_kac import Criterion
@@ -28,6 +29,7 @@ from smcx.particle.resampling import ResamplingFn, systematic
 from smcx.tracing.precision import in_precision
 from smcx.tracing.staging import PyTree, num_bytes, require_plain_call
 
+_BLOCK_STEPS, _BLOCK_SECONDS = 32, 1.0
 _FEWEST_EFFECTIVE = 100
 
 
@@ -90,80 +92,100 @@ def pmmh(
     """
     require_plain_call("pmmh tunes itself on the host")
     seed, length = random.as_seed(key, "key"), require_count("num_samples", num_samples)
-    count, size = require_count("num_chains", num_chains), first_size(num_particles)
+    count = require_count("num_chains", num_chains)
+    size = None if num_particles is None else require_count("num_particles", num_particles)
     example, point = pytrees.as_start(initial_params)
     if num_warmup is None:
         num_warmup = (1200 + 200 * len(point)) // min(count, 4)
+    edges = warm_up.schedule(require_count("num_warmup", num_warmup, minimum=32), len(point))
     data = as_data(emissions, inputs)
-    settings = checkpoints.shared_settings(seed, pytrees.names(initial_params), data, num_particles)
-    settings |= {
-        "initial_params": point.tolist(),
-        "num_chains": count,
-        "num_warmup": require_count("num_warmup", num_warmup, minimum=32),
-    }
-    folder = None if checkpoint is None else CheckpointFolder(checkpoint, KIND)
+    settings = {"key": seed, "names": pytrees.names(initial_params), "num_warmup": edges}
+    settings |= {"initial_params": point.tolist(), "num_chains": count, "num_particles": size}
 
     def sample() -> PMMHPosterior:
         options = filter_fn, resampling_fn, resampling_threshold
         bank = Bank(model_fn, log_prior_fn, example, count, data, *options)
-        bank.resize(size)
-        with folder or nullcontext():
-            record = Record(folder, settings, example, bank)
-            _advance(
-                bank, record, record.resume() or _start(bank, point), length, progress=progress
-            )
-        return _posterior(record.draws(length), record.head, example, bank.state)
+        bank.resize(size or FEWEST_PARTICLES)
+        room = 3 * length * count * (point.nbytes + num_bytes(bank.state) + 9)
+        require_memory(room, f"Keeping {length:,} samples of each chain", "Ask for fewer.")
+
+        def start() -> tuple[ParticleState, dict[str, Any]]:
+            chains, state = _start(bank, point), jax.tree.map(lambda _: 0, bank.state)
+            metadata = {"chains": chains.to_plain(), "examples": pytrees.to_plain((example, state))}
+            return ParticleState(chains.filters.positions), metadata
+
+        with progress_bar(progress, unit="steps", total=edges[-1] + length) as bar:
+            steps = [_Sample(bank, edges[-1] + length, bar)]
+            found = run_pipeline(steps, start, settings, checkpoint, "PMMH checkpoint", bank=bank)
+        return _posterior(found, example, bank.state, length)
 
     return announced(in_precision(sample, data))
 
 
 def load_checkpoint(path: PathLike) -> PMMHPosterior:
     """The samples that a run has saved so far."""
-    folder = CheckpointFolder(path, KIND)
-    head = folder.read_head()
-    if not head["num_draws"]:
+    found = read_checkpoint(path)
+    if not any(found.records("moved")):
         raise ResultError(f"The chains in {path} are still warming up, and have no samples yet.")
-    example, state = (pytrees.from_plain(head[name]) for name in ("example", "state_example"))
-    return _posterior(joined(read_draws(folder, head)), head, example, state)
+    return _posterior(found, *pytrees.from_plain(found.context.metadata["examples"]))
 
 
 def _start(bank: Bank, point: HostArray) -> Chains:
-    filters = bank.run(None, np.tile(point, (bank.num_filters, 1)), bank.length)
+    filters, params = (
+        bank.run(None, np.tile(point, (bank.num_filters, 1)), bank.length),
+        bank.params(point),
+    )
     if filters.log_prior[0] == -np.inf:
-        raise ArgumentError(
-            f"log_prior_fn is -inf at initial_params = {brief(bank.params(point))}."
-        )
+        raise ArgumentError(f"log_prior_fn is -inf at initial_params = {brief(params)}.")
     if filters.is_undefined.all():
         raise overflow.undefined_at(bank, point)
     return warm_up.start(filters, bank.num_particles)
 
 
-def _advance(bank: Bank, record: Record, chains: Chains, length: int, *, progress: bool) -> None:
-    """Warm up and sample, until `record` holds `length` draws."""
-    settings = record.head["settings"]
-    edges = warm_up.schedule(settings["num_warmup"], len(settings["names"]))
-    end = edges[-1] + length
-    # Python's own objects take most of the room for each step.
-    size = 3 * (chains.filters.positions.nbytes + bank.num_filters * num_bytes(bank.state)) + 1000
-    require_memory(length * size, f"Keeping {length:,} samples of each chain", "Ask for fewer.")
-    try:
-        with progress_bar(progress, unit="steps", total=end, initial=min(chains.step, end)) as bar:
-            while chains.step < end:
-                chains, draw = _step(bank, chains, edges, settings)
-                record.add(chains, draw)
-                bar.update()
-        record.save()
-    finally:
-        record.save(is_interrupted=True)
-    _require_sound(np.random.default_rng(settings["key"]), bank, chains)
+@dataclass(frozen=True, eq=False)
+class _Sample(SMCStep):
+    """Makes a few steps of the chains in the metadata, until they have made `end`.
+
+    Its output is their draws. One step at a time would cost the runner as much as a small filter.
+    """
+
+    saved_name = "SamplePMMH"
+
+    bank: Bank = field(compare=False)
+    end: int = field(compare=False)
+    bar: Any = field(compare=False)
+
+    def initialize_functional_state_and_context(
+        self, state: ParticleState, context: StepContext
+    ) -> tuple[ParticleState, StepContext]:
+        # A finished run goes on if it is asked for more.
+        self.bar.n = self.bar.initial = step = context.metadata["chains"]["step"]
+        return state, context.replace(stop_requested=np.bool_(step >= self.end))
+
+    def __call__(self, state: ParticleState, context: StepContext, key: Any) -> StepResult:
+        chains, draws = Chains.from_plain(context.metadata["chains"]), []
+        self.bank.resize(chains.num_particles)
+        stop, deadline = (
+            min(chains.step + _BLOCK_STEPS, self.end),
+            time.monotonic() + _BLOCK_SECONDS,
+        )
+        while chains.step < stop and time.monotonic() < deadline:
+            chains, draw = _step(self.bank, chains, context.metadata["settings"])
+            draws += [draw] if draw else []
+            self.bar.update()
+        if chains.step == self.end:
+            _require_sound(key, self.bank, chains)
+            context = context.request_stop()
+        output = jax.tree.map(lambda *rows: np.stack(rows, 1), *draws) if draws else None
+        state = state.replace(particles=chains.filters.positions)
+        return state, context.with_metadata(chains=chains.to_plain()), key, output
 
 
-def _step(
-    bank: Bank, chains: Chains, edges: list[int], settings: dict[str, Any]
-) -> tuple[Chains, Draws | None]:
-    # Each step has random numbers of its own, so a checkpoint need hold none.
+def _step(bank: Bank, chains: Chains, settings: dict[str, Any]) -> tuple[Chains, PyTree]:
+    """The chains one step on, and their draw unless they are warming up."""
+    # Each step has random numbers of its own, so it does not matter where the blocks end.
     rng = np.random.default_rng(np.random.SeedSequence(settings["key"], spawn_key=(chains.step,)))
-    if chains.step < edges[-1]:
+    if chains.step < (edges := settings["num_warmup"])[-1]:
         may_resize = settings["num_particles"] is None
         chains = warm_up.tune(rng, bank, chains, edges, may_resize=may_resize)
         if chains.step == edges[-1] - 1:
@@ -189,9 +211,11 @@ def _require_sound(rng: np.random.Generator, bank: Bank, chains: Chains) -> None
     overflow.require_harmless(rng, bank, chains.filters, chains.proposal.points.std(axis=0))
 
 
-def _posterior(draws: Draws, head: dict[str, Any], example: PyTree, state: PyTree) -> PMMHPosterior:
-    draws = jax.tree.map(lambda steps: np.ascontiguousarray(steps.swapaxes(0, 1)), draws)
-    chains, sizes = head["chains"], effective_sizes(draws["positions"])
+def _posterior(
+    found: SMCResult, example: PyTree, state: PyTree, length: int | None = None
+) -> PMMHPosterior:
+    draws = jax.tree.map(lambda *blocks: np.hstack(blocks)[:, :length], *found.records("moved"))
+    chains, sizes = found.context.metadata["chains"], effective_sizes(draws["positions"])
     doubts = noise_warnings(chains["loglik_variance"], chains["num_particles"])
     if sizes.min() < _FEWEST_EFFECTIVE:
         doubts.append(
@@ -200,7 +224,7 @@ def _posterior(draws: Draws, head: dict[str, Any], example: PyTree, state: PyTre
         )
     return PMMHPosterior(
         params=pytrees.unflatten(example, draws["positions"]),
-        names=head["settings"]["names"],
+        names=found.context.metadata["settings"]["names"],
         log_likelihoods=draws["log_likelihoods"],
         final_states=pytrees.with_leaves(state, draws["final_states"]),
         ess=pytrees.unflatten(example, sizes),

@@ -14,8 +14,8 @@ from sequince.errors import ArgumentError
 from sequince.steps import When
 from sequince.storage.files import PathLike
 from smcx.data import ArrayLike, as_data
-from smcx.parameters import checkpoints, pytrees
-from smcx.parameters.bank import Bank, first_size
+from smcx.parameters import pytrees
+from smcx.parameters.bank import FEWEST_PARTICLES, Bank
 from smcx.parameters.pipelines import run_pipeline
 from smcx.parameters.posteriors import SMC2Posterior, announced, noise_warnings
 from smcx.parameters.smc2_steps import Assimilate, ResampleMove, Supervise, is_uneven
@@ -26,6 +26,7 @@ from smcx.tracing import keys
 from smcx.tracing.precision import in_precision
 from smcx.tracing.staging import PyTree, describe, require_plain_call
 
+_KIND = "SMC2 checkpoint"
 _FEWEST_EFFECTIVE = 30
 _TOLERABLE_UNDEFINED = 0.1
 
@@ -86,7 +87,7 @@ def smc2(
     """
     require_plain_call("smc2 tunes itself on the host")
     seed, count = random.as_seed(key, "key"), require_count("num_samples", num_samples)
-    size = first_size(num_particles)
+    size = None if num_particles is None else require_count("num_particles", num_particles)
     steps = None if num_mcmc_steps is None else require_count("num_mcmc_steps", num_mcmc_steps)
     data = as_data(emissions, inputs)
 
@@ -101,18 +102,15 @@ def smc2(
         options = filter_fn, resampling_fn, resampling_threshold
         bank = Bank(model_fn, log_prior_fn, example, count, data, *options)
         moves = ResampleMove(bank, num_steps=steps)
-        supervise = Supervise(bank, prior, moves, num_particles is None, checkpoint is not None)
+        supervise = Supervise(bank, prior, moves, size is None)
 
         def start() -> tuple[Any, dict[str, Any]]:
-            state, context = supervise.start(np.random.default_rng(seed), size)
+            state, context = supervise.start(np.random.default_rng(seed), size or FEWEST_PARTICLES)
             return state, context.metadata | {"example": pytrees.to_plain(example)}
 
-        settings = checkpoints.shared_settings(seed, names, data, num_particles)
-        settings["num_samples"] = count
+        settings = {"key": seed, "names": names, "num_samples": count, "num_particles": size}
         pipeline = [Assimilate(bank), When(is_uneven, moves), supervise]
-        found = run_pipeline(
-            pipeline, start, settings, checkpoint, "SMC2 checkpoint", progress=progress
-        )
+        found = run_pipeline(pipeline, start, settings, checkpoint, _KIND, bank, progress=progress)
         posterior = _posterior(found, example)
         # The metadata holds plain data, without the caller's own classes.
         states = pytrees.with_leaves(bank.state, jax.tree.leaves(posterior.final_states))

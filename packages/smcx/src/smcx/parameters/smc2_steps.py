@@ -28,7 +28,6 @@ from sequince.steps.weighting import next_exponent
 from smcx.display import brief
 from smcx.parameters import overflow, pytrees
 from smcx.parameters.bank import MOST_PARTICLES, Bank, Filters
-from smcx.parameters.checkpoints import record_model, restore_model
 from smcx.parameters.moves import accept
 from smcx.parameters.pipelines import draw
 from smcx.tracing.staging import Callback
@@ -53,6 +52,7 @@ class Assimilate(SMCStep):
     bank: Bank = field(compare=False)
 
     def __call__(self, state: ParticleState, context: StepContext, rng: Any) -> StepResult:
+        self.bank.resize(context.metadata["num_particles"])
         filters = Filters(**context.metadata["filters"])
         time, before = context.metadata["time"], context.metadata["power"]
         if before == 1:
@@ -167,8 +167,6 @@ class Supervise(SMCStep):
     prior: Callback = field(compare=False)
     moves: ResampleMove = field(compare=False)
     may_grow: bool = field(compare=False)
-    is_saved: bool = field(compare=False)
-    """Whether the metadata must keep a record of the model, for a checkpoint."""
 
     def start(self, rng: Generator, num_particles: int) -> tuple[ParticleState, StepContext]:
         self.bank.resize(num_particles)
@@ -178,15 +176,9 @@ class Supervise(SMCStep):
         self._check_draws(filters)
         is_inside = filters.log_prior > -np.inf
         state = ParticleState(np.resize(filters.positions[is_inside], draws.shape))
-        sizes = {"time": 1, "power": 0.0, "num_particles": num_particles}
-        context = StepContext.start(draws, sizes | self._record(state))
-        context = context.with_metadata(filters=filters._asdict(), shuffled=True)
+        metadata = {"time": 1, "power": 0.0, "num_particles": num_particles, "shuffled": True}
+        context = StepContext.start(draws, metadata).with_metadata(filters=filters._asdict())
         return self.moves.initialize_functional_state_and_context(state, context)
-
-    def _record(self, state: ParticleState) -> dict[str, Any]:
-        if not self.is_saved:
-            return {}
-        return {"model": record_model(self.bank, np.asarray(state.particles))}
 
     def _check_draws(self, filters: Filters) -> None:
         if (is_outside := filters.log_prior == -np.inf).mean() > 0.01:
@@ -206,21 +198,18 @@ class Supervise(SMCStep):
     def initialize_functional_state_and_context(
         self, state: ParticleState, context: StepContext
     ) -> tuple[ParticleState, StepContext]:
-        # Unless `start` has sized the bank, the run comes from a checkpoint.
-        if not self.bank.num_particles:
-            restore_model(self.bank, context.metadata["model"])
         target = PosteriorSoFar(self.bank.log_prior, self.bank.run)  # type: ignore[arg-type]
         return state, context.replace(target=target)
 
     def __call__(self, state: ParticleState, context: StepContext, rng: Any) -> StepResult:
         bank, time = self.bank, context.metadata["time"]
-        is_last, has_moved = time == bank.length, context.metadata.get("moved_at") == time
+        may_grow, is_last = (
+            self.may_grow and bank.num_particles < MOST_PARTICLES,
+            time == bank.length,
+        )
         # Noise in the filters unbalances the weights too, so it cannot grow unnoticed for long.
-        if context.metadata["power"] < 1 or not (is_last or has_moved):
-            return state, context, rng, None
-        context = context.with_metadata(**self._record(state))
-        may_grow = self.may_grow and bank.num_particles < MOST_PARTICLES
-        if not (is_last or may_grow):
+        is_due = is_last or (may_grow and context.metadata.get("moved_at") == time)
+        if context.metadata["power"] < 1 or not is_due:
             return state, context, rng, None
         filters = Filters(**context.metadata["filters"])
         rows = np.asarray(resamplers.systematic(rng, state.weights, state.num_particles)[0])

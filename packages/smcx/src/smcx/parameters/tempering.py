@@ -20,25 +20,9 @@ from smcx.parameters.pipelines import draw, run_pipeline
 from smcx.parameters.posteriors import TemperedPosterior, announced
 from smcx.parameters.tempering_pipeline import Densities, Recipe, compiled_steps, entry
 from smcx.particle.resampling import ResamplingFn, stage_resampler, systematic
-from smcx.tracing import keys
-from smcx.tracing.precision import (
-    has_float32,
-    in_precision,
-    is_unresolved,
-    nudged,
-    unresolved_error,
-)
+from smcx.tracing import keys, precision, staging
 from smcx.tracing.returns import as_arrays, log_density, matching
-from smcx.tracing.staging import (
-    Callback,
-    PyTree,
-    compiled,
-    describe,
-    num_bytes,
-    require_plain_call,
-    row_spec,
-    stage,
-)
+from smcx.tracing.staging import Callback, PyTree, compiled, describe, stage
 
 _KIND = "tempering checkpoint"
 
@@ -93,7 +77,7 @@ def temper(
         >>> abs(cloud.log_evidence + 1.419) < 4 * cloud.log_evidence_error < 0.3
         True
     """
-    require_plain_call("temper chooses its stages on the host")
+    staging.require_plain_call("temper chooses its stages on the host")
     seed, count = (
         random.as_seed(key, "key"),
         require_count("num_particles", num_particles, minimum=2),
@@ -108,10 +92,9 @@ def temper(
 
     def run() -> TemperedPosterior:
         initial = keys.stage_vectors("initial_sampler", initial_sampler, count)
-        require_memory(
-            8 * num_bytes(initial.output), f"Tempering {count:,} particles", "Use fewer."
-        )
-        position = row_spec(initial.output)
+        size, device = 8 * staging.num_bytes(initial.output), jax.device_put(0.0)
+        require_memory(size, f"Tempering {count:,} particles", "Use fewer.", like=device)
+        position = staging.row_spec(initial.output)
         densities = Densities(
             stage("log_prior_fn", log_prior_fn, position, check=log_density),
             stage("log_likelihood_fn", log_likelihood_fn, position, check=log_density),
@@ -134,11 +117,11 @@ def temper(
         pipeline = compiled_steps(recipe, position)
         found = run_pipeline(pipeline, start, settings, checkpoint, _KIND, progress=progress)
         particles: Any = found.state.particles
-        if has_float32((densities, particles)) and _is_unresolved(densities, particles):
-            raise unresolved_error("at the posterior")
+        if precision.has_float32((densities, particles)) and _is_unresolved(densities, particles):
+            raise precision.unresolved_error("at the posterior")
         return _posterior(found)
 
-    return announced(in_precision(run))
+    return announced(precision.in_precision(run))
 
 
 def load_checkpoint(path: PathLike) -> TemperedPosterior | SMCResult:
@@ -169,12 +152,10 @@ def _is_unresolved(densities: Densities, particles: jax.Array) -> jax.Array:
         return jax.vmap(partial(densities.tempered, jnp.ones((), particles.dtype)))(particles)
 
     values = log_posterior(densities, particles)
-    changed = (
-        log_posterior(nudged(densities), particles),
-        log_posterior(densities, nudged(particles)),
-    )
     shares = jnp.full_like(values, 1 / len(values))
-    return is_unresolved(values, changed[0], shares) | is_unresolved(values, changed[1], shares)
+    differs = partial(precision.is_unresolved, values, weights=shares)
+    by_constants = differs(log_posterior(precision.nudged(densities), particles))
+    return by_constants | differs(log_posterior(densities, precision.nudged(particles)))
 
 
 def _stage_mutation(

@@ -32,12 +32,7 @@ from sequince.steps.mutation import MarkovKernel, PerChainMutation, Space, Trans
 from smcx.parameters.pipelines import call
 from smcx.particle.resampling import Scheme
 from smcx.tracing import keys
-from smcx.tracing.staging import (
-    Callback,
-    PyTree,
-    compiled,
-    stage,
-)
+from smcx.tracing.staging import Callback, PyTree, compiled, stage
 
 
 class Densities(NamedTuple):

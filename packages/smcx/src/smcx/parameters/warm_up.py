@@ -9,7 +9,7 @@ Each function takes the chains and returns new ones, so a checkpoint can be writ
 """
 
 import bisect
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.random import Generator
@@ -36,6 +36,15 @@ class Chains(NamedTuple):
     """For each step of this window and each chain: the position, log density and acceptance."""
     step: int = 0
     loglik_variance: float = 0.0
+
+    def to_plain(self) -> dict[str, Any]:
+        parts = {"filters": self.filters._asdict(), "proposal": self.proposal._asdict()}
+        return self._asdict() | parts
+
+    @classmethod
+    def from_plain(cls, data: dict[str, Any]) -> Self:
+        filters, proposal = Filters(**data["filters"]), Proposal(**data["proposal"])
+        return cls(**data)._replace(filters=filters, proposal=proposal)
 
 
 def start(filters: Filters, num_particles: int) -> Chains:
