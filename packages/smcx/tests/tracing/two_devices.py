@@ -44,7 +44,9 @@ for function in (kalman, unscented, particles):
     expected = batched(*given)
     assert np.isfinite(expected).all()
     assert_allclose(jax.pmap(function, in_axes=(0, None, 0))(*given), expected, rtol=1e-4)
-    assert_allclose(batched(sharded(RATES), given[1], sharded(SERIES)), expected, rtol=1e-4)
+    for mesh in (MESH, jax.make_mesh((2,), ("runs",), (jax.sharding.AxisType.Explicit,))):
+        found = batched(sharded(RATES, mesh), given[1], sharded(SERIES, mesh))
+        assert_allclose(found, expected, rtol=1e-4)
     assert_allclose(mapped(*given), expected, rtol=1e-4)
     if function is not unscented:
         ours, theirs = (

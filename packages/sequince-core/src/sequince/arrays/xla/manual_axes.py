@@ -1,8 +1,8 @@
-"""Running ordinary loops inside `jax.shard_map`.
+"""Running ordinary loops inside `jax.shard_map`, or a `vmap` over explicitly sharded arrays.
 
-There, each array's type says over which mesh axes it varies, and a loop must carry the same type
-out as in. A function that never talks to other devices needs none of that, so it runs on arrays
-that have been stripped of those axes, and its results get them back.
+There, each array's type says how it lies on the mesh, and a loop must carry the same type out as
+in. A function that never talks to other devices needs none of that, so it runs on arrays that have
+been stripped of those types, and its results get them back.
 """
 
 import contextlib
@@ -17,8 +17,13 @@ from jax.interpreters import ad, batching, mlir
 
 def call_unvarying(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, which must not communicate, however its arguments vary."""
-    if not jax.sharding.get_abstract_mesh().manual_axes:
+    if jax.device_count() == 1 and not jax.sharding.get_abstract_mesh().manual_axes:
         return function(*arguments)
+    for leaf in jax.tree.leaves(arguments):
+        if explicit := (mesh := jax.typeof(leaf).sharding.mesh).explicit_axes:
+            with jax.sharding.use_abstract_mesh(mesh):
+                automatic = jax.sharding.auto_axes(function, axes=explicit, out_sharding=jax.P())
+                return automatic(*arguments)
     axes = frozenset().union(*map(_axes_of, jax.tree.leaves(arguments)))
 
     def stripped(leaf: Any) -> Any:
@@ -35,7 +40,10 @@ def call_unvarying(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def untyped_tracing() -> contextlib.AbstractContextManager[Any]:
     """For tracing a function that `call_unvarying` will run, and that closes over such arrays."""
-    if not jax.sharding.get_abstract_mesh().manual_axes:
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.explicit_axes:
+        return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+    if not mesh.manual_axes:
         return contextlib.nullcontext()
     from jax._src.config import _check_vma
 
