@@ -437,7 +437,7 @@ def test_a_diagnosis_finds_an_outlier_a_collapse_and_lost_ancestors(posterior):
     assert f"The ESS fell to {outlier.min_ess:.1f} at step 12" in str(outlier)
     assert "backward_smoother" in str(outlier)
     with pytest.warns(ReliabilityWarning, match="step 12"):
-        assert "zero at step 12" in diagnose(1e30).warnings[0]
+        assert "zero at step 12" in diagnose(1e200).warnings[0]
 
 
 def test_results_print_briefly_also_when_traced_or_batched(posterior):

@@ -104,6 +104,16 @@ def test_an_epidemic_conserves_its_population_or_is_refused():
         smcx.bootstrap_filter(0, *model, cases.astype(np.float32), 100)
 
 
+@pytest.mark.slow
+def test_float32_is_not_refused_for_a_reading_on_a_limit_or_a_far_outlier():
+    def censored(emission, state):
+        seen = norm.logpdf(emission[0], state)
+        return jnp.where(emission[0] <= 0.3, norm.logcdf(0.3, state), seen)
+
+    series = np.float32([0.3, 0.3, 1e5, 0.7, 0.3])
+    assert np.isfinite(smcx.bootstrap_filter(0, *walk(0.0)[:2], censored, series, 50).log_evidence)
+
+
 def test_callbacks_may_close_over_narrow_arrays_that_do_not_matter():
     rate, counts = jnp.asarray(0.9), jnp.zeros(3, int)
     model = (

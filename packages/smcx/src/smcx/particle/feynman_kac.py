@@ -99,20 +99,22 @@ class FeynmanKac(NamedTuple):
             return scores
         (model, emission, particles), held = lax.stop_gradient((parts, scores))
 
-        def log_likelihood(part: Array) -> Array:
-            # One part at a time, since equal steps in an emission and a state would cancel.
-            nudged = precision.nudged(model, part == 1)
-            cloud = precision.nudged(particles, part == 2)
-            if not precision.has_float32(particles):
-                cloud = draw(nudged)
-            seen = now._replace(stand_in=precision.nudged(emission, part == 3))
-            return nudged.log_likelihood(seen, cloud)
+        def log_likelihood(turn: Array) -> Array:
+            # One part at a time, since equal steps in an emission and a state would cancel. Each
+            # goes one step and then two, since it may start exactly on a limit of the model.
+            def nudged(tree: PyTree, part: int) -> PyTree:
+                once = precision.nudged(tree, turn // 2 == part)
+                return precision.nudged(once, turn == 2 * part + 1)
+
+            other = nudged(model, 0)
+            cloud = nudged(particles, 1) if precision.has_float32(particles) else draw(other)
+            return other.log_likelihood(now._replace(stand_in=nudged(emission, 2)), cloud)
 
         def is_blurred() -> Array:
-            found = lax.stop_gradient(lax.map(log_likelihood, jnp.arange(4, dtype=jnp.int32)))
+            found = lax.stop_gradient(lax.map(log_likelihood, jnp.arange(6, dtype=jnp.int32)))
             shares = weights.normalize(held).astype(found.dtype)
-            is_changed = jax.vmap(precision.is_unresolved, (None, 0, None))(
-                found[0], found[1:], shares
+            is_changed = jax.vmap(precision.is_unresolved, (0, 0, None))(
+                found[::2], found[1::2], shares
             )
             return (is_changed.any() & ~now.is_missing) | precision.skips_whole_numbers(particles)
 

@@ -107,7 +107,7 @@ def particle_forecast(
         require_room(size, f"Drawing {count:,} paths of {length:,} steps", "Ask for fewer.", given)
         return _forecast(*given, count=count, length=length)
 
-    return with_series(run, as_inputs(inputs, length), like=clouds)
+    return with_series(run, as_inputs(inputs, length), like=(clouds, log_weights))
 
 
 def _last_cloud(posterior: Any) -> tuple[tuple[PyTree, ...], Array]:
