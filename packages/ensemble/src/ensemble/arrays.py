@@ -18,12 +18,11 @@ Array: TypeAlias = NDArray[Any]
 
 def on_host(values: object, name: str) -> HostArray:
     """`values` as a floating NumPy array, which may share their memory."""
-    if isinstance(values, list | tuple) and {getattr(row, "dtype", None) for row in values} == {
-        np.dtype(np.float32)
-    }:
-        return np.asarray(as_float_array(values, name), np.float32)
+    rows = values if isinstance(values, list | tuple) else ()
+    if rows and all(getattr(row, "dtype", None) == np.float32 for row in rows):
+        values = np.asarray(as_float_array(values, name), np.float32)
     if not is_on_host(values):
-        values = backend_for(values).asarray(values)
+        values = backend.to_numpy(backend_for(values).asarray(values))
     return backend.to_numpy(as_float_array(values, name))
 
 

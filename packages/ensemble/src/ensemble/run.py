@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from ensemble.arrays import as_positions, require_full_rank
 from ensemble.diagnostics import diagnose
-from ensemble.engine.workspace import History, allocate_history, require_history_memory
+from ensemble.engine.workspace import History, allocate_history
 from ensemble.evaluation.evaluators import LogDensity
 from ensemble.evaluation.executors import Executor, KernelExecutor, PoolExecutor
 from ensemble.generators import CounterGenerator, as_generator
@@ -119,11 +119,7 @@ def run(
     """
     thin = require_count("thin", thin)
     nsweeps = require_count("nsweeps", nsweeps, thin)
-    positions, rng, blobs = (
-        as_positions(initial, "initial"),
-        as_generator(seed, name="seed"),
-        bool(blobs),
-    )
+    positions, rng = as_positions(initial, "initial"), as_generator(seed, name="seed")
     names = getattr(initial, "columns", None) if names is None else names
     settings: dict[str, Any] = {"thin": thin, "names": as_names(names, positions.shape[1])}
     if vectorized and not isinstance(logdensity, BatchedLogDensity):
@@ -135,24 +131,22 @@ def run(
             folder = stack.enter_context(CheckpointFolder(checkpoint, checkpoints.KIND))
             journal = stack.enter_context(CallJournal(folder, "logdensity"))
         if folder is not None and folder.exists():
-            head = checkpoints.read_head(folder)
-            checkpoints.require_same_run(
-                folder, head, settings, rng, positions.shape, blobs, nsweeps
+            layout = {"walkers of shape": positions.shape, "blobs": bool(blobs)}
+            head = checkpoints.read_run(
+                folder, settings | layout | {"seed": rng.describe()}, nsweeps
             )
             state = checkpoints.resume(folder, head, logdensity, move, executor, initial)
             warm_up = None if head["warm_up"] is None else WarmUp.restore(head["warm_up"])
-            history = checkpoints.resume_history(
-                folder, state, _allocate(state, nsweeps // thin), thin
-            )
         else:
             require_full_rank(positions, "initial")
             warm_up = WarmUp() if move is None else None
             mixture = as_mixture(default_move(*positions.shape) if move is None else move)
-            walkers = initial, positions, np.arange(len(positions))
-            state = EnsembleState(
-                rng, logdensity, blobs, mixture, executor, *walkers, None, journal
-            )
-            history = _allocate(state, nsweeps // thin)
+            start = initial, positions, np.arange(len(positions)), None, journal
+            state = EnsembleState(rng, logdensity, bool(blobs), mixture, executor, *start)
+        # The diagnostics need the chain on the host, wherever it is made.
+        history = allocate_history(state.work, nsweeps // thin, on_host_too=True)
+        if folder is not None and folder.exists():
+            checkpoints.resume_history(folder, state, history, state.sweep_count // thin)
         _require_a_way_in(state, journal)
         bar = progress_bar(progress, unit="sweeps", total=nsweeps, initial=state.sweep_count)
         listeners: list[Callable[[int], object]] = [stack.enter_context(bar).update]
@@ -161,12 +155,6 @@ def run(
             listeners.append(stack.enter_context(recorder).note)
         _advance_in_blocks(state, history, _stages(state, warm_up, nsweeps), thin, listeners)
     return _result(state, history, settings)
-
-
-def _allocate(state: EnsembleState, rows: int) -> History:
-    # The diagnostics need the chain on the host, wherever it is made.
-    require_history_memory(state.work, rows, None)
-    return allocate_history(state.device, state.work, rows)
 
 
 def _require_a_way_in(state: EnsembleState, journal: CallJournal | None) -> None:

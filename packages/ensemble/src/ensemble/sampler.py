@@ -201,7 +201,7 @@ def sample(state: EnsembleState, nsweeps: int, *, thin: int = 1) -> Chain:
     """
     work = require_state(state)
     nsweeps, thin = require_count("nsweeps", nsweeps, 0), require_count("thin", thin)
-    history = allocate_history(state.device, work, nsweeps // thin)
+    history = allocate_history(work, nsweeps // thin)
     state.advance(nsweeps, history, thin)
     with state.device.active():
         return as_chain(history, work.walker_ids.copy(), state.blob_shape)

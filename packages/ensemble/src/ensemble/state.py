@@ -86,15 +86,13 @@ class EnsembleState:
         self.device = device = backend_for(like)
         values, blobs = self.evaluate(positions) if known is None else known
         if has_blobs and blobs is None:
-            raise DensityError(
-                "blobs=True, but logdensity returned -inf or no blob for every initial walker."
-            )
+            raise DensityError("blobs=True, but every initial walker is at -inf or has no blob.")
         self.blob_shape = None if blobs is None else blobs.shape[1:]
         blob_size = 0 if blobs is None else blobs[0].size
         work = allocate_workspace(device, positions, walker_ids, blob_size, table, rng.stream())
         self._work, self._unusable = work, ""
         self.views = Workspace(*map(read_only, work))
-        self._no_history = allocate_history(device, work, 0)
+        self._no_history = allocate_history(work, 0)
         self.replace(positions, Evaluated(values, blobs))
         self.origin = zlib.crc32(positions.tobytes() + to_numpy(work.logdensities).tobytes())
         """Tells this ensemble from another with the same settings."""
@@ -107,10 +105,8 @@ class EnsembleState:
         from ensemble.engine.compiled import CompiledDriver
         from ensemble.engine.launched import LaunchDriver
 
-        shared = self._work, self.mixture.moves, self.mixture.period, self.evaluator
-        if isinstance(self.executor, KernelExecutor):
-            return LaunchDriver(self.device, *shared)
-        return CompiledDriver(*shared, self._no_history)
+        kind = LaunchDriver if isinstance(self.executor, KernelExecutor) else CompiledDriver
+        return kind(self._work, self.mixture.moves, self.mixture.period, self.evaluator)
 
     @property
     def work(self) -> Workspace:

@@ -26,7 +26,7 @@ from ensemble.engine.kernels.sweep import (
     choose_move,
 )
 from ensemble.engine.stages import accept_group, deal_groups, group_bounds, propose_group
-from ensemble.engine.workspace import History, Workspace
+from ensemble.engine.workspace import History, Workspace, allocate_history
 from ensemble.evaluation.evaluators import Evaluator
 from ensemble.evaluation.native import call_address
 from sequince.kernels.cpu import compile_for
@@ -40,14 +40,9 @@ _QUICK_SECONDS, _QUICK_SWEEPS = 1e-3, 16
 
 class CompiledDriver:
     def __init__(
-        self,
-        work: Workspace,
-        moves: Sequence[EnsembleMove],
-        period: int,
-        evaluator: Evaluator,
-        no_history: History,
+        self, work: Workspace, moves: Sequence[EnsembleMove], period: int, evaluator: Evaluator
     ) -> None:
-        pauses = _Pauses()
+        pauses, no_history = _Pauses(), allocate_history(work, 0)
         # A journal must see every call.
         addresses = np.zeros_like(evaluator.addresses) if evaluator.journal else evaluator.addresses
         self._fixed = work, period, addresses, pauses.sweeps

@@ -27,7 +27,7 @@ from ensemble.engine.stages import accept_group, deal_groups, group_bounds, prop
 from ensemble.engine.workspace import History, Workspace
 from ensemble.evaluation.evaluators import Evaluator
 from sequince.arrays.backend import to_numpy
-from sequince.kernels import Backend, Kernel, is_on_host, launch, read_only
+from sequince.kernels import Kernel, backend_for, is_on_host, launch, read_only
 from sequince.proposals.moves import EnsembleMove
 
 _SWEEPS_BETWEEN_CHECKS = 256
@@ -35,14 +35,10 @@ _SWEEPS_BETWEEN_CHECKS = 256
 
 class LaunchDriver:
     def __init__(
-        self,
-        device: Backend,
-        work: Workspace,
-        moves: Sequence[EnsembleMove],
-        period: int,
-        evaluator: Evaluator,
+        self, work: Workspace, moves: Sequence[EnsembleMove], period: int, evaluator: Evaluator
     ) -> None:
-        self._device, self._work, self._period, self._evaluator = device, work, period, evaluator
+        self._work, self._period, self._evaluator = work, period, evaluator
+        self._device = device = backend_for(work.positions)
         self._table = to_numpy(work.moves)
         self._tallies = device.asarray(np.zeros((len(moves), len(work.order)), np.int32))
         # A device has no read-only views, so there a density is lent a copy of the proposals.

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from ensemble.arrays import Array
 from ensemble.engine.kernels.sweep import FITTED, KIND, NUM_STATUS
 from sequince.arrays.arguments import require_memory
-from sequince.kernels import Backend
+from sequince.kernels import Backend, backend_for
 
 
 class Workspace(NamedTuple):
@@ -110,21 +110,16 @@ def allocate_workspace(
     )
 
 
-def require_history_memory(work: Workspace, rows: int, like: Array | None) -> None:
-    """Refuse a history that cannot fit on the device of `like`, or with None on the host."""
+def allocate_history(work: Workspace, rows: int, *, on_host_too: bool = False) -> History:
+    """Room for `rows` sweeps on the walkers' device. With `on_host_too`, a copy must fit there."""
     recorded = work.positions, work.logdensities, work.accepted, work.blobs
-    require_memory(
-        rows * sum(array.nbytes for array in recorded),
-        f"A history of {rows:,} sweeps of {len(work.positions):,} walkers",
-        "Keep fewer sweeps with thin=, or use step, which keeps none.",
-        like=like,
-    )
-
-
-def allocate_history(device: Backend, work: Workspace, rows: int) -> History:
-    recorded = work.positions, work.logdensities, work.accepted, work.blobs
-    require_history_memory(work, rows, work.positions)
-    positions, logdensities, accepted, blobs = (
-        device.empty((rows, *array.shape), array.dtype) for array in recorded
-    )
-    return History(positions, logdensities, accepted, blobs, device.empty((rows,), np.int64))
+    for like in (work.positions, None) if on_host_too else (work.positions,):
+        require_memory(
+            rows * sum(array.nbytes for array in recorded),
+            f"A history of {rows:,} sweeps of {len(work.positions):,} walkers",
+            "Keep fewer sweeps with thin=, or use step, which keeps none.",
+            like=like,
+        )
+    empty = backend_for(work.positions).empty
+    positions, logdensities, accepted, blobs = (empty((rows, *a.shape), a.dtype) for a in recorded)
+    return History(positions, logdensities, accepted, blobs, empty((rows,), np.int64))

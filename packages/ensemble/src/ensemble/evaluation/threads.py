@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
 from typing import TypeVar
 
 from ensemble.arrays import Array
@@ -76,19 +75,17 @@ class CalibratedThreads:
         return results
 
     def _share(self, function: Callable[[Array], T], parts: list[Array]) -> list[T]:
-        tasks, results = deque(enumerate(parts)), dict[int, T]()
-
-        def next_task() -> tuple[int, Array] | None:
-            with suppress(IndexError):
-                return tasks.popleft()
-            return None
+        # Each thread stops at a None of its own.
+        tasks = deque([*range(len(parts)), *[None] * self._num_threads])
+        results: dict[int, T] = {}
 
         def work() -> None:
             try:
-                for index, part in iter(next_task, None):
-                    results[index] = function(part)
-            finally:
-                tasks.clear()
+                for index in iter(tasks.popleft, None):
+                    results[index] = function(parts[index])
+            except BaseException:
+                tasks.extendleft([None] * self._num_threads)
+                raise
 
         # The context carries settings such as np.errstate to the helpers.
         helpers = [

@@ -14,7 +14,6 @@ from ensemble.arrays import Array
 from ensemble.engine.workspace import History
 from ensemble.evaluation.evaluators import LogDensity
 from ensemble.evaluation.executors import Executor
-from ensemble.generators import CounterGenerator
 from ensemble.moves import Move, MoveMixture, as_mixture, describe, rebuild
 from ensemble.results import Chain, NamedChain, as_chain
 from ensemble.state import EnsembleState, require_state, restore_state
@@ -53,7 +52,7 @@ def save(state: EnsembleState, path: PathLike) -> None:
     head = state.export()
     with CheckpointFolder(path, KIND) as folder:
         if folder.exists():
-            old = read_head(folder)
+            old = _read_head(folder)
             same = all(old[key] == head[key] for key in ("generator", "mixture", "origin"))
             if old["run"] is not None or not same or old["sweep_count"] > head["sweep_count"]:
                 raise CheckpointError(
@@ -96,7 +95,7 @@ def load(
         EnsembleState(16 walkers, 2 coordinates, 10 sweeps)
     """
     folder = CheckpointFolder(path, KIND)
-    state = resume(folder, read_head(folder), logdensity, move, executor, like)
+    state = resume(folder, _read_head(folder), logdensity, move, executor, like)
     _require_same_density(state, state.work.positions[None], state.work.logdensities[None])
     return state
 
@@ -121,7 +120,7 @@ def read_chain(path: PathLike) -> NamedChain:
         NamedChain(1000 sweeps, 16 walkers, 2 coordinates)
     """
     folder = CheckpointFolder(path, KIND)
-    head = read_head(folder)
+    head = _read_head(folder)
     rows, latest = head["sweep_count"] // _require_run(folder, head)["thin"], _latest_sweep(head)
     require_memory(
         rows * sum(array.nbytes for array in latest),
@@ -136,7 +135,7 @@ def read_chain(path: PathLike) -> NamedChain:
 
 def open_folder(path: PathLike) -> Chain:
     """What `sequince.load` returns: a run's chain, or a saved state as a chain of one sweep."""
-    head = read_head(CheckpointFolder(path, KIND))
+    head = _read_head(CheckpointFolder(path, KIND))
     if head["run"] is not None:
         return read_chain(path)
     return as_chain(_latest_sweep(head), head["arrays"]["walker_ids"], head["blob_shape"])
@@ -147,7 +146,7 @@ def _latest_sweep(head: Head) -> History:
     return History(*(arrays[name][None] for name in History._fields))
 
 
-def read_head(folder: CheckpointFolder) -> Head:
+def _read_head(folder: CheckpointFolder) -> Head:
     return folder.read_head(from_format_1=_from_format_1)
 
 
@@ -193,14 +192,12 @@ def resume(
 
 
 def resume_history(
-    folder: CheckpointFolder, state: EnsembleState, history: History, thin: int
-) -> History:
-    """Fill in the sweeps that led to a resumed state, and check its density against them."""
-    rows = state.sweep_count // thin
+    folder: CheckpointFolder, state: EnsembleState, history: History, rows: int
+) -> None:
+    """Fill in the `rows` sweeps that led to a resumed state, and check its density against them."""
     with state.device.active():
         _read_history(folder, history, rows, state.device.asarray)
         _require_same_density(state, history.positions[:rows], history.logdensities[:rows])
-    return history
 
 
 def _require_same_density(state: EnsembleState, positions: Array, logdensities: Array) -> None:
@@ -214,26 +211,22 @@ def _require_same_density(state: EnsembleState, positions: Array, logdensities: 
     )
 
 
-def require_same_run(
-    folder: CheckpointFolder,
-    head: Head,
-    settings: dict[str, Any],
-    rng: CounterGenerator,
-    shape: tuple[int, ...],
-    blobs: bool,
-    nsweeps: int,
-) -> None:
-    """Refuse to resume with arguments of `run` that would not continue the saved chain."""
-    for name, value in settings.items():
-        _require_same(folder, name, _require_run(folder, head)[name], value)
-    _require_same(folder, "seed", head["generator"], rng.describe())
-    _require_same(folder, "walkers of shape", head["arrays"]["positions"].shape, shape)
-    _require_same(folder, "blobs", head["blob_shape"] is not None, blobs)
+def read_run(folder: CheckpointFolder, given: dict[str, Any], nsweeps: int) -> Head:
+    """The head of a saved run, if these arguments of `run` would continue its chain."""
+    head = _read_head(folder)
+    saved = _require_run(folder, head) | {
+        "walkers of shape": head["arrays"]["positions"].shape,
+        "blobs": head["blob_shape"] is not None,
+        "seed": head["generator"],
+    }
+    for name, value in given.items():
+        _require_same(folder, name, saved[name], value)
     if head["sweep_count"] > nsweeps:
         raise CheckpointError(
             f"{folder.path} already holds {head['sweep_count']} sweeps, more than nsweeps="
             f"{nsweeps}. nsweeps is the total; to read what is there, use read_chain."
         )
+    return head
 
 
 def _require_same(folder: CheckpointFolder, name: str, saved: object, given: object) -> None:
