@@ -13,6 +13,7 @@ myst_heading_anchors = 3
 smartquotes = False
 default_role = "literal"
 autodoc_default_options = {"members": True, "undoc-members": True}
+napoleon_use_ivar = True  # Or a field under "Attributes:" would be described twice.
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 maximum_signature_line_length = 88

@@ -300,6 +300,19 @@ def test_gaussian_and_particle_bands_agree(pyplot):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("label", [pd.to_datetime, list])
+def test_bands_draw_shuffled_dates_in_the_filters_order(label, pyplot):
+    import smcx
+
+    data = pd.Series([3.0, 1, 2], label(["2000-01-03", "2000-01-01", "2000-01-02"]))
+    figure = plots.bands(smcx.kalman_filter(0, 1e6, 1, 1e6, 1, 1, data), data=data)
+    points, median = figure.axes[0].lines
+    assert points.get_ydata().tolist() == [1, 2, 3]
+    assert median.get_ydata() == pytest.approx([1, 2, 3], abs=1e-5)
+    assert (np.diff(median.get_xdata()) > np.timedelta64(0, "D")).all()
+
+
+@pytest.mark.slow
 def test_particle_chains_and_smc2_are_exported_and_plotted(pyplot):
     import smcx
 

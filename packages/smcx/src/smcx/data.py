@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sequince.arrays.conversion import as_float_array
+from sequince.arrays.conversion import as_float_array, dates_of
 from sequince.errors import ArgumentError, DensityError
 from smcx import dates
 from smcx.tracing.precision import in_precision
@@ -83,7 +83,7 @@ def as_inputs(inputs: ArrayLike, length: int) -> Array:
 
 def in_date_order(name: str, value: ArrayLike) -> ArrayLike:
     """`value`, or if its rows have dates, an array of them from the earliest to the latest."""
-    labels = dates.dates_of(value)
+    labels = dates_of(value)
     return value if labels is None else as_array(name, value)[dates.in_order(name, labels)]
 
 
@@ -111,7 +111,7 @@ class Timeline(NamedTuple):
     ) -> "Timeline":
         """The emissions' own, which has the periods that they lack if the model `is_fixed`."""
         is_driven = inputs_move and inputs is not None
-        if (given := dates.dates_of(emissions)) is None:
+        if (given := dates_of(emissions)) is None:
             is_labelled = hasattr(emissions, "iloc")
             return cls(emissions.index, np.arange(len(emissions))) if is_labelled else cls()
         earlier = dates.from_ticks(after, given)
@@ -148,7 +148,7 @@ class Timeline(NamedTuple):
         Rows go by label if they have the emissions' labels, and otherwise by position. Unless the
         model reads them `in_gaps`, those of absent periods are arbitrary.
         """
-        labels, is_given = dates.dates_of(value), self.rows >= 0
+        labels, is_given = dates_of(value), self.rows >= 0
         if labels is not None and self.recent is not None:
             dates.in_order(name, labels)
             rows = labels.get_indexer(self.labels)

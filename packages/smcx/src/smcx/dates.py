@@ -20,23 +20,6 @@ _NUM_REMEMBERED = 64
 BY_POSITION = "To take each row as one step, pass values without their index, by .to_numpy()."
 
 
-def dates_of(value: Any) -> Any:
-    """The pandas index of dates, periods or durations that labels the rows of `value`, or None."""
-    if (pandas := sys.modules.get("pandas")) is None:
-        return None
-    index = value.index if isinstance(value, pandas.Series | pandas.DataFrame) else None
-    if getattr(value, "dims", None) and hasattr(value, "indexes"):  # xarray
-        index = value.indexes.get(value.dims[0])
-    if index is not None and index.inferred_type in ("date", "datetime", "string"):
-        try:
-            index = pandas.to_datetime(index, format="ISO8601")
-        except (TypeError, ValueError):
-            return None
-    if not isinstance(index, pandas.DatetimeIndex | pandas.PeriodIndex | pandas.TimedeltaIndex):
-        return None
-    return index
-
-
 def to_ticks(dates: Any) -> NDArray[np.int64]:
     """Enough of the last dates to tell their calendar, as whole numbers for a file."""
     last = dates[-_NUM_REMEMBERED:]

@@ -1,5 +1,6 @@
 """Turning data in any ordinary form into floating arrays."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -51,3 +52,20 @@ def as_particles(values: Any, name: str = "particles") -> Array:
         row = int(np.argmin(np.isfinite(on_host).all(axis=1)))
         raise ArgumentError(f"{name} must be finite; row {row} is {on_host[row].tolist()}.")
     return backend.private_copy(particles)
+
+
+def dates_of(value: Any) -> Any:
+    """The pandas index of dates, periods or durations that labels the rows of `value`, or None."""
+    if (pandas := sys.modules.get("pandas")) is None:
+        return None
+    index = value.index if isinstance(value, pandas.Series | pandas.DataFrame) else None
+    if getattr(value, "dims", None) and hasattr(value, "indexes"):  # xarray
+        index = value.indexes.get(value.dims[0])
+    if index is not None and index.inferred_type in ("date", "datetime", "string"):
+        try:
+            index = pandas.to_datetime(index, format="ISO8601")
+        except (TypeError, ValueError):
+            return None
+    if not isinstance(index, pandas.DatetimeIndex | pandas.PeriodIndex | pandas.TimedeltaIndex):
+        return None
+    return index

@@ -8,7 +8,7 @@ import numpy as np
 
 from sequince.arrays.arguments import choose
 from sequince.arrays.backend import to_numpy
-from sequince.arrays.conversion import as_float_array
+from sequince.arrays.conversion import as_host_array, dates_of
 from sequince.arrays.extras import import_extra
 from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
@@ -146,15 +146,21 @@ def _require_one_series(array: HostArray) -> None:
 
 def _aligned(times: Any, data: Any, length: int) -> tuple[str, HostArray, HostArray]:
     """The label and values of the time axis, and the data in columns."""
+    points = np.empty((length, 0)) if data is None else as_host_array(data, "data")
+    if (dates := dates_of(data)) is not None:
+        # The filters put dated rows in order.
+        points = points[dates.argsort()]
+        times = dates if times is None else times
+        times = times.sort_values() if hasattr(times, "sort_values") else times
     if times is None:
         times = data.index if hasattr(data, "iloc") else np.arange(length)
     if hasattr(times, "end_time"):  # matplotlib cannot draw pandas periods.
         times = times.to_timestamp()
-    points = np.empty((length, 0)) if data is None else to_numpy(as_float_array(data, "data"))
     if np.shape(times) != (length,) or points.shape[:1] != (length,):
         raise ArgumentError(
             f"times and data must each have the result's {length} rows; "
-            f"got shapes {np.shape(times)} and {None if data is None else points.shape}."
+            f"got shapes {np.shape(times)} and {None if data is None else points.shape}. "
+            "If periods are absent from dated data, add their rows with data.asfreq(...)."
         )
     label = getattr(times, "name", None)
     points = points[:, None] if points.ndim == 1 else points

@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 from sequince.arrays.arguments import require_count, require_memory
+from sequince.arrays.conversion import dates_of
 from sequince.errors import ArgumentError
 from smcx import likelihood
 from smcx.data import Array, Timeline, as_array
-from smcx.dates import dates_of
 from smcx.gaussian import arguments, recursion, smoothing
 from smcx.gaussian.arguments import Fields, Terms, namespace
 from smcx.gaussian.posterior import (
