@@ -1,5 +1,7 @@
 """A compiled density stays equal to its plain function, or says that it is not."""
 
+import ast
+import linecache
 import math
 import pickle
 import runpy
@@ -159,6 +161,16 @@ def test_an_edited_file_never_changes_a_function_that_was_defined_before(tmp_pat
     source = translate_density(function, 1).source
     path.write_text(f"{text}{edit}\n")
     assert translate_density(function, 1).source == source
+
+
+def test_a_notebook_cell_is_understood_though_it_is_compiled_in_pieces(monkeypatch):
+    cell = "import numpy as np\ndef density(x):\n    a, b = x\n"
+    cell += "    return np.sum([np.hypot(a, b) * v for v in x])\n"
+    monkeypatch.setitem(linecache.cache, "cell.py", (0, None, cell.splitlines(True), "cell.py"))
+    scope = {"__name__": "__main__"}
+    for statement in ast.parse(cell).body:
+        exec(compile(ast.Module([statement], []), "cell.py", "exec"), scope)
+    assert "np.hypot" in translate_density(scope["density"], 2).source
 
 
 def test_a_decorated_function_of_a_module_is_pickled_by_name(tmp_path, monkeypatch):

@@ -6,7 +6,6 @@ other meanings, as xarray and `np.matrix` do, shows here.
 
 import math
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -37,7 +36,7 @@ def compare(function: Callable[[HostArray], Any], point: HostArray, compiled: fl
 
 
 def _evaluate(function: Callable[[HostArray], Any], point: HostArray) -> float:
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    with np.errstate(all="ignore"):
         value = function(point.astype(float))
     return float(np.asarray(backend.to_numpy(value) if backend.is_array(value) else value).item())
 

@@ -4,8 +4,9 @@ import contextlib
 import functools
 import hashlib
 import math
+import operator
 from collections.abc import Callable
-from types import CellType, FunctionType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import numba
@@ -26,6 +27,11 @@ from sequince.kernels.source import calls_numba, fingerprint, substituted
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
 _CONTAINERS = numba.types.Array, numba.types.BaseTuple
+
+# Numba's floor_divide floors the rounded quotient, so that 1.0 by 0.1 is 10. Its // is NumPy's.
+_NUMPY = ModuleType("numpy")
+vars(_NUMPY).update(vars(np), floor_divide=operator.floordiv)
+_STAND_INS: dict[int, object] = {id(np): _NUMPY, id(np.floor_divide): operator.floordiv}
 
 _helpers: dict[tuple[FunctionType, str], FunctionType] = {}
 _loops: dict[tuple[Any, ...], Callable[..., Any]] = {}
@@ -118,7 +124,7 @@ def _frozen(function: FunctionType, version: str, callers: tuple[object, ...] = 
 
     def substitute(value: Any) -> Any:
         if not isinstance(value, FunctionType) or value is multiply_wide:
-            return value
+            return _STAND_INS.get(id(value), value)
         if value in (chain := (*callers, function)):
             raise ValueError(f"{value.__name__} calls itself.")
         if (key := (value, fingerprint(value))) not in _helpers:
