@@ -22,6 +22,7 @@ PUBLIC_MODULES = [
     "sequince.steps",
     "sequince.testing",
     "sequince.weights",
+    "sequince_ns",
     "smcx",
     "sequince_gpu",
 ]

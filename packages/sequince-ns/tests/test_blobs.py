@@ -41,7 +41,6 @@ def test_blobs_go_with_the_samples_and_change_nothing_else(tmp_path, precision):
             sample(lambda x: sizes.append(len(x)) or of_batch(x), BOX, **batched),
             sample(of_batch, BOX, **batched),
             sample(of_batch, BOX, vectorized=True, pool=pool, **options),
-            sample(of_one, BOX, **options),
         ]
     results[0].save(tmp_path / "result.h5")
     for result in [*results, NestedSamplingSMCResult.load(tmp_path / "result.h5")]:
@@ -51,6 +50,7 @@ def test_blobs_go_with_the_samples_and_change_nothing_else(tmp_path, precision):
         )
         assert_blobs_match(result)
     assert plain.posterior.blobs is None
+    assert_blobs_match(sample(of_one, BOX, **options))
     assert_blobs_match(combine([results[0], sample(of_one, BOX, **options | {"seed": 1})]))
 
 
@@ -62,9 +62,7 @@ def test_blobs_stay_in_line_if_a_noisy_likelihood_is_zero_at_its_second_call():
 
     options = QUICK | {"precision": None, "vectorized": True, "blobs": True}
     samples, _, _, blobs = sample(noisy, BOX, **options).posterior
-    is_kept = ~np.isnan(blobs[:, 0])
-    assert np.array_equal(blobs[is_kept], samples[is_kept])
-    assert 0.8 < is_kept.mean() < 1
+    assert np.array_equal(blobs, samples)
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,6 @@ from sequince import (
     MemoryLimitError,
     Prior,
     ReliabilityWarning,
-    ResultError,
-    read_checkpoint,
 )
 from sequince_ns import NestedSamplingSMCResult, sample
 
@@ -27,19 +25,22 @@ BOX = [st.uniform(-10, 20)] * 2
 
 def test_every_way_to_call_it_gives_the_same_run(model):
     options = {"seed": 1, "num_particles": 100}
-    expected = sample(model.log_likelihood, BOX, vectorized=True, **options)
+    expected = sample(model.log_likelihood, BOX, **options)
     cube = Prior.from_transform(lambda u: -10 + 20 * u, 2)
     with ThreadPoolExecutor(3) as pool:
         others = [
-            sample(model.log_likelihood, BOX, **options),
             sample(model.log_likelihood, cube, **options),
-            sample(BatchedLogDensity.from_vectorized(model.log_likelihood), BOX, **options),
             sample(model.log_likelihood, dict(zip("ab", BOX, strict=True)), pool=pool, **options),
         ]
     for result in others:
         assert result.summary() == expected.summary()
         assert np.array_equal(result.posterior_samples()[0], expected.posterior_samples()[0])
     assert others[-1].names == ("a", "b")
+    batched = sample(BatchedLogDensity.from_vectorized(model.log_likelihood), BOX, **options)
+    assert (
+        batched.summary() == sample(model.log_likelihood, BOX, vectorized=True, **options).summary()
+    )
+    assert pickle.loads(pickle.dumps(batched)).table() == batched.table()
 
 
 def test_calls_are_counted(model):
@@ -96,9 +97,9 @@ def test_a_posterior_beyond_the_priors_last_quantile_is_refused(prior, datum):
         sample(lambda x: -10 * (x[:, 0] - datum) ** 2, prior, **options)
 
 
-def test_a_likelihood_of_the_wrong_sign_is_refused_and_does_not_run_for_ever(monkeypatch):
-    monkeypatch.setattr("sequince_ns.proposal.coordinates._FURTHEST", 10.0)
-    with pytest.raises(ArgumentError, match=r"still rises at mass = -?2\d.*Check the sign"):
+@pytest.mark.slow
+def test_a_likelihood_of_the_wrong_sign_is_refused_and_does_not_run_for_ever():
+    with pytest.raises(ArgumentError, match=r"still rises at mass = -?8\d.*Check the sign"):
         sample(lambda x: x[0] ** 2, {"mass": st.norm(0, 2)}, seed=0, num_particles=16)
 
 
@@ -117,7 +118,7 @@ def test_a_run_that_outgrows_the_memory_stops_with_its_size_and_can_resume(monke
 
 @pytest.mark.parametrize("likelihood", [lambda p: -p["a"], lambda a, b: -a])
 def test_a_likelihood_that_expects_names_is_told_what_it_gets(likelihood):
-    with pytest.raises((IndexError, TypeError), match=r"one NumPy array, of shape \(2,\)"):
+    with pytest.raises((IndexError, TypeError), match=r"one array, of shape \(2,\)"):
         sample(likelihood, {"a": st.norm(), "b": st.norm()}, seed=0)
 
 
@@ -235,19 +236,7 @@ def test_bad_arguments_are_named(options, error, message):
         sample(**{"log_likelihood": pytest.fail, "prior": BOX, "seed": 0} | options)
 
 
-def test_a_checkpoint_is_not_mistaken_for_parameters(tmp_path):
-    prior = Prior({"H0": st.uniform(50, 50)})
-    result = sample(
-        lambda x: -((x[:, 0] - 70) ** 2), prior, seed=0, vectorized=True, checkpoint=tmp_path
-    )
-    run = read_checkpoint(tmp_path)
-    with pytest.raises(ResultError, match="prior="):
-        run.as_nested_sampling_result().posterior_samples()
-    assert NestedSamplingSMCResult(run, prior=prior).draws().mean() == pytest.approx(70, abs=0.1)
-    assert pickle.loads(pickle.dumps(result)).table() == result.table()
-
-
 def test_a_path_that_cannot_be_made_fails_before_any_call(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(CheckpointError, match="Cannot make"):
+    with pytest.raises(CheckpointError, match="Cannot write"):
         sample(pytest.fail, BOX, seed=0, checkpoint=tmp_path / "file" / "run")

@@ -34,6 +34,7 @@ def solve(request):
     return solve
 
 
+@pytest.mark.filterwarnings("ignore:log_likelihood was 0 at all")
 def test_a_constant_likelihood_returns_the_prior(solve):
     result = solve(lambda x: np.zeros(len(x)), BOX)
     samples, weights = result.posterior_samples()

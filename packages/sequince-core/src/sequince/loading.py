@@ -15,6 +15,7 @@ _LOADERS = {
     "SMC result": "sequince:SMCResult.load",
     "SMC checkpoint": "sequince:read_checkpoint",
 
+    "nested sampling checkpoint": "sequince_ns:results.run.open_checkpoint",
     "nested sampling result": "sequince_ns:NestedSamplingSMCResult.load",
 
     "ensemble": "ensemble.storage.checkpoints:open_folder",

@@ -12,14 +12,12 @@ from sequince import (
 )
 from sequince.arrays import backend
 from sequince.model.priors import PriorTransform
-from sequince.model.transforms import InverseTransform
 
 BOUNDED = BoundedTransform([0, -1, -np.inf, -np.inf], [1, np.inf, 2, np.inf])
 TRANSFORMS = {
     "affine": AffineTransform(),
     "bounded": BOUNDED,
     "periodic": PeriodicTransform({0: (0, 1)}),
-    "inverse": InverseTransform(BOUNDED),
     "composed": ComposedTransform([PeriodicTransform({0: (0, 1)}), BOUNDED, AffineTransform()]),
     "prior": PriorTransform(Prior([st.uniform(), st.norm(1, 2), st.beta(2, 3), st.expon()])),
 }

@@ -15,7 +15,8 @@ from sequince_ns.nested.steps import (
     SurvivorWeighting,
     ThresholdError,
 )
-from sequince_ns.results.estimates import BayesFactor, CombinedResult, bayes_factor, combine
+from sequince_ns.results.comparing import BayesFactor, CombinedResult, bayes_factor, combine
+from sequince_ns.results.findings import Mode, SearchReport
 from sequince_ns.results.run import NestedSamplingSMCResult
 
 __all__ = [
@@ -23,9 +24,11 @@ __all__ = [
     "CombinedResult",
     "FixedThresholdSchedule",
     "LikelihoodConstrainedPrior",
+    "Mode",
     "NestedSamplingLevel",
     "NestedSamplingSMCResult",
     "QuantileThresholdSchedule",
+    "SearchReport",
     "ShellSelection",
     "SurvivorWeighting",
     "ThresholdError",

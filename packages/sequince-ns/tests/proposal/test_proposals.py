@@ -9,10 +9,10 @@ import scipy.stats as st
 
 from sequince.model.priors import log_standard_normal
 from sequince.model.transforms import IdentityTransform
-from sequince_ns.proposal.clustering import fit_proposal
 from sequince_ns.proposal.coordinates import Straighten
-from sequince_ns.proposal.screening import Screen, fit_screen
-from sequince_ns.proposal.untangling import Untangle, misfit
+from sequince_ns.proposal.fitting import fit_proposal
+from sequince_ns.proposal.surrogate import Surrogate, fit_surrogate
+from sequince_ns.proposal.warps import Warp, misfit
 
 SIZE = 3000
 EVENLY = np.full(SIZE, 1 / SIZE)
@@ -20,7 +20,7 @@ EVENLY = np.full(SIZE, 1 / SIZE)
 
 def fit(points, log_target, transform=None, start=None):
     transform = transform or IdentityTransform()
-    return fit_proposal(transform, points, log_target, EVENLY, worth=SIZE, start=start, depth=5)
+    return fit_proposal(transform, points, log_target, EVENLY, ess=SIZE, start=start, depth=5)
 
 
 def bent(z):
@@ -51,7 +51,7 @@ def long_tailed(z):
 def test_untangling_finds_most_of_what_there_is_to_gain(shape, unit):
     x, log_volume = shape(np.random.default_rng(0).standard_normal((SIZE, 4)))
     x, ideal = unit * x, log_volume + 4 * math.log(unit)
-    bijection = Untangle().fit(x, EVENLY)
+    bijection = Warp().fit(x, EVENLY)
     plain = misfit(IdentityTransform().fit(x, EVENLY), x, EVENLY)
     assert misfit(bijection, x, EVENLY) - ideal < 0.3 * (plain - ideal)
 
@@ -70,13 +70,13 @@ def test_untangling_finds_most_of_what_there_is_to_gain(shape, unit):
 def test_an_ellipsoid_is_left_alone(ndim):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((SIZE, ndim)) @ rng.standard_normal((ndim, ndim))
-    assert np.array_equal(Untangle().fit(x, EVENLY).forward(x)[0], x)
+    assert np.array_equal(Warp().fit(x, EVENLY).forward(x)[0], x)
 
 
 @pytest.mark.parametrize("ndim", [3, 10])
 def test_long_tails_from_a_shared_scale_are_left_alone(ndim):
     x = st.multivariate_t(np.zeros(ndim), df=6).rvs(SIZE, random_state=0)
-    assert np.array_equal(Untangle().fit(x, EVENLY).forward(x)[0], x)
+    assert np.array_equal(Warp().fit(x, EVENLY).forward(x)[0], x)
 
 
 @pytest.mark.parametrize("ndim", [1, 3, 12])
@@ -94,11 +94,13 @@ def test_the_proposals_density_is_that_of_its_draws(ndim):
 
 
 @pytest.mark.parametrize("is_compensated", [True, False])
-def test_a_wrong_screen_leaves_the_weights_unbiased(is_compensated):
+def test_a_wrong_surrogate_leaves_the_weights_unbiased(is_compensated):
     rng = np.random.default_rng(0)
     points = rng.standard_normal((SIZE, 3))
     proposal, _ = fit(points, log_standard_normal(points))
-    draws, log_masses = replace(proposal, screen=Screen(lambda x: x[0], 0.0)).draw(40_000, rng)
+    draws, log_masses = replace(proposal, surrogate=Surrogate(lambda x: x[0], 0.0)).draw(
+        40_000, rng
+    )
     assert np.mean(draws[:, 0] < 0) < 0.3
     masses = np.exp(log_masses if is_compensated else proposal.log_masses(draws))
     below = np.append(masses * (draws[:, 0] < 0), np.zeros(40_000 - len(draws)))
@@ -106,14 +108,16 @@ def test_a_wrong_screen_leaves_the_weights_unbiased(is_compensated):
 
 
 @pytest.mark.parametrize("unit", [1e-12, 1, 1e9])
-def test_a_screen_tells_the_inside_of_an_ellipsoid_from_the_outside(unit):
+def test_a_surrogate_tells_the_inside_of_an_ellipsoid_from_the_outside(unit):
     rng = np.random.default_rng(0)
     shape = rng.standard_normal((20, 20))
     known, new = (rng.standard_normal((size, 20)) for size in (1000, 4000))
     heights, new_heights = (-((z - 0.1) ** 2 @ np.linspace(0.5, 2, 20)) for z in (known, new))
     particles = unit * (known @ shape + 100)
-    screen = fit_screen(IdentityTransform().fit(particles, None), particles, unit * heights, 500)
-    is_doubted = screen.log_chances(unit * (new @ shape + 100).T) < 0
+    surrogate = fit_surrogate(
+        IdentityTransform().fit(particles, None), particles, unit * heights, 500
+    )
+    is_doubted = surrogate.log_chances(unit * (new @ shape + 100).T) < 0
     is_inside = new_heights > np.median(heights)
     assert is_doubted[is_inside].mean() < 0.02
     assert is_doubted[~is_inside].mean() > 0.8

@@ -1,6 +1,5 @@
 """The one evaluator of a user's density: a point or a batch at a time, here or on a pool."""
 
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
@@ -230,8 +229,3 @@ class BatchEvaluator:
             yield from self._workers.share(np.split(points, edges)[1:-1])
         else:
             yield from self._workers.share(points[start:])
-
-    def with_blobs(self, points: HostArray) -> tuple[HostArray, HostArray]:
-        """The values, and the blobs of those that are above -inf."""
-        values, blobs = self.evaluate(points)
-        return values, (values * np.nan if blobs is None else blobs)[values > -math.inf]

@@ -208,25 +208,6 @@ def _emptiest_cut(turns: Array, weights: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class InverseTransform(Transform):
-    """A transform that does not depend on the particles, run backwards."""
-
-    transform: Transform
-    depends_on_particles: ClassVar[bool] = False
-
-    def fit(self, particles: Array, weights: Array) -> Bijection:
-        def reverse(direction: Map) -> Map:
-            def apply(points: Array) -> tuple[Array, Array]:
-                mapped, log_volume = direction(points)
-                return mapped, -log_volume
-
-            return apply
-
-        forward, inverse = self.transform.fit(particles, weights)
-        return Bijection(reverse(inverse), reverse(forward))
-
-
-@dataclass(frozen=True)
 class ComposedTransform(Transform):
     """Several transforms, the first applied first.
 

@@ -3,12 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from sequince import SequentialMonteCarlo
 from sequince.model.densities import LogDensity
 from sequince.model.transforms import Transform
-from sequince.pipelines.runner import SequentialMonteCarlo
 from sequince.proposals.moves import EnsembleMove
-from sequince.smc.checkpoints import CheckpointWriter
-from sequince.smc.config import Callback
+from sequince.smc import Callback, CheckpointWriter
 from sequince.statistics.resamplers import Resampler
 from sequince.steps.base import Step
 from sequince.steps.log import logging_steps
@@ -44,6 +43,25 @@ def make_nested_sampling_smc(
     `always_resample`, resampling waits until the ESS is under half the population.
 
     `ShellSelection` describes the stopping options, and `make_mutation` the mutation's.
+
+    Args:
+        log_prior: From shape (n, d) to shape (n,), such as a `sequince.Prior`.
+        log_likelihood: Likewise.
+        threshold_schedule: In place of a quantile: increasing thresholds, "worst", or a function.
+        resampling: The name of a resampler, or a function like one.
+        logging_frequency: Log every so many levels; 0 for never.
+        callbacks: Each is called after each level, with `(state, context, result)`.
+        checkpoint_writers: `sequince.CheckpointWriter` objects, which save the run as it goes.
+
+    Examples:
+        >>> from scipy import stats
+        >>> from sequince import ParticleState, Prior
+        >>> import sequince_ns as ns
+        >>> prior, log_likelihood = Prior([stats.norm()]), lambda x: -50 * x[:, 0] ** 2
+        >>> smc, target, metadata = ns.make_nested_sampling_smc(prior, log_likelihood)
+        >>> run = smc.run(ParticleState(prior.sample(200, rng=0)), rng=0, metadata=metadata)
+        >>> round(run.as_nested_sampling_result().log_evidence)
+        -2
     """
     target = LikelihoodConstrainedPrior(log_prior, log_likelihood)
     steps = [

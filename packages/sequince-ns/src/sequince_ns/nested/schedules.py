@@ -10,11 +10,10 @@ import numpy as np
 from sequince import weights
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_between
-from sequince.arrays.backend import Array
 from sequince.arrays.conversion import as_float_array
+from sequince.arrays.types import Array
 from sequince.errors import ArgumentError
-from sequince.smc.context import StepContext
-from sequince.smc.state import ParticleState
+from sequince.smc import ParticleState, StepContext
 
 METADATA_KEY = "nested_sampling"
 
@@ -24,6 +23,18 @@ class ThresholdSchedule(Protocol):
 
     To integrate the live particles and finish, return +inf, or under the eager driver raise
     `StopIteration`. A compiled schedule must be a pure JAX function.
+
+    Examples:
+        >>> from scipy import stats
+        >>> from sequince import ParticleState, Prior
+        >>> import sequince_ns as ns
+        >>> prior, log_likelihood = Prior([stats.norm()]), lambda x: -50 * x[:, 0] ** 2
+        >>> schedule = lambda log_likelihoods, state, context: log_likelihoods.mean()
+        >>> smc = ns.make_nested_sampling_smc(prior, log_likelihood, threshold_schedule=schedule)[0]
+        >>> run = smc.run(ParticleState(prior.sample(200, rng=0)), rng=0, num_steps=3)
+        >>> levels = run.as_nested_sampling_result().levels()
+        >>> len(levels)
+        3
     """
 
     def __call__(
@@ -33,7 +44,20 @@ class ThresholdSchedule(Protocol):
 
 @dataclass(frozen=True, init=False, eq=False)
 class FixedThresholdSchedule:
-    """The given increasing thresholds, one at each level."""
+    """The given increasing thresholds, one at each level.
+
+    Examples:
+        >>> from scipy import stats
+        >>> from sequince import ParticleState, Prior
+        >>> import sequince_ns as ns
+        >>> prior, log_likelihood = Prior([stats.norm()]), lambda x: -50 * x[:, 0] ** 2
+        >>> schedule = ns.FixedThresholdSchedule([-20, -5])
+        >>> smc = ns.make_nested_sampling_smc(prior, log_likelihood, threshold_schedule=schedule)[0]
+        >>> run = smc.run(ParticleState(prior.sample(200, rng=0)), rng=0)
+        >>> levels = run.as_nested_sampling_result().levels()
+        >>> [level.upper_threshold for level in levels]
+        [-20.0, -5.0, inf]
+    """
 
     thresholds: Any
 
@@ -59,7 +83,19 @@ class FixedThresholdSchedule:
 
 @dataclass(frozen=True)
 class QuantileThresholdSchedule:
-    """Discards the fraction `quantile` of the weight at each level."""
+    """Discards the fraction `quantile` of the weight at each level.
+
+    Examples:
+        >>> from scipy import stats
+        >>> from sequince import ParticleState, Prior
+        >>> import sequince_ns as ns
+        >>> prior, log_likelihood = Prior([stats.norm()]), lambda x: -50 * x[:, 0] ** 2
+        >>> schedule = ns.QuantileThresholdSchedule(0.25)
+        >>> smc = ns.make_nested_sampling_smc(prior, log_likelihood, threshold_schedule=schedule)[0]
+        >>> run = smc.run(ParticleState(prior.sample(200, rng=0)), rng=0, num_steps=1)
+        >>> run.as_nested_sampling_result().levels()[0].num_survivors
+        150
+    """
 
     quantile: float = 0.5
 
@@ -83,7 +119,19 @@ class QuantileThresholdSchedule:
 
 @dataclass(frozen=True)
 class WorstParticleSchedule:
-    """Discards the lowest likelihood at each level, as classic nested sampling does."""
+    """Discards the lowest likelihood at each level, as classic nested sampling does.
+
+    Examples:
+        >>> from scipy import stats
+        >>> from sequince import ParticleState, Prior
+        >>> import sequince_ns as ns
+        >>> prior, log_likelihood = Prior([stats.norm()]), lambda x: -50 * x[:, 0] ** 2
+        >>> schedule = ns.WorstParticleSchedule()
+        >>> smc = ns.make_nested_sampling_smc(prior, log_likelihood, threshold_schedule=schedule)[0]
+        >>> run = smc.run(ParticleState(prior.sample(200, rng=0)), rng=0, num_steps=1)
+        >>> run.as_nested_sampling_result().levels()[0].num_survivors
+        199
+    """
 
     def __call__(self, log_likelihoods: Array, state: ParticleState, context: StepContext) -> Array:
         xp = backend.namespace(log_likelihoods)

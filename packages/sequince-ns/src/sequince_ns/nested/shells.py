@@ -9,14 +9,28 @@ import numpy as np
 
 from sequince import weights
 from sequince.arrays import backend
-from sequince.arrays.backend import Array
+from sequince.arrays.types import HostArray
 from sequince.errors import ResultError
-from sequince.smc.results import SMCResult
+from sequince.smc import SMCResult
+
+LARGEST_GAP = 4.5
+"""Two estimates further apart than this many combined standard errors disagree."""
 
 
 @dataclass(frozen=True)
 class NestedSamplingLevel:
-    """One shell: the particles with `lower_threshold < log L <= upper_threshold`."""
+    """One shell: the particles with `lower_threshold < log L <= upper_threshold`.
+
+    Examples:
+        >>> from scipy import stats
+        >>> from sequince import ParticleState, Prior
+        >>> import sequince_ns as ns
+        >>> prior, log_likelihood = Prior([stats.norm()]), lambda x: -50 * x[:, 0] ** 2
+        >>> smc, _, _ = ns.make_nested_sampling_smc(prior, log_likelihood)
+        >>> run = smc.run(ParticleState(prior.sample(200, rng=0)), rng=0, num_steps=2)
+        >>> round(run.as_nested_sampling_result().levels()[1].log_prior_volume, 3)
+        -0.693
+    """
 
     index: int
     lower_threshold: float
@@ -59,7 +73,7 @@ class Shells:
     def has_particles(self) -> bool:
         return all("particles" in shell for shell in self._shells)
 
-    def posterior(self) -> tuple[Array, Array, Array]:
+    def posterior(self) -> tuple[HostArray, HostArray, HostArray]:
         """The stored particles, their weights, and their log likelihoods."""
         if not self.has_particles:
             raise ResultError("The run kept no samples. Run it with store_shell_particles=True.")
@@ -71,10 +85,10 @@ class Shells:
         )
         return self._joined("particles"), shares / shares.sum(), self._joined("log_likelihood")
 
-    def _joined(self, name: str) -> Array:
+    def _joined(self, name: str) -> HostArray:
         return np.concatenate([shell[name] for shell in self._shells])
 
-    def levels(self, samples: Array | None) -> list[NestedSamplingLevel]:
+    def levels(self, samples: HostArray | None) -> list[NestedSamplingLevel]:
         """`samples` are the particles of `posterior`, in the coordinates that the user knows."""
         parts: list[Any] = [None] * len(self)
         if samples is not None:

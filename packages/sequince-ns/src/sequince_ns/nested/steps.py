@@ -16,15 +16,11 @@ import numpy as np
 from sequince import weights
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_between, require_callable
-from sequince.arrays.backend import Array, Key
+from sequince.arrays.types import Array, Key
 from sequince.errors import ArgumentError, ConfigurationError, SequinceError
-from sequince.smc.config import SMCConfig
-from sequince.smc.context import StepContext
-from sequince.smc.results import SMCResult
-from sequince.smc.state import ParticleState, Points
-from sequince.smc.targets import Target
+from sequince.smc import ParticleState, Points, SMCConfig, SMCResult, StepContext, Target
 from sequince.steps.base import SMCStep, StepResult, UseTarget, normalize_weights, record
-from sequince.steps.mutation.base import REMAINING_IMPORTANCE
+from sequince.steps.mutation import REMAINING_IMPORTANCE
 from sequince.steps.resampling import Resample
 from sequince_ns.nested.schedules import (
     METADATA_KEY,
@@ -50,7 +46,17 @@ class ThresholdError(SequinceError, ValueError):
 
 @dataclass(frozen=True, eq=False)
 class LikelihoodConstrainedPrior(Target):
-    """The prior, restricted to likelihoods above the current threshold."""
+    """The prior, restricted to likelihoods above the current threshold.
+
+    Examples:
+        >>> from scipy import stats
+        >>> from sequince import ParticleState, Prior
+        >>> import sequince_ns as ns
+        >>> prior, log_likelihood = Prior([stats.norm()]), lambda x: -50 * x[:, 0] ** 2
+        >>> target = ns.LikelihoodConstrainedPrior(prior, log_likelihood)
+        >>> ns.ShellSelection(target).target is target
+        True
+    """
 
     is_hard_constraint: ClassVar[bool] = True
 
@@ -73,6 +79,19 @@ class ShellSelection(UseTarget):
     The run ends once the live particles can add at most `evidence_tolerance` times the evidence
     so far, judged by their best likelihood or by `log_likelihood_upper_bound`; when the log prior
     volume falls to `min_log_prior_volume`; or when nothing survives.
+
+    Examples:
+        >>> from scipy import stats
+        >>> from sequince import ParticleState, Prior
+        >>> import sequince_ns as ns
+        >>> prior, log_likelihood = Prior([stats.norm()]), lambda x: -50 * x[:, 0] ** 2
+        >>> from sequince import SequentialMonteCarlo, steps
+        >>> target = ns.LikelihoodConstrainedPrior(prior, log_likelihood)
+        >>> level = [ns.ShellSelection(target), ns.SurvivorWeighting(), steps.Resample()]
+        >>> smc = SequentialMonteCarlo([*level, steps.AdaptiveMutation()])
+        >>> run = smc.run(ParticleState(prior.sample(200, rng=0)), rng=0)
+        >>> run.as_nested_sampling_result().stop_reason
+        'evidence_tolerance'
     """
 
     schedule: ThresholdSchedule = field(default_factory=QuantileThresholdSchedule)
@@ -170,7 +189,7 @@ class ShellSelection(UseTarget):
         is_terminal = ~xp.any(survives)
         infinity = backend.asarray(math.inf, threshold)
         lower = context.metadata[METADATA_KEY]["threshold"]
-        in_shell = (state.log_weights > -math.inf) & ~survives
+        in_shell = (state.log_weights > -math.inf) & xp.logical_not(survives)
         shell = self._shell(
             state, context, in_shell, lower, xp.where(is_terminal, infinity, threshold)
         )
@@ -285,7 +304,20 @@ class ShellSelection(UseTarget):
 
 @dataclass(frozen=True)
 class SurvivorWeighting(SMCStep):
-    """Gives zero weight to the particles at or below the current threshold."""
+    """Gives zero weight to the particles at or below the current threshold.
+
+    Examples:
+        >>> from scipy import stats
+        >>> from sequince import ParticleState, Prior
+        >>> import sequince_ns as ns
+        >>> prior, log_likelihood = Prior([stats.norm()]), lambda x: -50 * x[:, 0] ** 2
+        >>> from sequince import SequentialMonteCarlo
+        >>> target = ns.LikelihoodConstrainedPrior(prior, log_likelihood)
+        >>> smc = SequentialMonteCarlo([ns.ShellSelection(target), ns.SurvivorWeighting()])
+        >>> run = smc.run(ParticleState(prior.sample(200, rng=0)), rng=0, num_steps=1)
+        >>> int((run.state.weights > 0).sum())
+        100
+    """
 
     def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
         xp = backend.namespace(state.particles)
@@ -294,7 +326,9 @@ class SurvivorWeighting(SMCStep):
         return _snapshot(state, context), context, key, None
 
 
-def _snapshot(state: ParticleState, context: StepContext, when: Array = None) -> ParticleState:
+def _snapshot(
+    state: ParticleState, context: StepContext, when: Array | None = None
+) -> ParticleState:
     book = dict(context.metadata[METADATA_KEY])
     if when is not None:
         xp, earlier = backend.namespace(when), state.metadata[METADATA_KEY]

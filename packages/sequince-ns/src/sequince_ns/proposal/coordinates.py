@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from sequince.arrays.backend import Array
+from sequince.arrays.types import Array, HostArray
 from sequince.errors import ArgumentError
 from sequince.model.priors import Prior
 from sequince.model.transforms import (
@@ -19,11 +19,11 @@ from sequince.model.transforms import (
     Bijection,
     BoundedTransform,
     ComposedTransform,
-    InverseTransform,
     PeriodicTransform,
     Transform,
 )
-from sequince_ns.proposal.untangling import Untangle, misfit
+from sequince_ns.proposal.bijections import InverseTransform, host_bijection
+from sequince_ns.proposal.warps import Warp, misfit
 
 _EDGE_WIDTH = 0.3
 _EDGE_MASS = 0.03
@@ -52,6 +52,7 @@ class Straighten(Transform):
     slack: float | None = None
 
     def fit(self, particles: Array, weights: Array) -> Bijection:
+        particles, weights = np.asarray(particles), np.asarray(weights)
         columns = np.array(self.columns, dtype=int)
         cube = special.ndtr(particles[:, columns])
         spread = np.sqrt(weights @ (cube - weights @ cube) ** 2)
@@ -65,34 +66,32 @@ class Straighten(Transform):
         return bold if loss < self.slack else cautious
 
 
-def _straighten(columns: Array, mean: Array) -> Bijection:
+def _straighten(columns: HostArray, mean: HostArray) -> Bijection:
     centre = mean[columns, None]
     quantile, slope = special.ndtr(centre), np.exp(-0.5 * centre**2 - LOG_ROOT_TWO_PI)
 
-    def log_volume(normal: Array) -> Array:
+    def log_volume(normal: HostArray) -> HostArray:
         return (0.5 * (normal - centre) * (normal + centre)).sum(axis=0)
 
-    def forward(z: Array) -> tuple[Array, Array]:
+    def forward(z: HostArray) -> tuple[HostArray, HostArray]:
         straight, normal = np.array(z.T, order="C"), z.T[columns]
         straight[columns] = centre + (special.ndtr(normal) - quantile) / slope
         return straight.T, log_volume(normal)
 
-    def inverse(straight: Array) -> tuple[Array, Array]:
+    def inverse(straight: HostArray) -> tuple[HostArray, HostArray]:
         z = np.array(straight.T, order="C")
         cube = quantile + (z[columns] - centre) * slope
         inside = (cube > 0) & (cube < 1)
         z[columns] = normal = special.ndtri(np.where(inside, cube, 0.5))
         return z.T, np.where(inside.all(axis=0), log_volume(normal), -math.inf)
 
-    return Bijection(forward, inverse)
+    return host_bijection(forward, inverse)
 
 
 class Coordinates(NamedTuple):
     for_chains: Transform
     for_replenishing: Transform
     for_refining: Transform
-    for_scouting: Transform
-    """The parameters' own, up to their units, where the prior is flat."""
 
 
 def proposal_coordinates(prior: Prior, periodic: Iterable[int | str]) -> Coordinates:
@@ -105,13 +104,12 @@ def proposal_coordinates(prior: Prior, periodic: Iterable[int | str]) -> Coordin
     return Coordinates(
         ComposedTransform([*transforms, Straighten(flat)] if flat else transforms),
         # Replenishing thins its draws to the prior, so a poor fit there costs time but no calls.
-        ComposedTransform([*transforms, Straighten(flat, slack=2.0), Untangle()]),
-        ComposedTransform([*transforms, Straighten(flat, slack=0.5), Untangle()]),
-        InverseTransform(_from_cube(flat, prior.ndim)),
+        ComposedTransform([*transforms, Straighten(flat, slack=2.0), Warp()]),
+        ComposedTransform([*transforms, Straighten(flat, slack=0.5), Warp()]),
     )
 
 
-def require_within_reach(prior: Prior, particles: Array) -> None:
+def require_within_reach(prior: Prior, particles: HostArray) -> None:
     """Refuse to go on with a population that is running away down the prior's tail."""
     sizes = np.abs(particles)
     if np.mean(sizes.max(axis=1) > _FURTHEST) > 0.5:
@@ -124,7 +122,7 @@ def require_within_reach(prior: Prior, particles: Array) -> None:
         )
 
 
-def require_within_precision(prior: Prior, particles: Array, weights: Array) -> None:
+def require_within_precision(prior: Prior, particles: HostArray, weights: HostArray) -> None:
     """Refuse a posterior that has piled up where the prior's quantiles have run out of digits."""
     is_far = np.abs(particles) > _LAST_QUANTILE
     for column in np.flatnonzero(weights @ is_far > _MOST_LOST):

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.sparse import linalg
 
-from sequince.arrays.backend import Array
+from sequince.arrays.types import HostArray
 from sequince.statistics.covariance import cholesky, weighted_moments
 
 _KNOTS = np.array([-1.2, -0.4, 0.4, 1.2])
@@ -20,35 +20,35 @@ _SOLVER_STEPS = 10
 
 
 @np.errstate(over="ignore")
-def in_units(log_likelihoods: Array, unit: float) -> Array:
+def in_units(log_likelihoods: HostArray, unit: float) -> HostArray:
     """Values measured from the best, with a floor so that no cliff takes the fit over."""
     return np.maximum(log_likelihoods / unit, -10)
 
 
-def regress(points: Array, values: Array) -> Callable[[Array], Array]:
+def regress(points: HostArray, values: HostArray) -> Callable[[HostArray], HostArray]:
     """The least-squares fit to `values`, as a function of other points."""
     ndim, size = points.shape
     mean, covariance = weighted_moments(points.T, np.full(size, 1 / size))
     whitener = np.linalg.inv(cholesky(covariance))
     knots = np.outer(_KNOTS, np.sqrt(np.diag(covariance)))[:, :, None]
 
-    def terms(columns: Array) -> tuple[Array, Array]:
+    def terms(columns: HostArray) -> tuple[HostArray, HostArray]:
         centred = columns - mean[:, None]
         whitened = whitener @ centred
         squared = np.einsum("ij,ij->j", whitened, whitened)
         kinks = np.abs(centred - knots).reshape(-1, len(squared))
         return whitened, np.vstack([np.ones_like(squared), squared, whitened, kinks])
 
-    def quadratic(form: Array, whitened: Array) -> Array:
+    def quadratic(form: HostArray, whitened: HostArray) -> HostArray:
         return np.einsum("ij,ij->j", form.reshape(ndim, ndim) @ whitened, whitened)
 
     whitened, simple = terms(points)
     inverse = np.linalg.inv(cholesky(simple @ simple.T))
 
-    def slopes(targets: Array) -> Array:
+    def slopes(targets: HostArray) -> HostArray:
         return inverse @ (simple @ targets) @ inverse
 
-    def residuals(targets: Array) -> Array:
+    def residuals(targets: HostArray) -> HostArray:
         return targets - slopes(targets) @ simple
 
     operator = linalg.LinearOperator(
@@ -61,7 +61,7 @@ def regress(points: Array, values: Array) -> Callable[[Array], Array]:
     form = linalg.lsqr(operator, residuals(values), iter_lim=_SOLVER_STEPS)[0]
     coefficients = slopes(values - quadratic(form, whitened))
 
-    def predict(columns: Array) -> Array:
+    def predict(columns: HostArray) -> HostArray:
         whitened, simple = terms(columns)
         return coefficients @ simple + quadratic(form, whitened)
 

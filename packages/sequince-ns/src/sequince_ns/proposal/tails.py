@@ -1,13 +1,14 @@
-"""Two of `untangling`'s remedies, which reshape standardised columns one by one."""
+"""Two of `warps`'s remedies, which reshape standardised columns one by one."""
 
 import math
 
 import numpy as np
 from scipy import special
 
-from sequince.arrays.backend import Array
+from sequince.arrays.types import HostArray
 from sequince.model.transforms import Bijection
 from sequince.statistics.covariance import cholesky, weighted_moments
+from sequince_ns.proposal.bijections import host_bijection
 
 _LEVELS = (np.arange(64) + 0.5) / 64
 _KNEES, _WIDTHS = np.reshape(
@@ -18,7 +19,7 @@ _NEARLY_NORMAL = 0.02
 _NEARLY_NORMAL_RADII = 1.6
 
 
-def unskew(scaled: Array, weights: Array) -> Bijection | None:
+def unskew(scaled: HostArray, weights: HostArray) -> Bijection | None:
     """(exp(λx) - 1)/λ for each skewed column, which adds about 3λ to its skewness."""
     skews = weights @ (scaled * scaled * scaled)
     # A greater skew comes from a far group of points, which this would flatten against its edge.
@@ -28,21 +29,21 @@ def unskew(scaled: Array, weights: Array) -> Bijection | None:
         return None
     rates = -skews[columns] / 3
 
-    def forward(x: Array) -> tuple[Array, Array]:
+    def forward(x: HostArray) -> tuple[HostArray, HostArray]:
         even, exponents = x.copy(), np.minimum(rates * x[:, columns], 100)
         even[:, columns] = np.expm1(exponents) / rates
         return even, -exponents.sum(axis=1)
 
-    def inverse(even: Array) -> tuple[Array, Array]:
+    def inverse(even: HostArray) -> tuple[HostArray, HostArray]:
         x, grown = even.copy(), rates * even[:, columns]
         exponents = np.log1p(np.where(grown > -1, grown, 0))
         x[:, columns] = exponents / rates
         return x, np.where((grown > -1).all(axis=1), -exponents.sum(axis=1), -math.inf)
 
-    return Bijection(forward, inverse)
+    return host_bijection(forward, inverse)
 
 
-def even_tails(scaled: Array, weights: Array) -> Bijection | None:
+def even_tails(scaled: HostArray, weights: HostArray) -> Bijection | None:
     """asinh((x - knee)/width), for each skewed or long-tailed column that this makes normal."""
     squares = scaled * scaled
     skews, kurtoses = weights @ (squares * scaled), weights @ (squares * squares) - 3
@@ -62,15 +63,15 @@ def even_tails(scaled: Array, weights: Array) -> Bijection | None:
     best = left.argmin(axis=0)[helped], helped
     columns, knee, width = columns[helped], knees[best], widths[best]
 
-    def log_volume(even: Array) -> Array:
+    def log_volume(even: HostArray) -> HostArray:
         return np.log(width * np.cosh(even)).sum(axis=1)
 
-    def forward(x: Array) -> tuple[Array, Array]:
+    def forward(x: HostArray) -> tuple[HostArray, HostArray]:
         even = x.copy()
         even[:, columns] = np.arcsinh((x[:, columns] - knee) / width)
         return even, log_volume(even[:, columns])
 
-    def inverse(even: Array) -> tuple[Array, Array]:
+    def inverse(even: HostArray) -> tuple[HostArray, HostArray]:
         x, near = even.copy(), np.clip(even[:, columns], -50, 50)
         x[:, columns] = knee + width * np.sinh(near)
         return x, np.where((near == even[:, columns]).all(axis=1), log_volume(near), -math.inf)
@@ -78,22 +79,22 @@ def even_tails(scaled: Array, weights: Array) -> Bijection | None:
     # Tails that come from one shared scale are an ellipsoid's, which this would cut short.
     if _radial_kurtosis(forward(scaled)[0], weights) > _NEARLY_NORMAL_RADII:
         return None
-    return Bijection(forward, inverse)
+    return host_bijection(forward, inverse)
 
 
-def _radial_kurtosis(points: Array, weights: Array) -> float:
+def _radial_kurtosis(points: HostArray, weights: HostArray) -> float:
     """The variance of the squared Mahalanobis distance, over a normal distribution's."""
     mean, covariance = weighted_moments(points, weights)
     squares = (np.linalg.solve(cholesky(covariance), (points - mean).T) ** 2).sum(axis=0)
     return float(weights @ (squares - len(mean)) ** 2 / (2 * len(mean)))
 
 
-def _abnormality(marks: Array) -> Array:
+def _abnormality(marks: HostArray) -> HostArray:
     """One less the squared correlation of (..., level, column) quantiles with a normal's."""
     scores, centred = special.ndtri(_LEVELS), marks - marks.mean(axis=-2, keepdims=True)
     return 1 - (scores @ centred) ** 2 / (scores @ scores * (centred**2).sum(axis=-2) + 1e-300)
 
 
-def _least_skew(weights: Array) -> float:
+def _least_skew(weights: HostArray) -> float:
     """A skewness that is worth a remedy, and over three standard errors."""
     return max(0.2, 8 * math.sqrt(weights @ weights))

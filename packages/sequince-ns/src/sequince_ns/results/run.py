@@ -1,73 +1,73 @@
-"""The result of nested sampling."""
+"""The result of one run of nested sampling."""
 
 import math
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from sequince import weights
+from sequince import read_checkpoint
 from sequince.arrays import backend
-from sequince.arrays.backend import Array
+from sequince.arrays.types import Array, HostArray
 from sequince.errors import ResultError
 from sequince.model.priors import Prior
-from sequince.smc.results import SMCResult
+from sequince.smc import SMCResult
+from sequince.statistics.samples import as_names
 from sequince.storage.files import PathLike, read_tree, write_tree
-from sequince_ns.integration.rounds import Rounds
 from sequince_ns.nested.schedules import METADATA_KEY
-from sequince_ns.nested.shells import NestedSamplingLevel, Shells
+from sequince_ns.nested.shells import LARGEST_GAP, NestedSamplingLevel, Shells
 from sequince_ns.nested.steps import StopReason
-from sequince_ns.results.estimates import LARGEST_GAP, Estimate, WeightedSamples
-from sequince_ns.stages import IN_NORMAL_COORDINATES
+from sequince_ns.results.estimate import Estimate, SingleRun
+from sequince_ns.results.findings import (
+    FINDINGS,
+    IN_NORMAL_COORDINATES,
+    STATE,
+    Findings,
+    SearchReport,
+    WeightedSamples,
+)
+from sequince_ns.results.format_1 import migrate_result
 
 _FILE_KIND = "nested sampling result"
 _MOST_INFLATION = 4.0
 
 
 class NestedSamplingSMCResult(Estimate):
-    """A view of an `SMCResult` from a nested-sampling pipeline.
+    """The evidence and the posterior from `sample`, or from a nested-sampling pipeline.
 
-    The keywords are the front door's. Its particles are the standard normal coordinates of `prior`,
-    `refinement` is its run of importance sampling, `other_calls` went into its other stages, and
-    `shell_blobs` go with the shells' particles.
+    Args:
+        result: The run of a pipeline, or what `sequince.read_checkpoint` returns.
+        prior: For a checkpoint of `sample`, whose particles are the prior's normal coordinates.
+
+    Examples:
+        >>> import sequince_ns
+        >>> from scipy import stats
+        >>> result = sequince_ns.sample(lambda x: -0.5 * x[0] ** 2, {"a": stats.norm()}, seed=0)
+        >>> round(result.log_evidence, 1), result.names, result.draws(5).shape
+        (-0.3, ('a',), (5, 1))
+        >>> result.save("result.h5")
+        >>> sequince_ns.NestedSamplingSMCResult.load("result.h5").summary() == result.summary()
+        True
     """
 
-    def __init__(
-        self,
-        result: SMCResult,
-        *,
-        prior: Prior | None = None,
-        refinement: SMCResult | None = None,
-        other_calls: int = 0,
-        shell_blobs: Array | None = None,
-    ) -> None:
+    def __init__(self, result: SMCResult, *, prior: Prior | None = None) -> None:
         if not isinstance(result, SMCResult) or METADATA_KEY not in result.context.metadata:
             raise ResultError("This is not the result of a nested-sampling pipeline.")
-        self.smc_result, self.refinement = result, refinement
-        named = prior or getattr(result.context.target, "log_prior", None)
-        self.names = named.names if isinstance(named, Prior) else None
-        self._prior, self._other_calls, self._shell_blobs = prior, other_calls, shell_blobs
-        self.shells = Shells(result)
-        self._rounds = None if refinement is None else Rounds.of(refinement.context)
+        self.smc_result, self.shells, self._prior = result, Shells(result), prior
+        saved = result.context.metadata.get(FINDINGS)
+        self._findings = None if saved is None else Findings.from_tree(saved)
+        self.names = (prior or self._findings or result).names
+        self.warnings = (self._findings or result).warnings
 
     @property
     def log_evidence(self) -> float:
-        """The refined estimate if there is one to trust, and otherwise `shell_log_evidence`."""
-        return (
-            self._rounds.log_evidence
-            if self._rounds and not self.doubt
-            else self.shells.log_evidence
-        )
+        """By importance sampling if `sample` made any, and otherwise the sum over the shells."""
+        return (self._findings or self.shells).log_evidence
 
     @property
     def log_evidence_error(self) -> float:
-        """The standard error, from this run alone. If there is `doubt`, it spans both estimates."""
-        if self._rounds is None:
-            return self.shells.error
-        if not self.doubt:
-            return self._rounds.error
-        return max(self.shells.error, abs(self._rounds.log_evidence - self.shells.log_evidence))
+        """The standard error of `log_evidence`, from this run alone."""
+        return self._findings.log_evidence_error if self._findings else self.shells.error
 
     @property
     def shell_log_evidence(self) -> float:
@@ -76,33 +76,23 @@ class NestedSamplingSMCResult(Estimate):
 
     @property
     def shell_log_evidence_error(self) -> float:
+        """The standard error of `shell_log_evidence`, which holds only if `mixed`."""
         return self.shells.error
 
     @property
-    def tail_index(self) -> float | None:
-        """The Pareto shape of the refinement's largest weights. Above 0.7 is a heavy tail."""
-        return None if self._rounds is None else self._rounds.tail_index
+    def search(self) -> SearchReport | None:
+        """The modes that `sample` found, and how thoroughly it searched for them."""
+        return self._findings.search if self._findings else None
 
-    @cached_property
+    @property
+    def tail_index(self) -> float | None:
+        """The Pareto shape of the largest importance weights. Above 0.7 is a heavy tail."""
+        return self._findings.tail_index if self._findings else None
+
+    @property
     def doubt(self) -> str | None:
-        """Why the refined estimate cannot be trusted, if it cannot."""
-        if (rounds := self._rounds) is None or self.refinement is None:
-            return None
-        # The shells lack any modes that scouting found, whose masses are known to about a nat.
-        scouted = np.add(self.refinement.context.metadata.get("scouted_log_masses", []), 1)
-        most = weights.logsumexp(np.append(scouted, self.shells.log_evidence))
-        gap = max(self.shells.log_evidence - rounds.log_evidence, rounds.log_evidence - most)
-        if not gap <= LARGEST_GAP * math.hypot(rounds.error, self.shells.error):
-            reason = "they disagree"
-        elif rounds.has_heavy_tail:
-            reason = f"the weights have a heavy tail (Pareto index {rounds.tail_index:.2f})"
-        else:
-            return None
-        return (
-            f"Importance sampling gave log Z = {rounds.log_evidence:.3f} ± {rounds.error:.3f} and "
-            f"the shells {self.shells.log_evidence:.3f} ± {self.shells.error:.3f}, but {reason}. "
-            "The result is the shells', with an error bar that spans both. Use more particles."
-        )
+        """That one of `warnings` which is about the importance sampling, if there is one."""
+        return self._findings.doubt if self._findings else None
 
     @property
     def mixing_inflation(self) -> float:
@@ -114,13 +104,13 @@ class NestedSamplingSMCResult(Estimate):
 
     @property
     def insertion_score(self) -> float:
-        """How high the front door's fresh draws ranked among the survivors, in standard errors."""
+        """How high the fresh draws of `sample` ranked among the survivors, in standard errors."""
         scores = self.smc_result.history("insertion_score")
         return sum(scores) / math.sqrt(max(len(scores), 1))
 
     @property
     def mixed(self) -> bool:
-        """Whether the new particles passed both tests, and no mutation ran out of sweeps."""
+        """Whether the shells' new particles passed both tests, and no mutation was cut short."""
         return (
             self.mixing_inflation < _MOST_INFLATION
             and abs(self.insertion_score) < LARGEST_GAP
@@ -129,47 +119,60 @@ class NestedSamplingSMCResult(Estimate):
 
     @property
     def num_likelihood_calls(self) -> int:
-        runs = (run for run in (self.smc_result, self.refinement) if run is not None)
-        return self._other_calls + sum(run.num_likelihood_calls for run in runs)
+        """The number of points at which the likelihood was evaluated."""
+        return (self._findings or self.smc_result).num_likelihood_calls
 
     @property
     def complete(self) -> bool:
-        """Whether the last live particles have been added to the evidence."""
-        return self.stop_reason is not None
+        """Whether the run has ended, as opposed to being suspended or still under way."""
+        is_under_way = STATE in self.smc_result.context.metadata and not self._findings
+        return self.stop_reason is not None and not is_under_way
 
     @property
     def stop_reason(self) -> str | None:
-        """Why the shells ended, or None if the run is only suspended.
+        """Why the shells ended, or None if they are only suspended.
 
         One of "evidence_tolerance", "schedule_exhausted", "no_survivors", "min_log_prior_volume".
         """
         reason = StopReason(int(self.smc_result.context.metadata[METADATA_KEY]["stop_reason"]))
         return None if reason is StopReason.RUNNING else reason.name.lower()
 
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        return self.smc_result.warnings + ((self.doubt,) if self.doubt else ())
+    @cached_property
+    def _posterior(self) -> WeightedSamples:
+        if self._findings:
+            return self._findings.posterior
+        _, shares, log_likelihoods = self.shells.posterior()
+        if self._shell_samples is None:
+            raise ResultError(
+                "This run came from sequince_ns.sample, so its particles are not yet parameters. "
+                "Read it with NestedSamplingSMCResult(sequince.read_checkpoint(path), prior=...)."
+            )
+        return WeightedSamples(self._shell_samples, shares, log_likelihoods)
 
     @cached_property
-    def posterior(self) -> WeightedSamples:
-        """The refinement's draws if they can be trusted, and otherwise the shells' particles."""
-        if self.refinement is None or self.doubt:
-            return self._shell_posterior
-        records = list(self.refinement.records("draws"))
-        draws, log_weights, log_likelihoods, blobs = (
-            _joined(records, name) for name in ("draws", "log_weights", "log_likelihood", "blobs")
-        )
-        shares = weights.normalize(log_weights)
-        return WeightedSamples(self._parameters(draws), shares, log_likelihoods, blobs)
+    def _shell_samples(self) -> HostArray | None:
+        """The shells' particles as parameters, if they were stored and can be mapped."""
+        if not self.shells.has_particles or self.shells.log_evidence == -math.inf:
+            return None
+        particles = self.shells.posterior()[0]
+        if self._prior is not None:
+            return np.asarray(self._prior.from_normal(particles))
+        return None if IN_NORMAL_COORDINATES in self.smc_result.context.metadata else particles
 
-    def posterior_samples(self) -> tuple[Array, Array]:
+    def posterior_samples(self, *, partial: bool = False) -> tuple[Array, Array]:
         """The samples, and weights that sum to one, in the particles' array library and dtype."""
-        samples, shares = super().posterior_samples()
         like = self.smc_result.state.particles
+        samples, shares = super().posterior_samples(partial=partial)
         return backend.asarray(samples, like), backend.asarray(shares, like)
 
     def levels(self) -> list[NestedSamplingLevel]:
-        return self.shells.levels(self._shell_posterior.samples if self._has_samples else None)
+        """One record for each shell, from the lowest likelihood up."""
+        return self.shells.levels(self._shell_samples)
+
+    @property
+    def _runs(self) -> list[SingleRun]:
+        suffice = not self._findings or self._findings.shells_suffice
+        return [SingleRun(self.shells, self.levels(), suffice)]
 
     def summary(self) -> dict[str, Any]:
         """The headline figures, as plain Python values."""
@@ -192,66 +195,37 @@ class NestedSamplingSMCResult(Estimate):
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
-        return cls._from_tree(read_tree(path, _FILE_KIND))
+        """Read a file that `save` wrote."""
+        return cls._from_tree(read_tree(path, _FILE_KIND, migrate_result))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._from_tree, (self._to_tree(),)
 
     def _to_tree(self) -> dict[str, Any]:
-        is_mapped = self.names is not None and self._has_samples
+        is_mapped = IN_NORMAL_COORDINATES in self.smc_result.context.metadata
         return {
             "run": self.smc_result.to_tree(with_outputs=True),
-            "refinement": self.refinement and self.refinement.to_tree(with_outputs=True),
-            "other_calls": self._other_calls,
             "names": self.names,
-            "posteriors": [tuple(self._shell_posterior), tuple(self.posterior)]
-            if is_mapped
-            else None,
+            "shell_samples": self._shell_samples if is_mapped else None,
         }
 
     @classmethod
     def _from_tree(cls, tree: dict[str, Any]) -> Self:
-        result = cls(
-            SMCResult.from_tree(tree["run"]),
-            refinement=tree["refinement"] and SMCResult.from_tree(tree["refinement"]),
-            other_calls=tree["other_calls"],
-        )
-        result.names = tree["names"]
-        if tree["posteriors"] is not None:
-            result._shell_posterior, result.posterior = map(
-                WeightedSamples._make, tree["posteriors"]
-            )
+        result = cls(SMCResult.from_tree(tree["run"]))
+        result.names = as_names(tree["names"], result.smc_result.state.ndim)
+        if tree["shell_samples"] is not None:
+            result._shell_samples = tree["shell_samples"]
         return result
 
     def __repr__(self) -> str:
         return (
             f"NestedSamplingSMCResult(log Z = {self.log_evidence:.3f} ± "
-            f"{self.log_evidence_error:.3f}, {len(self.shells)} levels, "
-            f"{self.num_likelihood_calls} likelihood calls, {self.stop_reason or 'incomplete'})"
+            f"{self.log_evidence_error:.3f}, {self.num_likelihood_calls} likelihood calls"
+            f"{'' if self.complete else ', incomplete'}"
+            f"{', see .warnings' if self.warnings else ''})"
         )
 
-    @property
-    def _has_samples(self) -> bool:
-        return self.shells.has_particles and self.shells.log_evidence > -math.inf
 
-    @cached_property
-    def _shell_posterior(self) -> WeightedSamples:
-        particles, shares, log_likelihoods = self.shells.posterior()
-        return WeightedSamples(
-            self._parameters(particles), shares, log_likelihoods, self._shell_blobs
-        )
-
-    def _parameters(self, particles: Array) -> Array:
-        if self._prior is not None:
-            return self._prior.from_normal(particles)
-        if IN_NORMAL_COORDINATES in self.smc_result.context.metadata:
-            raise ResultError(
-                "This run came from sequince_ns.sample, so its particles are not yet parameters. "
-                "Read it with NestedSamplingSMCResult(run, prior=Prior(...))."
-            )
-        return particles
-
-
-def _joined(records: Sequence[dict[str, Any]], name: str) -> Array:
-    parts: list[Any] = [record.get(name) for record in records if len(record["draws"])]
-    return None if parts[0] is None else np.concatenate(parts)
+def open_checkpoint(path: PathLike) -> NestedSamplingSMCResult:
+    """The result in a checkpoint folder of `sample`, or its first search if it is unfinished."""
+    return NestedSamplingSMCResult(read_checkpoint(path))

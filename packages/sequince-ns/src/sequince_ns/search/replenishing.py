@@ -13,21 +13,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sequince import weights
-from sequince.arrays.backend import Array, Key
+from sequince.arrays.types import Array, HostArray, Key
 from sequince.model.transforms import Transform
 from sequince.proposals import mixture as mixtures
-from sequince.smc.context import StepContext
-from sequince.smc.state import ParticleState, Points
-from sequince.smc.targets import current_target
+from sequince.smc import ParticleState, Points, StepContext, current_target
 from sequince.statistics import resamplers
 from sequince.steps.base import HostStep, StepResult, normalize_weights, record
-from sequince.steps.mutation import Mutation
-from sequince.steps.mutation.base import REMAINING_IMPORTANCE
+from sequince.steps.mutation import REMAINING_IMPORTANCE, Mutation
 from sequince.steps.resampling import Resample
+from sequince_ns.likelihood import Sample
 from sequince_ns.nested.steps import SurvivorWeighting
-from sequince_ns.proposal.clustering import fit_proposal
-from sequince_ns.proposal.importance_proposal import ImportanceProposal
-from sequince_ns.proposal.screening import fit_screen
+from sequince_ns.proposal.distribution import ImportanceProposal
+from sequince_ns.proposal.fitting import Clusters, fit_proposal
+from sequince_ns.proposal.surrogate import fit_surrogate
 
 _AMPLE = 0.75
 """The share of the survivors at which w is below c."""
@@ -36,6 +34,8 @@ _WORST_EFFICIENCY = 0.02
 """The effective particles gained for a likelihood call, below which chains are no dearer."""
 _ENOUGH = 0.7
 """The share of the wanted effective particles that a level settles for."""
+_FEWEST_CALLS, _MOST_CALLS = 0.5, 20
+"""A level's budget for each particle, when none and when all of the evidence remains."""
 _MOST_DRAWS_PER_CALL = 40
 _NEARLY_DONE = 0.1
 """A share of the evidence that may be left to few particles."""
@@ -45,7 +45,7 @@ SPARSE = 0.25
 
 class _Fresh(NamedTuple):
     points: Points
-    log_weights: Array
+    log_weights: HostArray
     ess: float
     calls: int
 
@@ -69,38 +69,42 @@ class Replenish(HostStep):
         return {"replenishing": {"clusters": None, "efficiency": _GOOD_EFFICIENCY}} | metadata
 
     def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
-        level, nearby = state, self._discarded(state, context, key)
+        assert isinstance(key, np.random.Generator)
+        level, nearby = Sample.of(state), self._discarded(state, context, key)
         state, context = _survivors(state, context, key)
-        book, worth = context.metadata["replenishing"], float(state.ess)
-        order, shares = mixtures.favour_best(state.weights, state.log_likelihood, state.ndim)
-        particles = state.particles[order]
+        book, ess = context.metadata["replenishing"], float(state.ess)
+        order, shares = map(
+            np.asarray, mixtures.favour_best(state.weights, state.log_likelihood, state.ndim)
+        )
+        particles = np.asarray(state.particles)[order]
         proposal, clusters = fit_proposal(
             self.transform,
             particles,
-            state.log_prior[order],
+            np.asarray(state.log_prior)[order],
             shares,
-            worth=min(worth, 1 / (shares @ shares)),
-            start=book["clusters"],
+            ess=min(ess, 1 / (shares @ shares)),
+            start=book["clusters"] and Clusters(*book["clusters"].values()),
             depth=_split_depth(book["efficiency"], int(context.step_index)),
             nearby=nearby,
         )
         log_floor = np.quantile(
             proposal.log_masses(particles), _AMPLE, weights=shares, method="inverted_cdf"
         )
-        screen = fit_screen(
-            proposal.bijection, level.particles, level.log_likelihood, state.num_particles
+        surrogate = fit_surrogate(
+            proposal.bijection, level.points, level.log_likelihoods, state.num_particles
         )
-        proposal = replace(proposal, screen=screen)
+        proposal = replace(proposal, surrogate=surrogate)
         remaining = float(context.metadata[REMAINING_IMPORTANCE]) if self.tapers else 1.0
-        wanted = max(self.size - worth, self.size / 4)
-        budget = self.size * (0.5 + 20 * remaining**2)
+        wanted = max(self.size - ess, self.size / 4)
+        # A level's error reaches the evidence in proportion to the share that remains.
+        budget = self.size * (_FEWEST_CALLS + _MOST_CALLS * remaining**2)
         fresh = self._draw(proposal, log_floor, wanted, budget, context, key)
         efficiency = fresh.ess / max(fresh.calls, 1)
-        book = {"clusters": clusters, "efficiency": max(efficiency, _WORST_EFFICIENCY)}
+        book = {"clusters": clusters._asdict(), "efficiency": max(efficiency, _WORST_EFFICIENCY)}
         context = context.count_calls(fresh.calls).with_metadata(replenishing=book)
 
         is_short = fresh.ess < _ENOUGH * wanted
-        if is_short and not self._may_dwindle(worth + fresh.ess, remaining):
+        if is_short and not self._may_dwindle(ess + fresh.ess, remaining):
             state, context, key, _ = Resample(num_particles=self.size)(state, context, key)
             return self.mutation(state, context, key)
         if not fresh.ess:
@@ -109,18 +113,18 @@ class Replenish(HostStep):
             state, efficiency=efficiency, insertion_score=_insertion_score(state, fresh)
         )
         # A share that followed the draws' own ESS would slight the ones with heavy weights.
-        log_share = math.log((fresh.ess if is_short else wanted) / worth)
+        log_share = math.log((fresh.ess if is_short else wanted) / ess)
         added = weights.log_normalize(fresh.log_weights)[0] + log_share
         points = Points(*map(np.concatenate, zip(state.points, fresh.points, strict=True)))
         state = _population(points, np.concatenate([state.log_weights, added]), state)
         return state, context, key, output | {"ess": state.ess}
 
-    def _may_dwindle(self, worth: float, remaining: float) -> bool:
-        """Whether `worth` particles will do for the `remaining` share of the evidence."""
-        is_sparse = worth < SPARSE * self.size
+    def _may_dwindle(self, ess: float, remaining: float) -> bool:
+        """Whether `ess` particles will do for the `remaining` share of the evidence."""
+        is_sparse = ess < SPARSE * self.size
         return remaining <= _NEARLY_DONE or (remaining < 3 * _NEARLY_DONE and not is_sparse)
 
-    def _discarded(self, state: ParticleState, context: StepContext, key: Key) -> Array | None:
+    def _discarded(self, state: ParticleState, context: StepContext, key: Key) -> HostArray | None:
         """Some of the level's shell. Above ten dimensions it has nearly the survivors' shape.
 
         A fit to the survivors alone is then too narrow in some directions, and the weights that
@@ -131,7 +135,7 @@ class Replenish(HostStep):
             return None
         is_out = current_target(context, self).log_density(state.points, context) == -math.inf
         rows, _ = resamplers.systematic(key, state.weights * is_out, count)
-        return state.particles[np.unique(rows)]
+        return np.asarray(state.particles)[np.unique(rows)]
 
     def _draw(
         self,
@@ -140,7 +144,7 @@ class Replenish(HostStep):
         wanted: float,
         budget: float,
         context: StepContext,
-        key: Key,
+        key: np.random.Generator,
     ) -> _Fresh:
         """Draws inside the constraint, until they are worth about `wanted` or cost `budget`."""
         target = current_target(context, self)
@@ -168,8 +172,8 @@ def _split_depth(efficiency: float, level: int) -> int:
 
 
 def _thinned_draws(
-    proposal: ImportanceProposal, log_floor: float, count: int, key: Key
-) -> tuple[Array, Array]:
+    proposal: ImportanceProposal, log_floor: float, count: int, key: np.random.Generator
+) -> tuple[HostArray, HostArray]:
     """`count` particles and their log weights, or fewer if hardly any draws are kept."""
     batches, drawn, kept = [], 0, 0
     while kept < count and drawn < _MOST_DRAWS_PER_CALL * count:

@@ -5,19 +5,16 @@ Inside the fit, points are columns, shape (d, n), as in `sequince.proposals.mixt
 
 import math
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
-from sequince.arrays.backend import Array
+from sequince.arrays.types import HostArray
 from sequince.model.transforms import Transform
 from sequince.proposals import mixture as mixtures
 from sequince.proposals.mixture import Components, Mixture
-from sequince_ns.proposal.importance_proposal import ImportanceProposal, log_density
-
-Clusters: TypeAlias = dict[str, Any]
-"""The particles of a fit, with their weights and labels. The next fit starts from these, and not
-from the components, because it may be made in other coordinates."""
+from sequince_ns.proposal.bijections import on_host
+from sequince_ns.proposal.distribution import ImportanceProposal, log_density
 
 _MOST_COMPONENTS = 64
 _LEAST_GAIN = 0.03
@@ -31,69 +28,79 @@ _MOST_RESCUES = 3
 _MOMENTS = ("weights", "means", "covariances")
 
 
+class Clusters(NamedTuple):
+    """The points of a fit, with their weights and the component of each.
+
+    The next fit starts from these, and not from the components, because its warps may differ.
+    """
+
+    points: HostArray
+    weights: HostArray
+    labels: HostArray
+
+
 def fit_proposal(
     transform: Transform,
-    particles: Array,
-    log_target: Array,
-    weights: Array,
+    particles: HostArray,
+    log_target: HostArray,
+    weights: HostArray,
     *,
-    worth: float,
+    ess: float,
     start: Clusters | None,
     depth: int,
-    nearby: Array | None = None,
+    nearby: HostArray | None = None,
 ) -> tuple[ImportanceProposal, Clusters]:
     """Improve on the clusters of `start`, cutting each in two up to `depth` times.
 
-    `log_target` is the density to be drawn from, at each particle, and `worth` is the number of
+    `log_target` is the density to be drawn from, at each particle, and `ess` is the number of
     independent particles that the weighted ones amount to. `nearby` particles, of a slightly wider
     distribution, help to shape the components but not to size them.
     """
     bijection = transform.fit(particles, weights)
-    position, log_volume = bijection.forward(particles)
-    others = position[:0] if nearby is None else bijection.forward(nearby)[0]
-    fit = _Fit(np.ascontiguousarray(position.T), weights, worth, others.T)
+    position, log_volume = on_host(bijection.forward)(particles)
+    others = position[:0] if nearby is None else on_host(bijection.forward)(nearby)[0]
+    fit = _Fit(np.ascontiguousarray(position.T), weights, ess, others.T)
     if start is None:
-        components = _of_labels(fit.points, weights, np.zeros(len(weights)), worth)
+        components = _of_labels(fit.points, weights, np.zeros(len(weights)), ess)
     else:
-        earlier, _ = bijection.forward(start["particles"])
-        components = _of_labels(earlier.T, start["weights"], start["labels"], worth)
+        earlier, _ = on_host(bijection.forward)(start.points)
+        components = _of_labels(earlier.T, start.weights, start.labels, ess)
     components = fit.improved(components, 2)
     if depth:
         components = fit.split(fit.merged(components), depth)
     mixture = fit.rescued(components, log_target + log_volume)
     labels = fit.shares(mixture).argmax(axis=0)
-    clusters = {"particles": particles, "weights": weights, "labels": labels}
-    return ImportanceProposal(mixture, bijection), clusters
+    return ImportanceProposal(mixture, bijection), Clusters(particles, weights, labels)
 
 
-def _of_labels(points: Array, weights: Array, labels: Array, worth: float) -> Components:
+def _of_labels(points: HostArray, weights: HostArray, labels: HostArray, ess: float) -> Components:
     shares = (labels == np.unique(labels)[:, None]) * weights
     masses = shares.sum(axis=1)
     means = shares @ points.T / masses[:, None]
     centred = points - means[:, :, None]
     scatter = (centred * shares[:, None, :]) @ centred.mT
     # A cluster may be a single point, so each counts one more at the pooled covariance.
-    scatter += scatter.sum(axis=0) / worth
-    return mixtures.from_moments(masses, means, scatter / (masses + 1 / worth)[:, None, None])
+    scatter += scatter.sum(axis=0) / ess
+    return mixtures.from_moments(masses, means, scatter / (masses + 1 / ess)[:, None, None])
 
 
 @dataclass(frozen=True)
 class _Fit:
-    points: Array
-    weights: Array
-    worth: float
-    nearby: Array
+    points: HostArray
+    weights: HostArray
+    ess: float
+    nearby: HostArray
 
     def improved(self, components: Components, steps: int) -> Components:
-        worth = np.float64(self.worth + self.nearby.shape[1])
+        ess = np.float64(self.ess + self.nearby.shape[1])
         points = np.hstack([self.points, self.nearby])
-        shares = np.append(self.weights * self.worth, np.ones(self.nearby.shape[1])) / worth
+        shares = np.append(self.weights * self.ess, np.ones(self.nearby.shape[1])) / ess
         for _ in range(steps):
-            components = mixtures.refine(components, points, shares, worth)
+            components = mixtures.refine(components, points, shares, ess)
         return components
 
     def mixture(self, components: Components) -> Mixture:
-        counts, ndim = self.worth * components["weights"], len(self.points)
+        counts, ndim = self.ess * components["weights"], len(self.points)
         typical = np.float64(max(counts @ components["weights"], 3 * ndim))
         mixture = mixtures.with_radial_law(components, self.points, self.weights, typical)
         if counts.min() > ndim or counts.max() <= ndim:
@@ -102,8 +109,9 @@ class _Fit:
         telling = self.weights * ((counts > ndim) @ self.shares(mixture))
         return mixtures.with_radial_law(components, self.points, telling / telling.sum(), typical)
 
-    def shares(self, mixture: Mixture) -> Array:
-        return mixtures.responsibilities(mixture.log_terms(mixture.whiten(self.points)))[0]
+    def shares(self, mixture: Mixture) -> HostArray:
+        terms = mixture.log_terms(mixture.whiten(self.points))
+        return np.asarray(mixtures.responsibilities(terms)[0])
 
     def merged(self, components: Components) -> Components:
         """The two components that overlap most as one. A split undoes this if it was a loss."""
@@ -117,7 +125,7 @@ class _Fit:
         first, second = np.unravel_index(np.argmax(overlaps), overlaps.shape)
         labels = shares.argmax(axis=0)
         labels[labels == second] = first
-        return self.improved(_of_labels(self.points, self.weights, labels, self.worth), 1)
+        return self.improved(_of_labels(self.points, self.weights, labels, self.ess), 1)
 
     def split(self, components: Components, depth: int) -> Components:
         """Each component cut in up to 2^depth parts, as Akaike's criterion says is best.
@@ -125,7 +133,7 @@ class _Fit:
         Several cuts are tried at once, since the first cut of a ring or a grid gains nothing.
         """
         ndim, size = len(self.points), len(components["weights"])
-        price = (ndim + 1) * (ndim + 2) / 2 / self.worth
+        price = (ndim + 1) * (ndim + 2) / 2 / self.ess
         most = min(max(2 * size, 1 / price), 2 * _MOST_COMPONENTS)
         whole = self.mixture(components)
         shares = self.shares(whole) * self.weights
@@ -146,7 +154,7 @@ class _Fit:
         )
         return self.improved(mixtures.from_moments(*parts), 3)
 
-    def rescued(self, components: Components, log_target: Array) -> Mixture:
+    def rescued(self, components: Components, log_target: HostArray) -> Mixture:
         """The mixture, with components added at the points that it neglects most.
 
         Such a point may be all that is known of a small mode. A fit by likelihood gives it little
@@ -162,7 +170,7 @@ class _Fit:
             if self.weights @ is_neglected < _LEAST_RESCUED:
                 break
             worst = self.points[:, np.argmax(log_ratios)]
-            added = 1 / self.worth, worst, mixtures.pooled_covariance(components)
+            added = 1 / self.ess, worst, mixtures.pooled_covariance(components)
             pairs = zip(_MOMENTS, added, strict=True)
             parts = (np.concatenate([components[name], [part]]) for name, part in pairs)
             components = self.improved(mixtures.from_moments(*parts), 2)

@@ -6,12 +6,14 @@ fits the particles clearly better, so a target that has none of these shapes is 
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
-from sequince.arrays.backend import Array
+from sequince.arrays.types import Array, HostArray
 from sequince.model.transforms import Bijection, Transform, compose
 from sequince.statistics.covariance import cholesky, weighted_moments
+from sequince_ns.proposal.bijections import host_bijection, on_host
 from sequince_ns.proposal.tails import even_tails, unskew
 
 _MOST_REMEDIES = 3
@@ -23,14 +25,17 @@ _FUNNEL_REACH = 4.0
 
 
 @dataclass(frozen=True)
-class Untangle(Transform):
+class Warp(Transform):
     """Standardises the particles, and then applies the best remedy until none is worthwhile."""
 
+    saved_name: ClassVar[str] = "Untangle"
+
     def fit(self, particles: Array, weights: Array) -> Bijection:
+        particles, weights = np.asarray(particles), np.asarray(weights)
         chosen: list[Bijection] = []
         for _ in range(_MOST_REMEDIES):
             standardise = _standardise(particles, weights)
-            scaled, _ = standardise.forward(particles)
+            scaled, _ = on_host(standardise.forward)(particles)
             found = [remedy(scaled, weights) for remedy in (_unbend, _unfunnel, unskew, even_tails)]
             candidates = [compose([standardise, each]) for each in found if each is not None]
             misfits = [misfit(each, particles, weights) for each in candidates]
@@ -40,33 +45,33 @@ class Untangle(Transform):
             ):
                 break
             chosen.append(candidates[int(np.argmin(misfits))])
-            particles, _ = chosen[-1].forward(particles)
+            particles, _ = on_host(chosen[-1].forward)(particles)
         return compose(chosen)
 
 
-def misfit(bijection: Bijection, particles: Array, weights: Array) -> float:
+def misfit(bijection: Bijection, particles: HostArray, weights: HostArray) -> float:
     """The particles' mean log loss, up to a constant, under a normal in the new coordinates."""
     mapped, log_volume = bijection.forward(particles)
     factor = cholesky(weighted_moments(mapped, weights)[1])
     return float(np.log(np.diag(factor)).sum() + weights @ log_volume)
 
 
-def _standardise(particles: Array, weights: Array) -> Bijection:
+def _standardise(particles: HostArray, weights: HostArray) -> Bijection:
     mean, covariance = weighted_moments(particles, weights)
     spread = np.sqrt(np.diag(covariance)) + 1e-300
     log_volume = np.log(spread).sum()
-    return Bijection(
+    return host_bijection(
         lambda x: ((x - mean) / spread, np.full(len(x), log_volume)),
         lambda scaled: (mean + spread * scaled, np.full(len(scaled), log_volume)),
     )
 
 
-def _unbend(scaled: Array, weights: Array) -> Bijection | None:
+def _unbend(scaled: HostArray, weights: HostArray) -> Bijection | None:
     """Each column less its regression on the columns before it and on their squares."""
     ndim = scaled.shape[1]
     reach = 1.2 * np.abs(scaled).max(axis=0)
 
-    def features(x: Array) -> Array:
+    def features(x: HostArray) -> HostArray:
         return np.hstack([x, _square(x, reach)])
 
     _, moments = weighted_moments(features(scaled), weights)
@@ -83,24 +88,24 @@ def _unbend(scaled: Array, weights: Array) -> Bijection | None:
     if not slopes[:, ndim:].any():
         return None
 
-    def inverse(residuals: Array) -> tuple[Array, Array]:
+    def inverse(residuals: HostArray) -> tuple[HostArray, HostArray]:
         known = np.zeros((2 * ndim, len(residuals)))
         for column in order:
             known[column] = residuals[:, column] + slopes[column] @ known
             known[column + ndim] = _square(known[column], reach[column])
         return known[:ndim].T, np.zeros(len(residuals))
 
-    return Bijection(lambda x: (x - features(x) @ slopes.T, np.zeros(len(x))), inverse)
+    return host_bijection(lambda x: (x - features(x) @ slopes.T, np.zeros(len(x))), inverse)
 
 
-def _square(scaled: Array, reach: Array) -> Array:
+def _square(scaled: HostArray, reach: HostArray) -> HostArray:
     """x² - 1, which goes on as a straight line beyond `reach`, so that a chain cannot overflow."""
     size = np.abs(scaled)
     near = np.minimum(size, reach)
     return near * (2 * size - near) - 1
 
 
-def _involved_columns(moments: Array, least_share: float) -> list[int]:
+def _involved_columns(moments: HostArray, least_share: float) -> list[int]:
     """Those that depend on another's square, given all the other columns, or the reverse."""
     ndim = len(moments) // 2
     lower = cholesky(moments)
@@ -111,7 +116,7 @@ def _involved_columns(moments: Array, least_share: float) -> list[int]:
     return np.flatnonzero((depends | depends.T).any(axis=0)).tolist()
 
 
-def _best_order(moments: Array, columns: list[int]) -> list[int]:
+def _best_order(moments: HostArray, columns: list[int]) -> list[int]:
     """Insert each column where the residuals of all so far have the least volume."""
     ndim, order = len(moments) // 2, columns[:1]
     for column in columns[1:]:
@@ -125,7 +130,7 @@ def _best_order(moments: Array, columns: list[int]) -> list[int]:
 
 
 def _useful_squares(
-    moments: Array, column: int, earlier: list[int], least_share: float
+    moments: HostArray, column: int, earlier: list[int], least_share: float
 ) -> list[int]:
     """The rows of those squares that each explain `least_share` of what is left of `column`."""
     squares = [index + len(moments) // 2 for index in earlier]
@@ -145,7 +150,7 @@ def _useful_squares(
         left = left - np.outer(left[best], left[best]) / left[best, best]
 
 
-def _unfunnel(scaled: Array, weights: Array) -> Bijection | None:
+def _unfunnel(scaled: HostArray, weights: HostArray) -> Bijection | None:
     """The other columns' residuals, over a spread that grows exponentially with one column."""
     whitener = np.linalg.inv(cholesky(weighted_moments(scaled, weights)[1]))
     rates = _growth_rates(scaled, scaled @ whitener.T @ whitener, weights)
@@ -153,7 +158,7 @@ def _unfunnel(scaled: Array, weights: Array) -> Bijection | None:
     driver = int(np.argmax((rates**2).sum(axis=1)))
     growth, order = rates[driver], np.roll(np.arange(len(rates)), -driver)
 
-    def level(x: Array) -> Array:
+    def level(x: HostArray) -> HostArray:
         return np.clip(x[:, driver], -_FUNNEL_REACH, _FUNNEL_REACH)
 
     for _ in range(2):
@@ -167,14 +172,14 @@ def _unfunnel(scaled: Array, weights: Array) -> Bijection | None:
         residuals = (scaled[:, order] - centre) @ whitener.T
         growth = np.append(0, _growth_rates(scaled[:, [driver]], residuals[:, 1:], weights))
 
-    def stretch(x: Array, sign: int) -> tuple[Array, Array]:
+    def stretch(x: HostArray, sign: int) -> tuple[HostArray, HostArray]:
         residuals = (x[:, order] - centre) @ whitener.T * np.exp(sign * np.outer(level(x), growth))
         return np.roll(centre + residuals @ factor.T, driver, axis=1), level(x) * growth.sum()
 
-    return Bijection(lambda x: stretch(x, -1), lambda x: stretch(x, 1))
+    return host_bijection(lambda x: stretch(x, -1), lambda x: stretch(x, 1))
 
 
-def _growth_rates(drivers: Array, residuals: Array, weights: Array) -> Array:
+def _growth_rates(drivers: HostArray, residuals: HostArray, weights: HostArray) -> HostArray:
     """How fast the log size of each residual grows with each driver; zero if that is in doubt."""
     sizes = np.log(np.abs(residuals) + 1e-6 * (weights @ np.abs(residuals)) + 1e-300)
     sizes -= weights @ sizes

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sequince.arrays.backend import Array
+from sequince.arrays.types import HostArray
 from sequince.model.transforms import Bijection
 from sequince_ns.proposal.regression import in_units, regress
 
@@ -28,21 +28,21 @@ _HELD_OUT = 5
 
 
 @dataclass(frozen=True)
-class Screen:
-    predict: Callable[[Array], Array]
+class Surrogate:
+    predict: Callable[[HostArray], HostArray]
     bar: float
 
-    def log_chances(self, points: Array) -> Array:
+    def log_chances(self, points: HostArray) -> HostArray:
         """The log probability with which each of a batch of draws is to be kept."""
         is_doubtful = self.predict(points) < self.bar
         odds = (1 + np.count_nonzero(~is_doubtful)) / (1 + np.count_nonzero(is_doubtful))
         return is_doubtful * math.log(np.clip(_DOUBTFUL_PER_HOPEFUL * odds, _LEAST_CHANCE, 1))
 
 
-def fit_screen(
-    bijection: Bijection, particles: Array, log_likelihoods: Array, num_survivors: int
-) -> Screen | None:
-    """A screen in the coordinates of `bijection`, from a level's survivors and its shell."""
+def fit_surrogate(
+    bijection: Bijection, particles: HostArray, log_likelihoods: HostArray, num_survivors: int
+) -> Surrogate | None:
+    """A surrogate in the coordinates of `bijection`, from a level's survivors and its shell."""
     order = np.argsort(-log_likelihoods)[: 3 * num_survivors]
     order = order[log_likelihoods[order] > -math.inf]
     drops = log_likelihoods[order[0]] - log_likelihoods[order]
@@ -53,4 +53,4 @@ def fit_screen(
     is_fitted = np.ones(len(order), bool)
     is_fitted[num_survivors - 1 :: -_HELD_OUT] = False
     predict = regress(points[:, is_fitted], in_units(-drops[is_fitted], unit))
-    return Screen(predict, predict(points[:, :num_survivors]).min())
+    return Surrogate(predict, predict(points[:, :num_survivors]).min())

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from sequince.arrays.backend import Array
+from sequince.arrays.types import HostArray
 from sequince.model.priors import log_standard_normal
 from sequince.model.transforms import Bijection
 from sequince.proposals import mixture as mixtures
 from sequince.proposals.mixture import Mixture
-from sequince_ns.proposal.screening import Screen
+from sequince_ns.proposal.bijections import on_host
+from sequince_ns.proposal.surrogate import Surrogate
 
 _RADIAL_FRINGE = 0.08
 """The share of draws whose radius has a far heavier tail."""
@@ -31,28 +32,28 @@ class ImportanceProposal:
 
     mixture: Mixture
     bijection: Bijection
-    screen: Screen | None = None
+    surrogate: Surrogate | None = None
 
-    def draw(self, size: int, generator: np.random.Generator) -> tuple[Array, Array]:
-        """Those of `size` draws that pass screen and prior, and the log of prior over proposal."""
+    def draw(self, size: int, generator: np.random.Generator) -> tuple[HostArray, HostArray]:
+        """Those of `size` draws that are kept, and the log of prior over proposal."""
         position, log_chances = draw_points(self.mixture, size, generator), np.zeros(size)
-        if self.screen is not None:
-            log_chances = self.screen.log_chances(position)
+        if self.surrogate is not None:
+            log_chances = self.surrogate.log_chances(position)
             passes = -generator.standard_exponential(size) <= log_chances
             position, log_chances = position[:, passes], log_chances[passes]
-        particles, log_volume = self.bijection.inverse(position.T)
-        log_prior = log_standard_normal(particles) + log_volume - log_chances
+        particles, log_volume = on_host(self.bijection.inverse)(position.T)
+        log_prior = log_volume + log_standard_normal(particles) - log_chances
         allowed = log_prior > -math.inf
         log_masses = log_prior[allowed] - log_density(self.mixture, position[:, allowed])
         return particles[allowed], log_masses
 
-    def log_masses(self, particles: Array) -> Array:
+    def log_masses(self, particles: HostArray) -> HostArray:
         """The log of prior over proposal."""
-        position, log_volume = self.bijection.forward(particles)
+        position, log_volume = on_host(self.bijection.forward)(particles)
         return log_standard_normal(particles) + log_volume - log_density(self.mixture, position.T)
 
 
-def draw_points(mixture: Mixture, size: int, generator: np.random.Generator) -> Array:
+def draw_points(mixture: Mixture, size: int, generator: np.random.Generator) -> HostArray:
     ndim = mixture.means.shape[1]
     quantiles, kinds = generator.random((2, size))
     is_radial, is_axial = kinds < _RADIAL_FRINGE, kinds > 1 - _AXIAL_FRINGE
@@ -61,13 +62,14 @@ def draw_points(mixture: Mixture, size: int, generator: np.random.Generator) -> 
     points *= radii / np.linalg.norm(points, axis=0)
     axial = generator.standard_t(_DEGREES_OF_FREEDOM, (ndim, np.count_nonzero(is_axial)))
     points[:, is_axial] = _axial_scale(mixture) * axial
-    labels = generator.choice(len(mixture.weights), size, p=mixture.weights)
-    for label, (mean, factor) in enumerate(zip(mixture.means, mixture.factors, strict=True)):
+    shares, means, factors = map(np.asarray, (mixture.weights, mixture.means, mixture.factors))
+    labels = generator.choice(len(shares), size, p=shares)
+    for label, (mean, factor) in enumerate(zip(means, factors, strict=True)):
         points[:, labels == label] = mean[:, None] + factor @ points[:, labels == label]
     return points
 
 
-def log_density(mixture: Mixture, points: Array) -> Array:
+def log_density(mixture: Mixture, points: HostArray) -> HostArray:
     """The log density of `draw_points`."""
     ndim, half = len(points), _DEGREES_OF_FREEDOM / 2
     log_ball = ndim / 2 * math.log(math.pi) - special.gammaln(ndim / 2 + 1)
@@ -75,7 +77,7 @@ def log_density(mixture: Mixture, points: Array) -> Array:
     log_volumes = np.log(np.linalg.diagonal(mixture.factors) * width).sum(axis=1)
     axial_peaks = np.log(mixture.weights) - log_volumes - ndim * special.betaln(0.5, half)
 
-    def of_chunk(chunk: Array) -> Array:
+    def of_chunk(chunk: HostArray) -> HostArray:
         whitened = mixture.whiten(chunk)
         with np.errstate(over="ignore"):
             falloff = np.log(np.prod(1 + whitened * whitened / width**2, axis=1))
@@ -84,7 +86,7 @@ def log_density(mixture: Mixture, points: Array) -> Array:
             _blunted(mixture).log_terms(whitened) + (math.log(_RADIAL_FRINGE) - log_ball),
             (axial_peaks + math.log(_AXIAL_FRINGE))[:, None] - (half + 0.5) * falloff,
         )
-        return mixtures.responsibilities(np.concatenate(terms))[1]
+        return np.asarray(mixtures.responsibilities(np.concatenate(terms))[1])
 
     parts = points.size * len(mixture.weights) // _VALUES_AT_ONCE + 1
     chunks = [chunk for chunk in np.array_split(points, parts, axis=1) if chunk.size]
@@ -96,4 +98,4 @@ def _blunted(mixture: Mixture) -> Mixture:
 
 
 def _axial_scale(mixture: Mixture) -> float:
-    return float(mixture.radius(np.float64(0.5))) / math.sqrt(mixture.means.shape[1])
+    return float(mixture.radius(np.array(0.5))) / math.sqrt(mixture.means.shape[1])

@@ -1,0 +1,109 @@
+"""Giving the proposal new parts, for the modes that it neglects."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sequince.arrays.types import HostArray
+from sequince.model.transforms import Transform
+from sequince.statistics import resamplers
+from sequince_ns import tuning
+from sequince_ns.integration.parts import Part, Proposal
+from sequince_ns.likelihood import Likelihood, Sample, Weighted
+from sequince_ns.search.climbing import climb
+from sequince_ns.search.leads import beyond_a_valley
+from sequince_ns.search.symmetry import generated_group
+
+_MOST_PARTS = 40
+_FEWEST_POINTS = 8
+_NEW_PEAK = 0.3
+"""A climb has found a new peak if the proposal neglects this part of its sample."""
+_DEEPEST_LEAD = 30.0
+"""In nats below the log evidence."""
+_CANDIDATES_PER_LEAD = 3
+
+
+@dataclass(frozen=True)
+class Grower:
+    """Adds parts that are credited to `search`, and climbs from `num_leads` points at a time."""
+
+    likelihood: Likelihood
+    transform: Transform
+    swaps: list[HostArray]
+    search: int
+    num_leads: int
+    negligible: float
+    """A share of the evidence."""
+    rng: np.random.Generator
+
+    def add(self, proposal: Proposal, found: Weighted, least_share: float = 0) -> Proposal:
+        """With a part for what is neglected of `found`, if that is enough to matter."""
+        if proposal.parts:
+            # The highest peak is kept however light it is, since the searches must agree on it.
+            is_highest = found.sample.log_likelihoods.max() > max(map(_height, proposal.parts))
+            least = proposal.log_evidence + math.log(self.negligible / len(proposal.group))
+            if found.log_mass < least and not is_highest:
+                return proposal
+            # Flatter weights bring a light background into view beside a heavy peak.
+            flatter = np.sqrt(found.weights)
+            rows, _ = resamplers.systematic(self.rng, flatter, 2000)
+            rows, counts = np.unique(rows, return_counts=True)
+            shares = counts * flatter[rows] / (counts @ flatter[rows])
+            is_new = proposal.neglect(found.sample.take(rows)) > math.log(tuning.NEGLECT)
+            if (share := shares[is_new].sum()) < max(
+                least_share, self.negligible
+            ) or is_new.sum() < _FEWEST_POINTS:
+                return proposal
+            log_mass = found.log_mass + math.log(share * len(proposal.group))
+            found = Weighted(found.sample.take(rows[is_new]), shares[is_new] / share, log_mass)
+        part = Part.of(found, self.search, self.transform, self.rng)
+        return self._with_images(replace(proposal, parts=(*proposal.parts, part)))
+
+    def _with_images(self, proposal: Proposal) -> Proposal:
+        """With the swaps that take its newest part to where it does not yet go."""
+        part = proposal.parts[-1]
+        sample = part.sample.take(resamplers.systematic(self.rng, part.weights, 50)[0])
+        for swap in self.swaps:
+            images = Sample(sample.points[:, swap], sample.log_likelihoods)
+            if np.mean(proposal.log_weights(images) > proposal.log_weights(sample) + 2) > 0.1:
+                # The swap was found far from the posterior, where small terms may not have shown.
+                errors = self.likelihood(images.points[:3]) - sample.log_likelihoods[:3]
+                if np.abs(errors).max() < 1:
+                    proposal = replace(proposal, group=generated_group(proposal.group, swap))
+        return proposal
+
+    def climb_from(self, proposal: Proposal, leads: Sample) -> Proposal:
+        """With the peaks above the first few of `leads`."""
+        leads = leads.take(slice(_CANDIDATES_PER_LEAD * self.num_leads))
+        peaks = climb(self.likelihood, leads.best(leads.size), self.num_leads, self.rng)
+        for peak in sorted(peaks, key=lambda peak: -peak.log_mass):
+            proposal = self.add(proposal, peak, _NEW_PEAK)
+        return proposal
+
+    def follow(self, proposal: Proposal, known: Sample) -> Proposal:
+        """Climb from the most neglected of `known`, again and again while that adds mass."""
+        known = known.take(known.log_likelihoods > proposal.log_evidence - _DEEPEST_LEAD)
+        while True:
+            neglect = proposal.neglect(known)
+            order = np.argsort(-neglect)[: np.count_nonzero(neglect > math.log(tuning.NEGLECT))]
+            leads, known = map(known.take, np.split(order, [_CANDIDATES_PER_LEAD * self.num_leads]))
+            if not leads.size:
+                return proposal
+            leads = beyond_a_valley(self.likelihood, leads, proposal.nearest(leads.points))
+            before, proposal = proposal, self.climb_from(proposal, leads)
+            if proposal.log_evidence < before.log_evidence + 0.1 * tuning.NEW_MASS:
+                return proposal
+
+
+def pruned(proposal: Proposal, negligible: float) -> Proposal:
+    """Without the parts that have less than that share of the evidence, but for the highest."""
+    masses = sorted((part.log_mass for part in proposal.parts), reverse=True)[:_MOST_PARTS]
+    least = max(proposal.log_evidence + math.log(negligible), masses[-1])
+    highest = max(proposal.parts, key=_height)
+    kept = (part for part in proposal.parts if part.log_mass >= least or part is highest)
+    return replace(proposal, parts=tuple(kept))
+
+
+def _height(part: Part) -> float:
+    return float(part.sample.log_likelihoods.max())

@@ -1,0 +1,91 @@
+"""The user's likelihood, as every part of `sample` calls it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from sequince.arrays.types import Array, HostArray
+from sequince.model.evaluation import BatchEvaluator
+from sequince.model.priors import Prior, log_standard_normal
+from sequince.smc import ParticleState
+from sequince.storage.journal import CallJournal
+from sequince.storage.rechecking import keep_outside
+
+
+class Sample(NamedTuple):
+    """Points in the prior's standard normal coordinates, with their log likelihoods."""
+
+    points: HostArray
+    log_likelihoods: HostArray
+
+    @classmethod
+    def of(cls, state: ParticleState) -> "Sample":
+        return cls(np.asarray(state.particles), np.asarray(state.log_likelihood))
+
+    @property
+    def log_posteriors(self) -> HostArray:
+        return np.asarray(log_standard_normal(self.points)) + self.log_likelihoods
+
+    @property
+    def size(self) -> int:
+        return len(self.log_likelihoods)
+
+    def take(self, rows: HostArray | slice) -> "Sample":
+        return Sample(self.points[rows], self.log_likelihoods[rows])
+
+    def best(self, count: int = 1) -> "Sample":
+        return self.take(np.argsort(-self.log_likelihoods)[:count])
+
+
+class Weighted(NamedTuple):
+    """A rough sample of one part of the posterior, and the log evidence in that part."""
+
+    sample: Sample
+    weights: HostArray
+    log_mass: float
+
+
+def joined(*parts: Sample) -> Sample:
+    return Sample(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+@dataclass(eq=False)
+class Likelihood:
+    """A function of the prior's standard normal coordinates, which counts its calls.
+
+    In these coordinates a prior needs no density or inverse, so discrete parameters and transforms
+    of the unit cube work like any other.
+    """
+
+    evaluator: BatchEvaluator
+    prior: Prior
+    report: Callable[[int], object] = lambda calls: None
+    journal: CallJournal | None = None
+    outside: HostArray | None = None
+    """With a journal: some points of zero likelihood, for a resumed run to check."""
+    num_calls: int = 0
+
+    def __call__(self, points: Array) -> HostArray:
+        """Shape (..., d) to shape (...)."""
+        points = np.asarray(points)
+        return self.with_blobs(points.reshape(-1, self.prior.ndim))[0].reshape(points.shape[:-1])
+
+    def at(self, points: HostArray) -> Sample:
+        return Sample(points, self(points))
+
+    def parameters(self, points: HostArray) -> HostArray:
+        return np.asarray(self.prior.from_normal(points))
+
+    def with_blobs(self, points: HostArray) -> tuple[HostArray, HostArray | None]:
+        if not len(points):
+            return np.empty(0), None
+        if self.journal is None:
+            values, blobs = self.evaluator.evaluate(self.parameters(points))
+        else:
+            values, blobs = self.journal.evaluate(self.evaluator, self.parameters(points))
+            self.outside = keep_outside(self.outside, points, values)
+        self.num_calls += len(points)
+        self.report(len(points))
+        return values, blobs
