@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 import scipy.stats
+from bench_ns.generated import generate
 from bench_ns.worker_evidence import call_sample
 from problems import ALL_PROBLEMS, PROBLEMS, REAL_DATA_PROBLEMS, two_modes
 
 import sequince
+import sequince_ns
 
 pytestmark = pytest.mark.slow
 SEEDS = range(20)
@@ -92,7 +94,7 @@ def test_the_front_door_and_its_shells(names):
             f"rms error / bar {np.sqrt(np.mean(scores[-1] ** 2, axis=0)).round(2)}, "
             f"calls {calls:.0f}"
         )
-        assert abs(bias[0]) < 0.1 + 2 * scipy.stats.sem(errors[:, 0]), name
+        assert abs(bias[1]) < 0.01, name
         assert rms[1] <= 0.02, name
         for samples, weights in (
             result.posterior_samples() for result in results if problem.mode_of
@@ -118,3 +120,13 @@ def test_a_narrow_mode_beside_a_broad_one_is_kept():
     problem = two_modes(4, 1.0, (0.03, 0.006))
     for result in (call_sample(problem, seed) for seed in SEEDS):
         assert abs(result.log_evidence - np.log(2)) < 4 * result.log_evidence_error <= 0.04
+
+
+def test_generated_problems_of_every_family():
+    scores = []
+    for seed in range(100, 124):
+        problem = generate(seed)
+        result = sequince_ns.sample(problem.batch, problem.prior, seed=seed, vectorized=True)
+        scores.append((result.log_evidence - problem.log_evidence) / result.log_evidence_error)
+    assert np.abs(scores).max() < 4
+    assert_calibrated(np.array(scores), 1)
