@@ -119,7 +119,8 @@ class FeynmanKac(NamedTuple):
             return (is_changed.any() & ~now.is_missing) | precision.skips_whole_numbers(particles)
 
         is_due = (now.time % _CHECK_EVERY == 0) | (now.time & (now.time - 1) == 0)
-        return jnp.where(lax.cond(is_due, is_blurred, lambda: False), jnp.nan, scores)
+        # A sum spoils the derivatives too, where a choice would make them zero.
+        return scores + jnp.where(lax.cond(is_due, is_blurred, lambda: False), jnp.nan, 0.0)
 
     def _select(self, words: Array, now: Observation, before: Progress) -> tuple[PyTree, ...]:
         """The ancestors, their states, the log weights that offspring start from, the lineage."""
