@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,17 @@ class Problem:
     @property
     def ndim(self):
         return len(self.prior)
+
+    def from_cube(self, cube):
+        """For the peers. SciPy's own quantile functions would take most of their time."""
+        is_normal, locations, scales = self._columns
+        return locations + scales * np.where(is_normal, special.ndtri(cube), cube)
+
+    @cached_property
+    def _columns(self):
+        assert {each.dist.name for each in self.prior} <= {"norm", "uniform"}
+        rows = [(each.dist.name == "norm", *(each.args or (0, 1))) for each in self.prior]
+        return [np.array(column) for column in zip(*rows, strict=True)]
 
     def log_likelihood(self, x):
         """Of one point or of a batch."""
@@ -208,6 +220,18 @@ def modes(rng):
     return Problem("modes", batch, [stats.norm()] * ndim, special.logsumexp(log_masses + overlaps))
 
 
+def narrow_mode(rng, ndim=None):
+    """Half of the mass is in a peak 10 to 50 times narrower than the other, and far from it."""
+    ndim = ndim or rng.integers(2, 5)
+    sds, centres = 0.05 / np.array([1, 100 ** (1 / ndim) * 5]), rng.normal(0, 0.02, (2, ndim))
+    centres += [[0.38], [0.66]]
+
+    def batch(x):
+        return np.logaddexp(*(log_normal(x - centres[k], sds[k]).sum(axis=1) for k in (0, 1)))
+
+    return Problem("narrow mode", batch, [stats.uniform()] * ndim, math.log(2))
+
+
 def in_other_units(problem, rng):
     """With the parameters shuffled, shifted and scaled, and a constant added to the likelihood."""
     order, offset = rng.permutation(problem.ndim), rng.normal(0, 1000)
@@ -228,6 +252,14 @@ def in_other_units(problem, rng):
 
 
 FAMILIES = (tone, line, mixture, ridge, bend, funnel, edge, modes)
+
+
+RUGGED_PROBLEMS = {
+    "faint-tone": lambda xp: tone(np.random.default_rng(1000), cells=10_000, strength=6.5),
+    "strong-tone": lambda xp: tone(np.random.default_rng(1001), cells=10_000, strength=20),
+    "narrow-mode-2": lambda xp: narrow_mode(np.random.default_rng(1002), 2),
+    "narrow-mode-4": lambda xp: narrow_mode(np.random.default_rng(1003), 4),
+}
 
 
 def generate(seed):

@@ -52,7 +52,8 @@ def compare_calls(cached, quick):
     for problem, peers in cached.items():
         if theirs := peers["nautilus"]:
             error, ess, calls = (mean(theirs, name) for name in ("error", "ess", "calls"))
-            own = mean(ours(problem, quick, precision=error, effective_samples=round(ess)), "calls")
+            goal = {"precision": error, "effective_samples": round(ess), "vectorized": False}
+            own = mean(ours(problem, quick, **goal), "calls")
             rows.append([problem, round(ess), mean(theirs, "miss"), round(calls), round(own)])
             rows[-1].append(calls / own)
     rows.append(["geometric mean", *[""] * 4, verdict(gmean([row[-1] for row in rows]), 1)])

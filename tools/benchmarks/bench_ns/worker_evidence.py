@@ -2,6 +2,7 @@
 
 import json
 import logging
+import signal
 import sys
 import time
 import warnings
@@ -9,6 +10,7 @@ from importlib import import_module
 
 import numpy as np
 import scipy.stats
+from bench_ns.generated import RUGGED_PROBLEMS
 from problems import ALL_PROBLEMS
 
 
@@ -25,6 +27,10 @@ def call_sample(problem, seed, vectorized=True, **options):
     import sequince
     import sequince_ns
 
+    if hasattr(problem, "prior"):
+        return sequince_ns.sample(
+            problem.batch, problem.prior, seed=seed, vectorized=True, **options
+        )
     if problem.from_ball:
         prior = sequince.Prior.from_transform(problem.from_cube, problem.ndim, vectorized=True)
     else:
@@ -133,15 +139,22 @@ SAMPLERS = {
 }
 
 
-def main(sampler, problem, seconds, fewest_seeds, options=None):
-    """Run seed after seed until `seconds` of CPU time are spent."""
+def main(sampler, problem, seconds, fewest_seeds, options=None, cap=0):
+    """Run seed after seed until `seconds` of CPU time are spent. At `cap`, report no runs."""
     warnings.simplefilter("ignore")
     module_name, run = SAMPLERS[sampler]
     module, xp = import_module(module_name), np
     if sampler == "blackjax":
         import_module("jax").config.update("jax_enable_x64", True)
         xp = import_module("jax.numpy")
-    model = ALL_PROBLEMS[problem](xp=xp)
+    model = (ALL_PROBLEMS | RUGGED_PROBLEMS)[problem](xp=xp)
+
+    def give_up(*_):
+        print(json.dumps({"runs": [], "seconds": cap}))
+        sys.exit()
+
+    signal.signal(signal.SIGPROF, give_up)
+    signal.setitimer(signal.ITIMER_PROF, cap)
     runs, started = [], time.process_time()
     while len(runs) < fewest_seeds or time.process_time() - started < seconds:
         runs.append(run(model, len(runs), **options or {}))
