@@ -35,6 +35,7 @@ Stage: TypeAlias = Callable[[State, np.random.Generator], State]
 _EXACT = 1e-6
 """An error so small that the likelihood must be flat, which leaves nothing to refine."""
 _KEPT_OF_A_SEARCH = 3000
+_LARGEST_SWEEP = 2**22
 
 
 @dataclass(frozen=True)
@@ -189,7 +190,7 @@ class Loop:
         ndim, is_batched = self.likelihood.prior.ndim, self.likelihood.evaluator.density.is_batched
         if state.is_rugged or len(state.searched) > 1 or ndim > tuning.SWEEP_DIMENSIONS:
             return 0
-        return is_batched * self.num_particles * min(2 ** (ndim + 4), 512)
+        return is_batched * min(self.num_particles * min(2 ** (ndim + 4), 512), _LARGEST_SWEEP)
 
     def _integrate(self, size: int, goal: Goal, state: State, rng: np.random.Generator) -> State:
         proposal = state.proposal.refitted(self.coordinates.for_refining)

@@ -51,9 +51,9 @@ class Grower:
             rows, counts = np.unique(rows, return_counts=True)
             shares = counts * flatter[rows] / (counts @ flatter[rows])
             is_new = proposal.neglect(found.sample.take(rows)) > math.log(tuning.NEGLECT)
-            if (share := shares[is_new].sum()) < max(
-                least_share, self.negligible
-            ) or is_new.sum() < _FEWEST_POINTS:
+            # A search that has not mixed can underrate a background many times over.
+            share, least_share = shares[is_new].sum(), max(least_share, self.negligible / 10)
+            if share < least_share or is_new.sum() < _FEWEST_POINTS:
                 return proposal
             log_mass = found.log_mass + math.log(share * len(proposal.group))
             found = Weighted(found.sample.take(rows[is_new]), shares[is_new] / share, log_mass)

@@ -1,5 +1,8 @@
 """Fitting a proposal to weighted particles, with as many components as they call for.
 
+The core's expectation maximisation does the fitting. The core keeps the number of components fixed,
+so that it can be compiled; here they are merged and split as Akaike's criterion says.
+
 Inside the fit, points are columns, shape (d, n), as in `sequince.proposals.mixture`.
 """
 
