@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -217,8 +218,10 @@ def test_the_particles_grow_to_match_the_noise_or_a_warning_says_so(sampler):
     assert result.num_particles > 128
     assert result.loglik_variance < 2.5
     assert smcx.weighted_mean(result) == pytest.approx(0.5, abs=4 * math.sqrt(0.5 / 100))
-    with pytest.warns(ReliabilityWarning, match="variance of.*32 particles"):
-        sampler(*arguments, num_particles=32)
+    with pytest.warns(ReliabilityWarning) as caught:
+        result = sampler(*arguments, num_particles=32)
+    assert result.warnings == tuple(str(each.message) for each in caught)
+    assert re.search(r"variance of.*32 particles", result.warnings[0])
 
 
 @pytest.mark.slow

@@ -144,7 +144,7 @@ class Bank:
             8 * self.num_filters * num_bytes(self._record),
             f"Running {self.num_filters:,} filters of {num_particles:,} particles",
             "Use fewer.",
-            like=self._observations.time,
+            like="jax",
         )
         cloud = _cloud(Progress(None, self._record, self._record.log_evidence_increment))
         blank = jax.tree.map(lambda a: np.zeros((self.num_filters, *a.shape), a.dtype), cloud)

@@ -27,6 +27,8 @@ from smcx.tracing.precision import in_precision
 from smcx.tracing.staging import PyTree, describe, require_plain_call
 
 _KIND = "SMC2 checkpoint"
+_MOST_SWEEPS = 50
+"""Filters that need more are too noisy, and more state particles would cost less."""
 _FEWEST_EFFECTIVE = 30
 _TOLERABLE_UNDEFINED = 0.1
 
@@ -101,7 +103,7 @@ def smc2(
         require_count("num_samples, for this many parameters,", count, minimum=fewest)
         options = filter_fn, resampling_fn, resampling_threshold
         bank = Bank(model_fn, log_prior_fn, example, count, data, *options)
-        moves = ResampleMove(bank, num_steps=steps)
+        moves = ResampleMove(bank, num_steps=steps, max_steps=_MOST_SWEEPS)
         supervise = Supervise(bank, prior, moves, size is None)
 
         def start() -> tuple[Any, dict[str, Any]]:

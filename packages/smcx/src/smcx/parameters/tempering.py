@@ -92,8 +92,8 @@ def temper(
 
     def run() -> TemperedPosterior:
         initial = keys.stage_vectors("initial_sampler", initial_sampler, count)
-        size, device = 8 * staging.num_bytes(initial.output), jax.device_put(0.0)
-        require_memory(size, f"Tempering {count:,} particles", "Use fewer.", like=device)
+        size = 8 * staging.num_bytes(initial.output)
+        require_memory(size, f"Tempering {count:,} particles", "Use fewer.", like="jax")
         position = staging.row_spec(initial.output)
         densities = Densities(
             stage("log_prior_fn", log_prior_fn, position, check=log_density),
