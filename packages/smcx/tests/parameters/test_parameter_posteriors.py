@@ -314,13 +314,14 @@ def sample_one(sampler, log_likelihood, width, seed=0):
 @pytest.mark.parametrize("sampler", [smcx.pmmh, smcx.smc2])
 def test_overflow_far_from_the_posterior_is_harmless(sampler):
     def log_likelihood(params):
-        return norm.logpdf(1.0, 0, jnp.exp(20 * params)) * 10
+        return norm.logpdf(1.0, 0, jnp.exp(160 * params)) * 10
 
-    assert np.isnan(log_likelihood(-2.5))
+    with jax.enable_x64(True):
+        assert np.isnan(log_likelihood(-2.5))
     results = [sample_one(sampler, log_likelihood, 1.0, seed) for seed in range(8)]
-    grid = np.arange(-0.2, 0.2, 1e-4)
-    joint = stats.norm.pdf(grid) * stats.norm.pdf(1, 0, np.exp(20 * grid)) ** 10 * 1e-4
-    assert agrees([smcx.weighted_mean(each) for each in results], joint @ grid / joint.sum(), 1e-3)
+    grid = np.arange(-0.025, 0.025, 1e-5)
+    joint = stats.norm.pdf(grid) * stats.norm.pdf(1, 0, np.exp(160 * grid)) ** 10 * 1e-5
+    assert agrees([smcx.weighted_mean(each) for each in results], joint @ grid / joint.sum(), 1e-4)
     if sampler is smcx.smc2:
         assert agrees([np.exp(each.marginal_loglik) / joint.sum() for each in results], 1, 0.05)
         with pytest.warns(ReliabilityWarning, match=r"NaN for [34].% of the prior's draws"):
