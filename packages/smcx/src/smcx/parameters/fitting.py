@@ -48,11 +48,8 @@ class FitResult(Saved):
     where the data do not determine a parameter."""
     converged: bool = field(metadata=STATIC)
     """Whether the point was shown to be a local maximum."""
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """The name of each parameter, from its place in the PyTree."""
-        return pytrees.names(self.params)
+    names: tuple[str, ...] = field(metadata=STATIC)
+    """The name of each parameter, from its place in the PyTree."""
 
     def __getitem__(self, name: str) -> float:
         estimates = pytrees.flatten(self.params).tolist()
@@ -128,6 +125,7 @@ def fit(log_likelihood_fn: Callable[[PyTree], Any], initial_params: PyTree) -> F
     return announced(
         FitResult(
             params=labelled(point),
+            names=pytrees.names(initial_params),
             log_likelihood=value,
             standard_errors=labelled(np.full(start.size, np.nan) if errors is None else errors),
             converged=errors is not None,
