@@ -21,9 +21,10 @@ def hoisted(jaxpr: Any) -> tuple[Any, list[Any]]:
         return variables[-1]
 
     def lifted(atom: Any) -> Any:
-        if not isinstance(atom, core.Literal) or atom.aval.dtype.kind != "f":
+        dtype = getattr(atom.aval, "dtype", None)
+        if not isinstance(atom, core.Literal) or dtype not in (np.float32, np.float64):
             return atom
-        return argument(atom.aval, np.array(atom.val, atom.aval.dtype))
+        return argument(atom.aval, np.array(atom.val, dtype))
 
     equations = []
     for equation in jaxpr.eqns:
