@@ -40,7 +40,7 @@ def test_the_nile_maximum_from_any_start_in_any_units(powers, unit):
 
 def test_a_variance_whose_optimum_is_zero(compilations):
     series, start = NOISE + np.diff(NOISE, prepend=0), {"noise": 1, "level": 1}
-    smcx.fit(partial(local_level, FLOW), start)
+    smcx.fit(partial(local_level, FLOW.to_numpy()), start)
     compilations.clear()
     found = smcx.fit(partial(local_level, series), start)
     assert not compilations

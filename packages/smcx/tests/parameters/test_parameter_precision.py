@@ -109,7 +109,7 @@ def test_dated_and_masked_data_give_what_a_clean_array_does(sampler):
 
 def test_fit_refuses_what_float32_has_rounded_away():
     def fit(readings):
-        return smcx.fit(lambda level: norm.logpdf(readings, level, 0.01).sum(), EPOCH)
+        return smcx.fit(lambda level: norm.logpdf(readings, level, 0.01).sum(), readings[0])
 
     with jax.disable_jit():
         assert fit(READINGS).params == pytest.approx(READINGS.mean(), abs=1e-6)
