@@ -19,7 +19,6 @@ FAMILIES = {
 }
 CHANGES = {
     "faint tones": {
-        "RUGGED_TURNS": 1000,
         "FIRST_POPULATION": 1.0,
         "GROWTH": 1.5,
         "SWEEPS": 2,

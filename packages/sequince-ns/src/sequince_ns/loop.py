@@ -23,9 +23,10 @@ from sequince_ns.integration.rounds import Goal, Rounds
 from sequince_ns.likelihood import Likelihood, Sample, Weighted, joined
 from sequince_ns.nested.shells import LARGEST_GAP, Shells
 from sequince_ns.proposal.coordinates import Coordinates, require_within_precision
-from sequince_ns.search.landscape import NOISE_CALLS, measure_noise, scan_axes
+from sequince_ns.search.landscape import NOISE_CALLS, NOTABLE_NOISE, measure_noise, scan_axes
 from sequince_ns.search.leads import bumps
 from sequince_ns.search.moves import RuggedMoves
+from sequince_ns.search.replenishing import FOUND_RUGGED
 from sequince_ns.search.searches import Search, sweep_prior
 from sequince_ns.search.symmetry import find_swaps
 from sequince_ns.state import State
@@ -52,7 +53,7 @@ class Loop:
     def require_resumable(self, state: State) -> None:
         if state.first is not None:
             was_rugged = state.first.pipeline[-2].startswith(RuggedMoves.saved_name)
-            self.plan(was_rugged, 0).require_made(state.first)
+            self.plan(replace(state, is_rugged=was_rugged, searched=())).require_made(state.first)
 
     def run(self, state: State, announce: Callable[[str], object]) -> State:
         while stage := self._next_stage(state):
@@ -113,22 +114,28 @@ class Loop:
         shares = shells.posterior()[1]
         return shells.error < _EXACT and 1 / (shares @ shares) >= goal.effective_samples
 
-    def plan(self, is_rugged: bool, num_earlier: int) -> Search:
+    def plan(self, state: State) -> Search:
         search = Search(
-            self.likelihood, self.coordinates, self.upper_bound, "chains", self.num_particles
+            self.likelihood,
+            self.coordinates,
+            self.upper_bound,
+            "chains",
+            self.num_particles,
+            state.noise,
+            state.swaps,
         )
         if self.goal is None:
             return search
-        if not is_rugged:
+        if not state.is_rugged:
             return replace(search, method="draws")
-        size = self.num_particles * tuning.FIRST_POPULATION * tuning.GROWTH**num_earlier
+        size = self.num_particles * tuning.FIRST_POPULATION * tuning.GROWTH ** len(state.searched)
         fewest = AdaptiveMutation.fewest_particles(self.likelihood.prior.ndim)
         return replace(search, method="moves", size=max(int(size), fewest))
 
     def _search(self, state: State, rng: np.random.Generator) -> State:
         start: Sample | SMCResult | None = state.latest
         if start is None:
-            start = self.plan(state.is_rugged, len(state.searched)).draw_start(rng)
+            start = self.plan(state).draw_start(rng)
             state = self._surveyed(state, start, rng) if state.first is None else state
             calls = state.num_calls + self.likelihood.num_calls - start.size
             state = replace(state, num_calls=calls, prior_draws=state.prior_draws + start.size)
@@ -136,12 +143,10 @@ class Loop:
         def with_run(run: SMCResult) -> State:
             return replace(state, later=run) if state.searched else replace(state, first=run)
 
-        search = self.plan(state.is_rugged, len(state.searched))
-        run = search.run(
-            start, rng, lambda run: self.save(with_run(run)), is_noisy=state.noise > 0.1
-        )
+        search = self.plan(state)
+        run = search.run(start, rng, lambda run: self.save(with_run(run)))
         # The run has counted its start and its own calls, over all the jobs that it took.
-        checks = NOISE_CALLS * run.num_iterations if state.noise > 0.1 else 0
+        checks = NOISE_CALLS * run.num_iterations if state.noise > NOTABLE_NOISE else 0
         self.likelihood.num_calls = run.num_likelihood_calls + checks
         return with_run(run)
 
@@ -152,7 +157,7 @@ class Loop:
         if self.goal is None:
             return state
         rugged, _ = scan_axes(self.likelihood, start.best(2).points, state.noise, rng)
-        return replace(state, is_rugged=rugged)
+        return replace(state, is_rugged=rugged, swaps=find_swaps(self.likelihood))
 
     def _take_in(self, state: State, rng: np.random.Generator) -> State:
         assert state.latest is not None
@@ -160,8 +165,8 @@ class Loop:
         points, shares, values = shells.posterior()
         require_within_precision(prior, points, shares)
         dead = Sample(points, values)
-        if not state.searched:
-            state = replace(state, swaps=find_swaps(self.likelihood))
+        if state.latest.context.metadata.get(FOUND_RUGGED):
+            state = replace(state, is_rugged=True)
         rows = np.unique(resamplers.systematic(rng, shares**0.3, _KEPT_OF_A_SEARCH)[0])
         state = replace(state, searched=(*state.searched, joined(dead.best(), dead.take(rows))))
         grower, found = self._grower(state, rng), Weighted(dead, shares, shells.log_evidence)

@@ -64,7 +64,23 @@ def test_a_period_is_found_by_several_searches(assert_near):
 @pytest.mark.parametrize("amplitude", [0.0, 1.0])
 def test_a_tone_that_is_lost_in_the_noise(assert_near, amplitude):
     tone = Tone(amplitude)
-    assert_near(sample(tone, tone.prior, seed=0, vectorized=True), tone.log_evidence, 0.011)
+    result = sample(tone, tone.prior, seed=0, vectorized=True, num_particles=400)
+    assert_near(result, tone.log_evidence, 0.011)
+
+
+@pytest.mark.slow
+def test_fringes_within_a_small_part_of_the_prior(assert_near):
+    """Other data confine the frequency to a thousandth of its prior, which still has 400 peaks."""
+    tone = Tone(2.0)
+
+    def log_likelihood(x):
+        return tone(x) - 0.5 * ((x[:, 0] - 1.2) / 0.1) ** 2
+
+    prior = [st.uniform(0, 1000), *tone.prior[1:]]
+    result = sample(log_likelihood, prior, seed=0, vectorized=True)
+    assert_near(result, tone.log_evidence - math.log(500) - 0.5 * 0.34**2, 0.011)
+    assert result.search.is_rugged
+    assert result.num_likelihood_calls < 1_000_000
 
 
 def test_searches_that_never_agree_are_reported(monkeypatch):

@@ -22,6 +22,7 @@ _NEW_PEAK = 0.3
 _DEEPEST_LEAD = 30.0
 """In nats below the log evidence."""
 _CANDIDATES_PER_LEAD = 3
+_MOST_IMAGES = 600_000
 
 
 @dataclass(frozen=True)
@@ -39,26 +40,40 @@ class Grower:
 
     def add(self, proposal: Proposal, found: Weighted, least_share: float = 0) -> Proposal:
         """With a part for what is neglected of `found`, if that is enough to matter."""
-        if proposal.parts:
-            # The highest peak is kept however light it is, since the searches must agree on it.
-            is_highest = found.sample.log_likelihoods.max() > max(map(_height, proposal.parts))
-            least = proposal.log_evidence + math.log(self.negligible / len(proposal.group))
-            if found.log_mass < least and not is_highest:
-                return proposal
-            # Flatter weights bring a light background into view beside a heavy peak.
-            flatter = np.sqrt(found.weights)
-            rows, _ = resamplers.systematic(self.rng, flatter, 2000)
-            rows, counts = np.unique(rows, return_counts=True)
-            shares = counts * flatter[rows] / (counts @ flatter[rows])
-            is_new = proposal.neglect(found.sample.take(rows)) > math.log(tuning.NEGLECT)
-            # A search that has not mixed can underrate a background many times over.
-            share, least_share = shares[is_new].sum(), max(least_share, self.negligible / 10)
-            if share < least_share or is_new.sum() < _FEWEST_POINTS:
-                return proposal
-            log_mass = found.log_mass + math.log(share * len(proposal.group))
-            found = Weighted(found.sample.take(rows[is_new]), shares[is_new] / share, log_mass)
-        part = Part.of(found, self.search, self.transform, self.rng)
+        new = self._neglected(proposal, found, least_share) if proposal.parts else found
+        if new is None:
+            return proposal
+        part = Part.of(new, self.search, self.transform, self.rng)
         return self._with_images(replace(proposal, parts=(*proposal.parts, part)))
+
+    def _neglected(
+        self, proposal: Proposal, found: Weighted, least_share: float
+    ) -> Weighted | None:
+        log_mass = found.log_mass + math.log(len(proposal.group))
+        log_share = min(log_mass - proposal.log_evidence, 0)
+        if found.sample.log_likelihoods.max() > max(map(_height, proposal.parts)):
+            log_share = 0  # However light the highest peak is, the searches must agree on it.
+        elif sum(part.log_mass > log_mass for part in proposal.parts) >= _MOST_PARTS - 5:
+            return None  # It would soon be pruned.
+        if log_share < math.log(self.negligible):
+            return None
+        # Flatter weights bring a light background into view beside a heavy peak.
+        flatter = np.sqrt(found.weights)
+        rows, counts = np.unique(
+            resamplers.systematic(self.rng, flatter, 2000)[0], return_counts=True
+        )
+        shares = counts * flatter[rows] / (counts @ flatter[rows])
+        # Mass adds its share times its weight to the variance. So a light peak that the proposal
+        # does reach, if seldom, needs no part of its own.
+        is_new = proposal.neglect(found.sample.take(rows)) > max(
+            math.log(tuning.NEGLECT), -log_share
+        )
+        # A search that has not mixed can underrate a background many times over.
+        share = shares[is_new].sum()
+        if share < max(least_share, self.negligible / 10) or is_new.sum() < _FEWEST_POINTS:
+            return None
+        sample = found.sample.take(rows[is_new])
+        return Weighted(sample, shares[is_new] / share, log_mass + math.log(share))
 
     def _with_images(self, proposal: Proposal) -> Proposal:
         """With the swaps that take its newest part to where it does not yet go."""
@@ -84,6 +99,7 @@ class Grower:
     def follow(self, proposal: Proposal, known: Sample) -> Proposal:
         """Climb from the most neglected of `known`, again and again while that adds mass."""
         known = known.take(known.log_likelihoods > proposal.log_evidence - _DEEPEST_LEAD)
+        known = known.take(slice(None, None, known.size * len(proposal.group) // _MOST_IMAGES + 1))
         while True:
             neglect = proposal.neglect(known)
             order = np.argsort(-neglect)[: np.count_nonzero(neglect > math.log(tuning.NEGLECT))]

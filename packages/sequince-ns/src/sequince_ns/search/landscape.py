@@ -14,47 +14,58 @@ _COARSE_SCAN, _FINE_SCAN = 32, 256
 _LEAST_STEP = 0.01
 """In nats. Ripples smaller than this, such as those of rounding, hide no peak."""
 NOISE_CALLS = 16
+NOTABLE_NOISE = 0.1
+"""With more noise than this, in nats, it is measured again at every level."""
 _MOST_NOISE = 1.5
 """In nats. Noise of s nats multiplies the calls of importance sampling by exp(s²)."""
 
 
 def scan_axes(
-    likelihood: Likelihood, points: HostArray, noise: float, rng: np.random.Generator
+    likelihood: Likelihood,
+    points: HostArray,
+    noise: float,
+    rng: np.random.Generator,
+    across: HostArray | None = None,
 ) -> tuple[bool, Sample]:
     """Whether the likelihood has many peaks along an axis through any of `points`; and the scans.
 
-    Each axis is scanned coarsely across the whole prior, and the roughest again in finer steps.
+    Each axis is scanned coarsely, and the roughest again in finer steps. A scan spans the prior, or
+    else the range of the points `across`.
     """
     ndim = points.shape[1]
     origins, axes = np.repeat(points, ndim, axis=0), np.tile(np.arange(ndim), len(points))
-    turns, scans = _sharp_turns(likelihood, origins, axes, _COARSE_SCAN, noise, rng)
+
+    def lines(rows: HostArray, size: int) -> HostArray:
+        cells = (np.arange(size) + rng.uniform(0.25, 0.75, (len(rows), size))) / size
+        if across is None:
+            places = special.ndtri(cells)
+        else:
+            places = (
+                across.min(axis=0)[axes[rows]] + np.ptp(across, axis=0)[axes[rows]] * cells.T
+            ).T
+        return np.where(
+            axes[rows, None, None] == np.arange(ndim), places[..., None], origins[rows, None]
+        )
+
+    turns, scans = _sharp_turns(likelihood, lines(np.arange(len(axes)), _COARSE_SCAN), noise)
     if turns.max() < tuning.RUGGED_TURNS / 3:
         return False, scans
-    row = np.argsort(-turns)[:1]
-    (fine,), _ = _sharp_turns(likelihood, origins[row], axes[row], _FINE_SCAN, noise, rng)
+    (fine,), _ = _sharp_turns(likelihood, lines(np.argsort(-turns)[:1], _FINE_SCAN), noise)
     return bool(fine >= tuning.RUGGED_TURNS), scans
 
 
 def _sharp_turns(
-    likelihood: Likelihood,
-    origins: HostArray,
-    axes: HostArray,
-    size: int,
-    noise: float,
-    rng: np.random.Generator,
+    likelihood: Likelihood, lines: HostArray, noise: float
 ) -> tuple[HostArray, Sample]:
     """Count the peaks and troughs on each line that are more than a wiggle on a slope.
 
     Steps are measured in ranks, so that neither the units nor one huge value matter.
     """
-    cells = (np.arange(size) + rng.uniform(0.25, 0.75, (len(axes), size))) / size
-    lines = np.repeat(origins[:, None], size, axis=1)
-    lines[np.arange(len(axes)), :, axes] = special.ndtri(cells)
     values = np.maximum(likelihood(lines), -1e300)
     steps = np.diff(np.argsort(np.argsort(values, kind="stable")))
     steps[np.abs(np.diff(values)) < _LEAST_STEP + 5 * noise] = 0
     before, after = steps[:, :-1], steps[:, 1:]
-    is_turn = (before * after < 0) & (np.abs(after - before) > size / 10)
+    is_turn = (before * after < 0) & (np.abs(after - before) > lines.shape[1] / 10)
     return is_turn.sum(axis=1), Sample(np.concatenate(lines), values.ravel())
 
 

@@ -7,7 +7,8 @@ where q is ample the draws follow the prior exactly, and outside it the weights 
 """
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,8 @@ _NEARLY_DONE = 0.1
 """A share of the evidence that may be left to few particles."""
 SPARSE = 0.25
 """A population with less than this part of its size is too sparse to go on."""
+FOUND_RUGGED = "found_rugged"
+"""An entry of the metadata, which ends the search."""
 
 
 class _Fresh(NamedTuple):
@@ -62,6 +65,8 @@ class Replenish(HostStep):
     transform: Transform
     mutation: Mutation
     tapers: bool
+    scan: Callable[[Sample, np.random.Generator], tuple[bool, int]] = field(compare=False)
+    """Whether the likelihood is rugged among some particles, and the calls that it took to tell."""
 
     def initialize_functional_metadata(
         self, state: ParticleState, metadata: dict[str, Any]
@@ -105,6 +110,11 @@ class Replenish(HostStep):
 
         is_short = fresh.ess < _ENOUGH * wanted
         if is_short and not self._may_dwindle(ess + fresh.ess, remaining):
+            # Chains would take millions of calls to mix among many peaks.
+            is_rugged, calls = self.scan(Sample.of(state), key)
+            context = context.count_calls(calls).with_metadata(**{FOUND_RUGGED: is_rugged})
+            if is_rugged:
+                return state, context, key, None
             state, context, key, _ = Resample(num_particles=self.size)(state, context, key)
             return self.mutation(state, context, key)
         if not fresh.ess:

@@ -11,7 +11,7 @@ from scipy.stats import qmc
 
 from sequince import SequentialMonteCarlo
 from sequince.arrays.arguments import require_memory
-from sequince.arrays.types import Array
+from sequince.arrays.types import Array, HostArray
 from sequince.model.priors import log_standard_normal
 from sequince.smc import ParticleState, Points, SMCResult, Step, StepContext
 from sequince.steps.mutation import AdaptiveMutation
@@ -21,9 +21,9 @@ from sequince_ns.likelihood import Likelihood, Sample, joined
 from sequince_ns.nested.schedules import QuantileThresholdSchedule
 from sequince_ns.nested.steps import LikelihoodConstrainedPrior, ShellSelection, SurvivorWeighting
 from sequince_ns.proposal.coordinates import Coordinates, require_within_reach
-from sequince_ns.search.landscape import measure_noise
+from sequince_ns.search.landscape import NOTABLE_NOISE, measure_noise, scan_axes
 from sequince_ns.search.moves import RuggedMoves
-from sequince_ns.search.replenishing import SPARSE, Replenish
+from sequince_ns.search.replenishing import FOUND_RUGGED, SPARSE, Replenish
 
 Method: TypeAlias = Literal["chains", "draws", "moves"]
 """How a level replaces its discarded particles: by Markov chains that mix, as specified; by draws
@@ -42,6 +42,8 @@ class Search:
     upper_bound: float | None
     method: Method
     size: int
+    noise: float
+    swaps: list[HostArray]
 
     @property
     def first_kept(self) -> int:
@@ -52,8 +54,6 @@ class Search:
         start: Sample | SMCResult,
         rng: np.random.Generator,
         after_level: Callable[[SMCResult], None],
-        *,
-        is_noisy: bool,
     ) -> SMCResult:
         """Start from draws of the prior, or go on with an unfinished search."""
 
@@ -62,7 +62,7 @@ class Search:
                 after_level(run)
             live = Sample.of(state)
             require_within_reach(self.likelihood.prior, live.points)
-            if is_noisy:
+            if self.noise > NOTABLE_NOISE:
                 measure_noise(self.likelihood, live)
             # The depth is not known beforehand. Each level keeps half, which is later copied twice.
             require_memory(
@@ -97,9 +97,20 @@ class Search:
         chains = AdaptiveMutation(transform=self.coordinates.for_chains, correlation=correlation)
         if self.method == "draws":
             transform = self.coordinates.for_replenishing
-            return selection, Replenish(self.size, transform, chains, self.upper_bound is None)
+            return selection, Replenish(
+                self.size, transform, chains, self.upper_bound is None, self._scan
+            )
         mutation = chains if self.method == "chains" else RuggedMoves()
         return selection, SurvivorWeighting(), Resample(num_particles=self.size), mutation
+
+    def _scan(self, live: Sample, rng: np.random.Generator) -> tuple[bool, int]:
+        """Fringes can lie within too small a part of the prior for a scan of all of it to show."""
+        # A swap of whole blocks of parameters marks a mixture, whose every mode has many copies.
+        if sum(np.count_nonzero(swap != np.sort(swap)) > 2 for swap in self.swaps) > 1:
+            return True, 0
+        before = self.likelihood.num_calls
+        is_rugged, _ = scan_axes(self.likelihood, live.best().points, self.noise, rng, live.points)
+        return is_rugged, self.likelihood.num_calls - before
 
     def draw_start(self, rng: np.random.Generator) -> Sample:
         """Draws from the prior, many more than the first level keeps.
@@ -139,7 +150,7 @@ class _Halve:
     def __call__(
         self, log_likelihoods: Array, state: ParticleState, context: StepContext
     ) -> float | Array:
-        if state.num_particles < SPARSE * self.size:
+        if state.num_particles < SPARSE * self.size or context.metadata.get(FOUND_RUGGED):
             return math.inf
         discarded = 0.5 if context.step_index else 1 - self.first_kept / state.num_particles
         return QuantileThresholdSchedule(discarded)(log_likelihoods, state, context)
