@@ -7,24 +7,21 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import array_api_compat
 import numpy as np
 
-from sequince.arrays import types
 from sequince.arrays.fused import fusable
 from sequince.arrays.records import register_with_jax
-from sequince.arrays.types import AnyArray, HostArray
+from sequince.arrays.types import AnyArray, Array, HostArray
 
-Array: TypeAlias = Any
-Key: TypeAlias = Any
 Carry = TypeVar("Carry")
 
 _libraries: dict[type, tuple[str, Any]] = {}
 
 
-def _identify(array: types.Array) -> tuple[str, Any]:
+def _identify(array: Array) -> tuple[str, Any]:
     # The library's own look-up costs several microseconds, as much as an operation on 1,000 values.
     if (known := _libraries.get(type(array))) is None:
         xp = array_api_compat.array_namespace(array)
@@ -35,12 +32,12 @@ def _identify(array: types.Array) -> tuple[str, Any]:
     return known
 
 
-def library(array: types.Array) -> str:
+def library(array: Array) -> str:
     """One of "numpy", "jax", "torch", "cupy" and "array_api_strict"."""
     return _identify(array)[0]
 
 
-def namespace(array: types.Array) -> Any:
+def namespace(array: Array) -> Any:
     """The array API namespace of `array`."""
     return _identify(array)[1]
 
@@ -55,7 +52,7 @@ def is_traced(value: Any) -> bool:
     return jax is not None and isinstance(value, jax.core.Tracer)
 
 
-def device(array: types.Array) -> Any:
+def device(array: Array) -> Any:
     """The `device=` argument for arrays that will meet `array`. JAX places them by itself."""
     return None if library(array) in ("numpy", "jax") else array.device
 
@@ -124,7 +121,7 @@ def to_numpy(array: Any) -> HostArray:
     return np.asarray(array)
 
 
-def largest(array: types.Array) -> float:
+def largest(array: Array) -> float:
     """The maximum, on the host. It is NaN if any entry is."""
     # Launching a JAX operation takes longer than reading the array.
     array = to_numpy(array) if library(array) == "jax" else array
@@ -136,13 +133,13 @@ def from_numpy(array: Any, like: AnyArray) -> AnyArray:
     return namespace(like).asarray(array, device=device(like))
 
 
-def placement(array: types.Array) -> dict[str, str]:
+def placement(array: Array) -> dict[str, str]:
     """Where `array` lives, in a form that can be saved and given to `example_array`."""
     name = library(array)
     return {"library": name, "device": str(array.device) if name == "torch" else ""}
 
 
-def example_array(library: str, device: str) -> types.Array:
+def example_array(library: str, device: str) -> Array:
     """An array in a saved `placement`, for use as `like`."""
     module = import_module("jax.numpy" if library == "jax" else library)
     return module.zeros(1, device=device) if device else module.zeros(1)
@@ -157,12 +154,12 @@ def special(name: str, array: AnyArray) -> AnyArray:
 
 
 @fusable
-def take_rows(array: AnyArray, indices: types.Array) -> AnyArray:
+def take_rows(array: AnyArray, indices: Array) -> AnyArray:
     return namespace(array).take(array, indices, axis=0)
 
 
 @fusable
-def where_rows(mask: types.Array, new: Any, old: Any) -> types.Array:
+def where_rows(mask: Array, new: Any, old: Any) -> Array:
     """The rows of `new` where `mask` holds, and of `old` elsewhere."""
     if new.ndim == 1:
         return namespace(new).where(mask, new, old)
@@ -176,12 +173,12 @@ def where_rows(mask: types.Array, new: Any, old: Any) -> types.Array:
     return namespace(new).where(mask[:, None], new, old)
 
 
-def sum_rows(array: types.Array) -> types.Array:
+def sum_rows(array: Array) -> Array:
     """The sum over the last axis but one, as a product, which NumPy and XLA do faster."""
     return full(array.shape[-2], 1.0, array) @ array
 
 
-def choose_columns(stacked: types.Array, labels: types.Array) -> types.Array:
+def choose_columns(stacked: Array, labels: Array) -> Array:
     """From shape (K, d, n), column j of `stacked[labels[j]]` for each j."""
     xp = namespace(stacked)
     size, ndim, num_columns = stacked.shape
@@ -196,7 +193,7 @@ def choose_columns(stacked: types.Array, labels: types.Array) -> types.Array:
     return xp.reshape(xp.take(xp.reshape(stacked, (-1,)), flat), (ndim, num_columns))
 
 
-def sum_by_label(labels: types.Array, values: types.Array, num_labels: int) -> types.Array:
+def sum_by_label(labels: Array, values: Array, num_labels: int) -> Array:
     """Entry k is the sum of the values whose label is k."""
     xp = namespace(values)
     match library(values):
@@ -207,7 +204,7 @@ def sum_by_label(labels: types.Array, values: types.Array, num_labels: int) -> t
     return xp.astype(xp.bincount(labels, values, minlength=num_labels), values.dtype, copy=False)
 
 
-def offspring_indices(first_slots: types.Array, fertile: types.Array, size: int) -> types.Array:
+def offspring_indices(first_slots: Array, fertile: Array, size: int) -> Array:
     """The parent of each of `size` slots, in linear time.
 
     Parent i fills the slots from `first_slots[i]` (the running sum of the offspring counts before
@@ -234,8 +231,8 @@ def offspring_indices(first_slots: types.Array, fertile: types.Array, size: int)
 
 
 def evaluate_where(
-    function: Callable[[types.Array], types.Array], points: types.Array, mask: types.Array
-) -> tuple[types.Array, types.Array]:
+    function: Callable[[Array], Array], points: Array, mask: Array
+) -> tuple[Array, Array]:
     """`function` on the rows of `points` where `mask` holds, -inf elsewhere; and the rows used.
 
     `function` gets an array of its own, never an empty one, and no row outside the mask (except
@@ -270,10 +267,10 @@ def private_copy(array: Any) -> Any:
 
 
 def while_loop(
-    condition: Callable[[Carry], types.Array | bool],
+    condition: Callable[[Carry], Array | bool],
     body: Callable[[Carry], Carry],
     carry: Carry,
-    like: types.Array | None,
+    like: Array | None,
 ) -> Carry:
     """A loop that is staged if `like` is traced.
 
@@ -288,7 +285,7 @@ def while_loop(
 
 
 def scan(
-    body: Callable[[Carry], tuple[Carry, Any]], carry: Carry, length: int, like: types.Array
+    body: Callable[[Carry], tuple[Carry, Any]], carry: Carry, length: int, like: Array
 ) -> tuple[Carry, Any]:
     """Apply `body` `length` times and stack its outputs. It is staged if `like` is traced."""
     if is_traced(like):
