@@ -14,10 +14,8 @@ _LOADERS = {
     "samples": "sequince.results:SavedResult.load",
     "SMC result": "sequince:SMCResult.load",
     "SMC checkpoint": "sequince:read_checkpoint",
-
     "nested sampling checkpoint": "sequince_ns:results.run.open_checkpoint",
     "nested sampling result": "sequince_ns:NestedSamplingSMCResult.load",
-
     "ensemble": "ensemble.storage.checkpoints:open_folder",
     "fit result": "smcx:FitResult.load",
     "PMMH result": "smcx:PMMHPosterior.load",
@@ -27,8 +25,7 @@ _LOADERS = {
     "tempering result": "smcx:TemperedPosterior.load",
     "tempering checkpoint": "smcx.parameters.tempering:load_checkpoint",
     "smcx stream": "smcx.stream_files:load",
-
-}  # fmt: skip
+}
 
 
 def load(path: PathLike) -> Any:

@@ -177,7 +177,7 @@ def group_marginals(labelled: Sequence[tuple[Any, Any]]) -> list[tuple[list[int]
 
 
 @np.errstate(invalid="ignore")
-def _classify(label: Any, distribution: Any) -> tuple[type[_LocationScale] | None, Any]:
+def _classify(label: Any, distribution: Any) -> tuple[type[Marginal] | None, Any]:
     import scipy.stats
 
     is_distribution = hasattr(distribution, "ppf") or hasattr(distribution, "icdf")
