@@ -4,6 +4,7 @@ import scipy.stats as st
 
 from sequince import (
     ArgumentError,
+    CheckpointError,
     ParticleState,
     Result,
     ResultError,
@@ -76,18 +77,42 @@ def test_every_kind_of_seed_reproduces(jnp):
             random.as_seed(bad, "seed")
 
 
-@pytest.fixture(params=["tempering", "observations", "stopping rule"])
+@pytest.fixture(params=["tempering", "observations", "iterator", "stopping rule"])
 def suspended(request, model):
     """A pipeline's result after one iteration, and a function that finishes the run."""
-    weigh, options = IncrementalWeighting(lambda x, context: -0.1 * x[:, 0] ** 2), {}
+    weigh = IncrementalWeighting(lambda x, context: -0.1 * x[:, 0] ** 2)
+    data = {"observations": lambda: [1, 2, 3], "iterator": lambda: iter([1, 2, 3])}
+    observations = data.get(request.param, lambda: None)
     if request.param == "tempering":
         smc, _, _ = make_standard_bayesian_smc(model.log_prior, model.log_likelihood)
-    elif request.param == "observations":
-        smc, options = SequentialMonteCarlo([weigh]), {"observations": [1, 2, 3]}
+    elif request.param in data:
+        smc = SequentialMonteCarlo([weigh])
     else:
         smc = SequentialMonteCarlo([Group([weigh, StopIf(lambda s, c: c.step_index == 2)])])
-    first = smc.run(model.state(), rng=0, num_steps=1, **options)
-    return first, lambda saved: smc.run(runtime=saved, **options)
+    first = smc.run(model.state(), rng=0, num_steps=1, observations=observations())
+    return first, lambda saved: smc.run(runtime=saved, observations=observations())
+
+
+def test_a_run_whose_iterator_fails_is_partial(model):
+    smc = SequentialMonteCarlo([IncrementalWeighting(lambda x, context: -0.1 * x[:, 0] ** 2)])
+    with pytest.raises(ZeroDivisionError):
+        smc.run(model.state(), rng=0, observations=(1 / n for n in (2, 1, 0)))
+    with pytest.raises(ResultError, match="after 2 iterations"):
+        smc.last_result.table()
+
+
+def test_a_result_says_which_names_it_has_and_is_no_sequence(model):
+    smc, _, _ = make_standard_bayesian_smc(model.log_prior, model.log_likelihood)
+    result = smc.run(model.state(), rng=0, num_steps=0)
+    assert "x1" in result
+    assert "x2" not in result
+    assert not np.iterable(result)
+
+
+def test_a_result_is_not_saved_over_a_folder(model, tmp_path):
+    smc, _, _ = make_standard_bayesian_smc(model.log_prior, model.log_likelihood)
+    with pytest.raises(CheckpointError, match="it is a folder"):
+        smc.run(model.state(), rng=0, num_steps=0).save(tmp_path)
 
 
 def test_a_suspended_run_refuses_unless_asked_for_the_partial_result(suspended, tmp_path):

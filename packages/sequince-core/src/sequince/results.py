@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
 from sequince import export
 from sequince.arrays.arguments import choose
@@ -69,6 +69,12 @@ class Result(ABC):
         column = choose("name", name, {text: index for index, text in enumerate(samples.names)})
         equal = samples.pooled() if samples.weights is None else samples.resampled()
         return equal.values[:, column].copy()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
+    # Python would otherwise iterate by asking for result[0], result[1] and so on.
+    __iter__: ClassVar[Any] = None
 
     def to_arviz(
         self, *, names: Any = None, size: int | None = None, seed: Seed = 0, partial: bool = False

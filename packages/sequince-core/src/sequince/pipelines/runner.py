@@ -193,7 +193,7 @@ class SequentialMonteCarlo:
     def _plan(self, observations: Iterable[Any] | None) -> float:
         if observations is None:
             return math.inf if self._steps.contains(StopIf) else 0
-        return len(observations) if isinstance(observations, Sized) else 0
+        return len(observations) if isinstance(observations, Sized) else math.inf
 
     def _initialize(
         self,
@@ -285,6 +285,7 @@ class SequentialMonteCarlo:
             checkpoints.save(result, is_changed=False)
             return result
         unseen = unseen_observations(observations, result)
+        suspends_at = math.inf if limit is None else result.num_iterations + limit
         try:
             checkpoints.update(result)
             with progress_bar(progress, unit="iterations", initial=result.num_iterations) as bar:
@@ -298,6 +299,9 @@ class SequentialMonteCarlo:
                     checkpoints.update(result)
                     if result.complete:
                         break
+            if result.num_iterations < suspends_at:
+                # Only now is the length of an iterator known.
+                result = replace(result, planned_iterations=result.num_iterations)
         finally:
             doubts = tuple(dict.fromkeys(self._steps.diagnose(result)))
             result = self.last_result = replace(result, warnings=doubts)

@@ -71,7 +71,7 @@ class SMCResult(Result):
     saved_names: tuple[str, ...] | None = None
     saved_shortfall: str | None = None
     planned_iterations: float = 0
-    """The number of `observations`; infinite if a `StopIf` is to end the run; zero if unknown."""
+    """The number of `observations`; infinite until a `StopIf` or an iterator ends; else zero."""
     outside: dict[str, Any] = field(default_factory=dict)
     """From a checkpoint: for each density, points where it was -inf, to check it by."""
 

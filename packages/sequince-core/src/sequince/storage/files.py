@@ -57,6 +57,8 @@ def write_tree(path: PathLike, kind: str, tree: Any) -> int:
     path = Path(path).expanduser()
     if not path.parent.is_dir():
         raise CheckpointError(f"Cannot write {path}: there is no folder {path.parent}.")
+    if path.is_dir():
+        raise CheckpointError(f"Cannot write {path}: it is a folder. Give the name of a file.")
     # Two jobs that save to one path must not write into each other's unfinished file.
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
     try:
