@@ -52,11 +52,14 @@ def test_a_tilde_in_a_files_path_is_the_home_folder(tmp_path, monkeypatch):
     assert read_tree("~/tree.h5", "test") == [1]
 
 
-def test_a_failed_write_leaves_nothing_behind(tmp_path):
-    (tmp_path / "folder").mkdir()
-    with pytest.raises(IsADirectoryError):
-        write_tree(tmp_path / "folder", "test", [1])
-    assert [entry.name for entry in tmp_path.iterdir()] == ["folder"]
+def test_a_failed_write_leaves_nothing_behind(tmp_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        write_tree(tmp_path / "a.h5", "test", [1])
+    assert not list(tmp_path.iterdir())
 
 
 def test_objects_are_refused_and_the_old_file_stays(tmp_path):
