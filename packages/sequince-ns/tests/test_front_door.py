@@ -191,7 +191,7 @@ def test_a_saved_result_needs_no_prior(model, tmp_path):
     ("change", "message"),
     [
         ({"seed": 1}, "seed"),
-        ({"num_particles": 200}, "other steps"),
+        ({"num_particles": 200}, "Keep num_particles"),
         ({"prior": BOX + BOX[:1]}, "number of parameters"),
         ({"prior": [st.uniform(-9, 18)] * 2}, "has changed"),
         ({"log_likelihood": lambda x: -(x * x).sum(axis=1)}, "has changed"),

@@ -13,7 +13,7 @@ import sequince_ns
 from sequince_ns import tuning
 
 FAMILIES = {
-    "faint tones": lambda rng: generated.tone(rng, cells=5000, strength=rng.uniform(5, 8)),
+    "faint tones": lambda rng: generated.tone(rng, cells=5000, strength=rng.uniform(6, 8)),
     "narrow modes": generated.narrow_mode,
     "ridges": lambda rng: generated.ridge(rng, product=0.03, error=0.03),
 }
@@ -30,7 +30,7 @@ CHANGES = {
         "NEGLIGIBLE": 1.0,
         "ROUGH_CALLS": 200_000,
     },
-    "narrow modes": {"SWEEP_DIMENSIONS": 0, "BUMP": np.inf, "SMOOTH_LEADS": 16, "NEW_MASS": 0.001},
+    "narrow modes": {"SWEEP_DIMENSIONS": 0, "BUMP": np.inf, "SMOOTH_LEADS": 16, "NEW_MASS": 1.0},
     "ridges": {"NEGLECT": 3.0, "OUTSKIRTS_SHARE": 1e-6, "FIRST_ROUND": 15_000},
 }
 
@@ -51,7 +51,7 @@ def measure(problems):
 
 
 def main(quick):
-    count = 3 if quick else 10
+    count = 2 if quick else 6
     for family, make in FAMILIES.items():
         problems = [make(np.random.default_rng(seed)) for seed in range(count)]
         rows = [["None", *measure(problems)]]

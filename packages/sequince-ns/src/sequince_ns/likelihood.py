@@ -72,6 +72,11 @@ class Likelihood:
         points = np.asarray(points)
         return self.with_blobs(points.reshape(-1, self.prior.ndim))[0].reshape(points.shape[:-1])
 
+    def take_count(self) -> int:
+        """The calls since this was last asked."""
+        count, self.num_calls = self.num_calls, 0
+        return count
+
     def at(self, points: HostArray) -> Sample:
         return Sample(points, self(points))
 

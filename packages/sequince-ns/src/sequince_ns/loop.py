@@ -59,10 +59,8 @@ class Loop:
         while stage := self._next_stage(state):
             searching = f"search {len(state.searched) + 1}"
             announce(searching if stage in (self._search, self._take_in) else "integrating")
-            self.likelihood.num_calls = 0
             state = stage(state, np.random.default_rng([self.seed, state.step]))
-            calls = state.num_calls + self.likelihood.num_calls
-            state = replace(state, step=state.step + 1, num_calls=calls)
+            state = replace(self._counted(state), step=state.step + 1)
             self.save(state)
         return state
 
@@ -75,7 +73,7 @@ class Loop:
         if state.latest is not None:
             return self._take_in
         rough = Goal(
-            max(self.goal.precision, tuning.NEW_MASS),
+            max(self.goal.precision, tuning.ROUGH_PRECISION),
             0,
             min(self.goal.max_calls, tuning.ROUGH_CALLS),
         )
@@ -84,7 +82,8 @@ class Loop:
             calls_made=state.round_calls,
             num_parts=len(state.proposal.parts),
         )
-        if size := next_size(rough):
+        # A mode that turns up late empties the rounds, after the rough budget is spent.
+        if size := next_size(rough if state.rounds.has_draws else self.goal):
             return partial(self._integrate, size, self.goal)
         if len(state.searched) < tuning.MOST_SEARCHES and not self.is_settled(state):
             return self._search
@@ -136,19 +135,22 @@ class Loop:
         start: Sample | SMCResult | None = state.latest
         if start is None:
             start = self.plan(state).draw_start(rng)
-            state = self._surveyed(state, start, rng) if state.first is None else state
-            calls = state.num_calls + self.likelihood.num_calls - start.size
-            state = replace(state, num_calls=calls, prior_draws=state.prior_draws + start.size)
+            state = replace(state, prior_draws=state.prior_draws + start.size)
+            self.likelihood.take_count()  # The search counts its start.
+            if state.first is None:
+                state = self._counted(self._surveyed(state, start, rng))
 
         def with_run(run: SMCResult) -> State:
             return replace(state, later=run) if state.searched else replace(state, first=run)
 
-        search = self.plan(state)
-        run = search.run(start, rng, lambda run: self.save(with_run(run)))
-        # The run has counted its start and its own calls, over all the jobs that it took.
+        run = self.plan(state).run(start, rng, lambda run: self.save(with_run(run)))
+        # A search may take several jobs, so its own count stands for the calls that this one saw.
+        self.likelihood.take_count()
         checks = NOISE_CALLS * run.num_iterations if state.noise > NOTABLE_NOISE else 0
-        self.likelihood.num_calls = run.num_likelihood_calls + checks
-        return with_run(run)
+        return replace(with_run(run), num_calls=state.num_calls + run.num_likelihood_calls + checks)
+
+    def _counted(self, state: State) -> State:
+        return replace(state, num_calls=state.num_calls + self.likelihood.take_count())
 
     def _surveyed(self, state: State, start: Sample, rng: np.random.Generator) -> State:
         if start.log_likelihoods.min() == start.log_likelihoods.max():
@@ -157,7 +159,7 @@ class Loop:
         if self.goal is None:
             return state
         rugged, _ = scan_axes(self.likelihood, start.best(2).points, state.noise, rng)
-        return replace(state, is_rugged=rugged, swaps=find_swaps(self.likelihood))
+        return replace(state, is_rugged=rugged, swaps=find_swaps(self.likelihood, start.best(4)))
 
     def _take_in(self, state: State, rng: np.random.Generator) -> State:
         assert state.latest is not None
@@ -230,17 +232,17 @@ class Loop:
 
 def _grown(state: State, proposal: Proposal) -> State:
     """With a larger proposal. Rounds that lacked a mode of any weight no longer count."""
-    if state.rounds.rounds:
+    if state.rounds.has_draws:
         added = proposal.log_evidence - state.proposal.log_evidence
         is_same = len(proposal.group) == len(state.proposal.group)
-        if not (is_same and added < min(state.rounds.error, tuning.NEW_MASS) / 3):
+        if not (is_same and added < min(state.rounds.error / 3, tuning.NEW_MASS)):
             state = replace(state, rounds=Rounds())
     return replace(state, proposal=proposal)
 
 
 def shortfall(state: State) -> float:
     """How far the rounds fall below shells that can be trusted, if clearly so; otherwise zero."""
-    if state.is_rugged or state.first is None:
+    if state.is_rugged or state.first is None or not state.rounds.has_draws:
         return 0.0
     shells = Shells(state.first)
     gap = shells.log_evidence - state.rounds.log_evidence

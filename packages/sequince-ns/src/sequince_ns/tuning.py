@@ -24,7 +24,7 @@ TOLERANCE = 1.0
 # When to stop searching.
 AGREEING_SEARCHES = 4
 """So many searches of a rugged likelihood must have reached its highest peak."""
-NEW_MASS = 0.03
+NEW_MASS = 0.01
 """A search that adds this part of the evidence is followed by another."""
 MOST_SEARCHES = 20
 
@@ -44,5 +44,5 @@ OUTSKIRTS_SHARE = 0.2
 """The weight that a fit gives to the outskirts of its mode."""
 FIRST_ROUND = 1500
 """The draws of the first round, for one mode."""
-ROUGH_CALLS = 20_000
-"""The most calls that go into weighing the modes between two searches."""
+ROUGH_PRECISION, ROUGH_CALLS = 0.03, 20_000
+"""The goal and the budget for weighing the modes between two searches."""

@@ -15,6 +15,7 @@ from sequince_ns.results.findings import Findings, Mode, SearchReport, WeightedS
 from sequince_ns.state import State
 
 _NEGLIGIBLE_SHARE = 1e-3
+_MOST_UNCONFIRMED = 0.1
 
 
 def findings_of(state: State, loop: Loop) -> Findings:
@@ -29,17 +30,17 @@ def findings_of(state: State, loop: Loop) -> Findings:
     if not state.searched:
         return _of_shells(state, loop, warnings)
     rounds = state.rounds
-    draws = joined(*(each.draws for each in rounds.rounds))
-    if not draws.size:
+    if not rounds.has_draws:
         raise DensityError(
             "No fresh draw had a finite likelihood, though the search's points did. The support "
             "may have no volume, as when a parameter must equal another exactly."
         )
+    draws = joined(*(each.draws for each in rounds.rounds))
     require_within_precision(prior, draws.points, rounds.shares)
     samples = loop.likelihood.parameters(draws.points)
     report, doubt = _report(state, loop), _doubt(state)
     unconfirmed = sum(mode.mass for mode in report.modes if mode.num_searches < 2)
-    if len(state.searched) == tuning.MOST_SEARCHES and unconfirmed > 3 * tuning.NEW_MASS:
+    if len(state.searched) == tuning.MOST_SEARCHES and unconfirmed > _MOST_UNCONFIRMED:
         warnings.append(
             f"After {report.num_searches} searches, {unconfirmed:.0%} of the evidence lies in "
             "modes that only one of them found, so others were probably missed. Raise "

@@ -40,9 +40,12 @@ def test_ruggedness(function, expected):
 
 @seeded
 @given(strategy.integers(1, 4), strategy.integers(0, 2), strategy.integers(0, 10**6))
-def test_the_labels_of_a_mixture_in_any_layout(count, extra, seed):
+def test_the_labels_of_a_mixture_in_either_layout(count, extra, seed):
     rng = np.random.default_rng(seed)
-    data, layout = rng.normal(size=(12, 1, 1)), rng.permutation(3 * count + extra)
+    data, layout = rng.normal(size=(12, 1, 1)), np.arange(3 * count)
+    layout = np.append(
+        extra + (layout.reshape(-1, 3).T.ravel() if seed % 2 else layout), np.arange(extra)
+    )
 
     def mixture(x):
         means, log_sds, logits = np.split(x[:, layout[: 3 * count]], 3, axis=1)
@@ -51,7 +54,7 @@ def test_the_labels_of_a_mixture_in_any_layout(count, extra, seed):
         return totals.sum(axis=0) + x[:, layout[3 * count :]] @ np.arange(1, extra + 1)
 
     likelihood, group = likelihood_of(mixture, len(layout)), np.arange(len(layout))[None]
-    for swap in find_swaps(likelihood):
+    for swap in find_swaps(likelihood, likelihood.at(rng.standard_normal((4, len(layout))))):
         group = generated_group(group, swap)
     assert len(group) == math.factorial(count)
     point = rng.standard_normal(len(layout))

@@ -165,6 +165,25 @@ def test_every_order_of_the_labels_is_counted(assert_near):
     assert weights @ samples[:, :5] == pytest.approx(0.5, abs=4 * 0.3 / 4000**0.5)
 
 
+def test_a_model_that_is_undefined_where_two_parameters_are_equal(assert_near):
+    def log_likelihood(x):
+        first, second = x.T
+        return (first - second) / (first - second) - 1 + peak(x, [0.3, 0.6], 0.05)
+
+    assert_near(sample(log_likelihood, CUBE[:2], seed=0, vectorized=True), 0, 0.011)
+
+
+def test_a_mode_that_turns_up_after_the_rough_rounds(assert_near):
+    def log_likelihood(x):
+        calls.append(len(x))
+        shows = sum(calls) > 80_000
+        return np.logaddexp(one_peak(x), peak(x, 0.33, 0.003) if shows else -np.inf)
+
+    calls = []
+    options = {"seed": 0, "vectorized": True, "num_particles": 200, "precision": 0.001}
+    assert_near(sample(log_likelihood, CUBE, **options), math.log(2), 0.0011)
+
+
 def test_a_constant_likelihood_is_a_finding():
     def fractions(x):
         return np.where(x.sum(axis=1) < 1, np.log(x).sum(axis=1), -100.0)

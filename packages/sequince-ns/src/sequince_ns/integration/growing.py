@@ -15,7 +15,8 @@ from sequince_ns.search.climbing import climb
 from sequince_ns.search.leads import beyond_a_valley
 from sequince_ns.search.symmetry import generated_group
 
-_MOST_PARTS = 40
+_CHEAP_PARTS = 8
+"""Every part slows every draw, so beyond this many a new one must do more to be added."""
 _FEWEST_POINTS = 8
 _NEW_PEAK = 0.3
 """A climb has found a new peak if the proposal neglects this part of its sample."""
@@ -53,8 +54,6 @@ class Grower:
         log_share = min(log_mass - proposal.log_evidence, 0)
         if found.sample.log_likelihoods.max() > max(map(_height, proposal.parts)):
             log_share = 0  # However light the highest peak is, the searches must agree on it.
-        elif sum(part.log_mass > log_mass for part in proposal.parts) >= _MOST_PARTS - 5:
-            return None  # It would soon be pruned.
         if log_share < math.log(self.negligible):
             return None
         # Flatter weights bring a light background into view beside a heavy peak.
@@ -65,9 +64,9 @@ class Grower:
         shares = counts * flatter[rows] / (counts @ flatter[rows])
         # Mass adds its share times its weight to the variance. So a light peak that the proposal
         # does reach, if seldom, needs no part of its own.
-        is_new = proposal.neglect(found.sample.take(rows)) > max(
-            math.log(tuning.NEGLECT), -log_share
-        )
+        price = math.log(max(len(proposal.parts) / _CHEAP_PARTS, 1))
+        least = max(math.log(tuning.NEGLECT), price - log_share)
+        is_new = proposal.neglect(found.sample.take(rows)) > least
         # A search that has not mixed can underrate a background many times over.
         share = shares[is_new].sum()
         if share < max(least_share, self.negligible / 10) or is_new.sum() < _FEWEST_POINTS:
@@ -108,14 +107,13 @@ class Grower:
                 return proposal
             leads = beyond_a_valley(self.likelihood, leads, proposal.nearest(leads.points))
             before, proposal = proposal, self.climb_from(proposal, leads)
-            if proposal.log_evidence < before.log_evidence + 0.1 * tuning.NEW_MASS:
+            if proposal.log_evidence < before.log_evidence + tuning.NEW_MASS / 3:
                 return proposal
 
 
 def pruned(proposal: Proposal, negligible: float) -> Proposal:
     """Without the parts that have less than that share of the evidence, but for the highest."""
-    masses = sorted((part.log_mass for part in proposal.parts), reverse=True)[:_MOST_PARTS]
-    least = max(proposal.log_evidence + math.log(negligible), masses[-1])
+    least = proposal.log_evidence + math.log(negligible)
     highest = max(proposal.parts, key=_height)
     kept = (part for part in proposal.parts if part.log_mass >= least or part is highest)
     return replace(proposal, parts=tuple(kept))

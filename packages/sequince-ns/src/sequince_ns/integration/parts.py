@@ -77,7 +77,7 @@ class Part:
         sample, kept = _thinned(joined(self.sample, draws), both, rng)
         heaviest = draws.take(np.argsort(-shares)[: min(sample.size // 4, draws.size // 50)])
         # The earlier mass counts only while a round has too few effective draws to measure it.
-        is_first = self.efficiency == 1  # A search's own mass can be many nats out.
+        is_first = len(self.outskirts) == 1  # Its mass is then a search's, and may be nats out.
         earlier = 1e-300 if is_first and added > 30 else min(30 / (30 + added), 0.5)
         return replace(
             self,

@@ -62,6 +62,10 @@ class Rounds:
     def size(self) -> int:
         return sum(each.size for each in self.rounds)
 
+    @property
+    def has_draws(self) -> bool:
+        return any(each.draws.size for each in self.rounds)
+
     @cached_property
     def _normalized(self) -> tuple[HostArray, HostArray]:
         total = sum(each.credit for each in self.rounds)
@@ -106,7 +110,7 @@ class Rounds:
         first = tuning.FIRST_ROUND * math.sqrt(num_parts)
         # Draws outside the prior cost no calls, so the draws need a limit of their own.
         allowed = min(goal.max_calls - calls_made, 10 * goal.max_calls - self.size)
-        if not any(each.draws.size for each in self.rounds):
+        if not self.has_draws:
             # The first round counts for little, so it must not use up a small budget.
             return int(max(min(first, allowed / 4), 0))
         shortfall = max((self.error / goal.precision) ** 2, goal.effective_samples / self.ess)

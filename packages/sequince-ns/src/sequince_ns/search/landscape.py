@@ -86,6 +86,6 @@ def measure_noise(likelihood: Likelihood, known: Sample) -> float:
         raise DensityError(
             f"log_likelihood is noisy: called twice at the same points near {point.tolist()}, it "
             f"varies with a standard deviation of about {noise:.2g}. sample needs that to be "
-            "under 1. Fix the likelihood's random seed, or average more simulations in each call."
+            f"under {_MOST_NOISE}. Fix its random seed, or average more simulations in each call."
         )
     return noise

@@ -12,6 +12,7 @@ from scipy.stats import qmc
 from sequince import SequentialMonteCarlo
 from sequince.arrays.arguments import require_memory
 from sequince.arrays.types import Array, HostArray
+from sequince.errors import CheckpointError
 from sequince.model.priors import log_standard_normal
 from sequince.smc import ParticleState, Points, SMCResult, Step, StepContext
 from sequince.steps.mutation import AdaptiveMutation
@@ -84,7 +85,14 @@ class Search:
 
     def require_made(self, run: SMCResult) -> None:
         """Refuse a saved run that had other settings."""
-        SequentialMonteCarlo(self._steps()).resume_from(run)
+        try:
+            SequentialMonteCarlo(self._steps()).resume_from(run)
+        except CheckpointError as error:
+            raise CheckpointError(
+                "The checkpoint was made with other settings. Keep num_particles, periodic, "
+                "log_likelihood_upper_bound, the kinds of prior, and whether precision is None; "
+                "or give a new path."
+            ) from error
 
     def _steps(self) -> tuple[ShellSelection, *tuple[Step, ...]]:
         selection = ShellSelection(

@@ -6,66 +6,51 @@ labels. A search finds one of them, and the permutations give the rest.
 A permutation is an array `order`, and the image of a point is `point[order]`.
 """
 
-import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from sequince.arrays.types import HostArray
-from sequince_ns.likelihood import Likelihood
+from sequince_ns.likelihood import Likelihood, Sample
 
 _LARGEST_GROUP = 120
-_BASE = 0.37
-"""Any value will do but 0, at which an amplitude would hide its other parameters."""
+_MOST_PARAMETERS = 40
+"""The candidates grow faster than the square of this."""
 
 
-def find_swaps(likelihood: Likelihood) -> list[HostArray]:
-    """Symmetries that between them take each parameter to all those that play its part.
-
-    Where all coordinates are equal, changing one has the same effect as changing its counterpart.
-    """
-    ndim = likelihood.prior.ndim
-    base, *changed = likelihood(_BASE + 0.5 * np.eye(ndim + 1, ndim, -1))
+def find_swaps(likelihood: Likelihood, known: Sample) -> list[HostArray]:
+    """Symmetries at all of `known`, which take each parameter to its counterparts."""
+    if not 1 < (ndim := known.points.shape[1]) <= _MOST_PARAMETERS:
+        return []
+    candidates = np.array(list(_candidates(ndim)))
+    # At any one point, a component may happen to have no effect.
+    for point, value in zip(*known, strict=True):
+        is_same = np.isclose(likelihood(point[candidates]), value, rtol=1e-11, atol=1e-9)
+        candidates = candidates[is_same]
     orbits, swaps = np.arange(ndim), []
-    for second in range(ndim):
-        for first in np.flatnonzero(_equal(np.array(changed[:second]), changed[second]))[-1:]:
-            if orbits[first] == orbits[second] or _equal(changed[second], base):
-                continue
-            if (order := _complete(likelihood, first, second)) is not None:
-                swaps.append(order)
-                for one, other in enumerate(order):
-                    orbits[orbits == orbits[other]] = orbits[one]
+    for order in candidates:
+        if (orbits != orbits[order]).any():
+            swaps.append(order)
+            for one, other in enumerate(order):
+                orbits[orbits == orbits[other]] = orbits[one]
     return swaps
 
 
-def _complete(likelihood: Likelihood, first: int, second: int) -> HostArray | None:
-    """A symmetry that takes `first` to `second`, if there is one.
+def _candidates(ndim: int) -> Iterator[HostArray]:
+    """The swaps of two components, smallest first, in the layouts that people use.
 
-    The coordinates of a point get distinct values one at a time. Each value goes to that place in
-    the image where it keeps the two likelihoods equal.
+    Components stand one after another (m1, s1, m2, s2), or kind by kind (m1, m2, s1, s2).
     """
-    ndim = likelihood.prior.ndim
-    values, order = _BASE + np.linspace(-0.9, 0.6, ndim), np.arange(ndim)
-    order[[first, second]] = second, first
-    if _equal(*likelihood(np.stack([values, values[order]]))):
-        return order
-    point, image, order = np.full(ndim, _BASE), np.full(ndim, _BASE), np.full(ndim, -1)
-    point[first], image[second], order[second] = values[first], values[first], first
-    queue, latest = [second, *sorted(set(range(ndim)) - {first, second})], math.nan
-    for place, column in enumerate(queue):
-        # A swap is its own inverse, and leaves most columns alone.
-        free = np.flatnonzero(order < 0)
-        free = free[np.argsort(-2 * (free == order[column]) - (free == column), kind="stable")]
-        trials = np.vstack([point, np.tile(image, (len(free), 1))])
-        trials[np.arange(len(trials)), [column, *free]] = values[column]
-        wanted, *found = likelihood(trials)
-        if _equal(wanted, latest) and place < ndim - 1:
-            queue.append(column)  # It may have an effect once the others differ.
-            continue
-        if not (matches := _equal(np.array(found), wanted)).any():
-            return None
-        row = int(np.argmax(matches))
-        point, image, latest, order[free[row]] = trials[0], trials[row + 1], wanted, column
-    return order
+    for size in range(1, ndim // 2 + 1):
+        if size == 1:
+            layouts = [(1, gap) for gap in range(1, ndim)]
+        else:
+            layouts = [(1, size), *((stride, 1) for stride in range(2, ndim))]
+        for stride, gap in layouts:
+            for first in range(ndim - gap - stride * (size - 1)):
+                order, columns = np.arange(ndim), first + stride * np.arange(size)
+                order[columns], order[columns + gap] = columns + gap, columns
+                yield order
 
 
 def generated_group(group: HostArray, swap: HostArray) -> HostArray:
@@ -77,7 +62,3 @@ def generated_group(group: HostArray, swap: HostArray) -> HostArray:
         if len(orders) > _LARGEST_GROUP:
             return group
     return np.array(orders)
-
-
-def _equal(first: HostArray | float, second: float) -> HostArray:
-    return np.isclose(first, second, rtol=1e-11, atol=1e-9) & (second > -1e100)
