@@ -16,6 +16,7 @@ from sequince.arrays.types import HostArray
 from sequince.model.transforms import Transform
 from sequince.proposals import mixture as mixtures
 from sequince.proposals.mixture import Components, Mixture
+from sequince.statistics.covariance import cholesky
 from sequince_ns.proposal.bijections import on_host
 from sequince_ns.proposal.distribution import ImportanceProposal, log_density
 
@@ -183,9 +184,12 @@ class _Fit:
 
 def _halved(components: Components) -> Components:
     """Each component cut in two across its longest axis."""
-    variances, axes = np.linalg.eigh(components["covariances"])
-    offsets = 0.8 * np.sqrt(variances[:, -1:]) * axes[:, :, -1]
-    halved = components["covariances"] - offsets[:, :, None] * offsets[:, None, :]
+    factors = np.asarray(cholesky(components["covariances"]))
+    axes = np.linalg.svd(factors).Vh[:, :1]
+    # Shrinking the factor keeps a covariance positive, however thin it is. Subtracting may not.
+    along = factors @ axes.mT
+    offsets, shrunk = 0.8 * along[:, :, 0], factors - 0.4 * along @ axes
+    halved = shrunk @ shrunk.mT
     means = np.concatenate([components["means"] + offsets, components["means"] - offsets])
     return mixtures.from_moments(
         np.tile(components["weights"] / 2, 2), means, np.tile(halved, (2, 1, 1))
