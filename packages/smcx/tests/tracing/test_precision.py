@@ -155,3 +155,9 @@ def test_a_tiny_alpha_is_right_or_refused(dtype, tiny, small):
     with pytest.raises(ArgumentError, match="small alpha"):
         loglik(tiny)
     assert np.isnan(jax.jit(loglik)(tiny))
+
+
+def test_a_linear_filter_is_not_told_about_alpha():
+    positions = np.full(3, 5.4e6, np.float32)
+    with pytest.raises(ArgumentError, match=r"subtract the data's offset\.$"):
+        smcx.kalman_filter(5.4e6, 0.0025, 1, 0.0025, 1, 0.0025, positions)

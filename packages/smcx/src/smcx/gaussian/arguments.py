@@ -216,7 +216,9 @@ def _explain(terms: Terms, increments: Array, start: int, again: Callable[[], Ar
         return warn_of_collapse(increments, cause, start)
     require_valid(terms)
     if precision.is_finite_unchecked(lambda: np.asarray(again())[step]):
-        raise precision.unresolved_error(f"at step {start + step}", increments.dtype)
+        alpha = " In an unscented filter, a small alpha magnifies rounding by 1 / alpha²."
+        hint = "" if "transition_matrix" in terms else alpha
+        raise precision.unresolved_error(f"at step {start + step}", increments.dtype, hint)
     raise ArgumentError(
         f"The filter broke down at step {start + step}. A callback returned NaN or infinity, sigma "
         "points of negative weight gave a negative variance, or the state overflowed "

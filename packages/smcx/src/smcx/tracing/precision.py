@@ -124,13 +124,12 @@ def is_finite_unchecked(run: Callable[[], Any]) -> bool:
         return not np.isnan(run())
 
 
-def unresolved_error(where: str, dtype: Any = np.float32) -> ArgumentError:
+def unresolved_error(where: str, dtype: Any = np.float32, hint: str = "") -> ArgumentError:
     remedy = (
         "Pass the data as float64, and make the model's arrays with NumPy, since jax.numpy rounds "
         "them to float32 unless jax_enable_x64 is on. Or subtract"
     )
     return ArgumentError(
         f"{np.dtype(dtype)} cannot resolve the model's noise {where}: rounding alone changes the "
-        f"result. {remedy if dtype == np.float32 else 'Subtract'} the data's offset. In an "
-        "unscented filter, a small alpha magnifies rounding by 1 / alpha²."
+        f"result. {remedy if dtype == np.float32 else 'Subtract'} the data's offset.{hint}"
     )
