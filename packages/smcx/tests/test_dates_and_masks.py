@@ -56,6 +56,35 @@ def test_trading_days_have_no_gaps_and_business_months_do():
 
 
 @pytest.mark.parametrize(
+    "times",
+    [
+        pd.to_timedelta(np.arange(30) / 30, unit="s"),
+        pd.to_datetime(1.7e9 + 0.1 * np.arange(30), unit="s"),
+    ],
+)
+def test_rounded_clock_times_are_evenly_spaced(times):
+    series = pd.Series(GAPPED, times).dropna()
+    assert_array_equal(as_data(series)[0][:, 0], GAPPED)
+    stream = smcx.kalman_stream(*WALK)
+    stream.extend(series[:4])
+    stream.extend(series[4:])
+    assert (stream.num_steps, stream.log_evidence) == (30, loglik(GAPPED))
+
+
+def test_dated_terms_are_not_sorted_away_from_undated_emissions():
+    newest_first = pd.Series(INPUTS, DAYS[::-1])
+    for emissions in (VALUES, pd.Series(VALUES)):
+        with pytest.raises(ArgumentError, match="emissions have none"):
+            as_data(emissions, newest_first)
+        with pytest.raises(ArgumentError, match="emissions have none"):
+            loglik(emissions, inputs=newest_first, observation_input_matrix=2)
+    assert_array_equal(as_data(VALUES, pd.Series(INPUTS, DAYS))[1][:, 0], INPUTS)
+    drift = newest_first[1:]
+    by_row = loglik(VALUES, transition_bias=drift.to_numpy())
+    assert loglik(pd.Series(VALUES), transition_bias=drift) == by_row
+
+
+@pytest.mark.parametrize(
     ("date", "message"),
     [
         ("2021-03-16", "2021-03-16 00:00:00 more than once"),

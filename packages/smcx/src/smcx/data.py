@@ -112,6 +112,11 @@ class Timeline(NamedTuple):
         """The emissions' own, which has the periods that they lack if the model `is_fixed`."""
         is_driven = inputs_move and inputs is not None
         if (given := dates_of(emissions)) is None:
+            if (theirs := dates_of(inputs)) is not None and not theirs.is_monotonic_increasing:
+                raise ArgumentError(
+                    "inputs have dates that are out of order, and emissions have none to match "
+                    "them by. Give dates to both, or pass both by .to_numpy()."
+                )
             is_labelled = hasattr(emissions, "iloc")
             return cls(emissions.index, np.arange(len(emissions))) if is_labelled else cls()
         earlier = dates.from_ticks(after, given)

@@ -16,6 +16,8 @@ _MONTH_EDGE = 4
 """A month's first or last business day is within this many days of its first or last day."""
 _REGULAR_SHARE = 0.25
 """On a regular calendar, at least this share of the steps are the shortest one."""
+_ROUNDING = 1e-3
+"""Clock times that miss their place by under this share of a step were only rounded."""
 _NUM_REMEMBERED = 64
 BY_POSITION = "To take each row as one step, pass values without their index, by .to_numpy()."
 
@@ -55,7 +57,7 @@ def calendar(dates: Any) -> Any:
     """Sorted `dates` with the periods that they lack. Uneven spacing is an error."""
     pandas = sys.modules["pandas"]
     is_period = isinstance(dates, pandas.PeriodIndex)
-    if len(dates) < 3 - is_period or (dates.freq is not None and not is_period):
+    if len(dates) < 3 - is_period:
         return dates
     counts, to_dates = _counted(dates)
     steps = np.diff(counts)
@@ -85,8 +87,13 @@ def _counted(dates: Any) -> tuple[NDArray[np.int64], Any]:
     if isinstance(dates, pandas.PeriodIndex):
         return dates.asi8, lambda counts: pandas.PeriodIndex.from_ordinals(counts, freq=dates.freq)
     if (wall := _daily_wall_times(dates)) is None:
-        ticks = dates.asi8 - dates.asi8[0]
-        return ticks, lambda counts: dates[0] + pandas.to_timedelta(counts, unit=dates.unit)
+        counts, size = _without_rounding(dates.asi8 - dates.asi8[0])
+        return (
+            counts,
+            lambda counts: (
+                dates[0] + pandas.to_timedelta((counts * size).astype(np.int64), unit=dates.unit)
+            ),
+        )
 
     def local(times: Any) -> Any:
         is_summer = np.ones(len(times), bool)
@@ -101,6 +108,16 @@ def _counted(dates: Any) -> tuple[NDArray[np.int64], Any]:
     return months - months[0], lambda counts: local(
         [wall[0] + pandas.DateOffset(months=int(count)) + offset for count in counts]
     )
+
+
+def _without_rounding(ticks: NDArray[np.int64]) -> tuple[NDArray[np.int64], float]:
+    """Counts and their size in ticks, which is a whole step if that is rounded, as 1/30 s is."""
+    steps = np.diff(ticks)
+    size = steps[steps < 1.5 * steps.min()].mean()
+    counts = np.rint(steps / size).astype(np.int64)
+    if (steps % steps.min()).any() and np.abs(steps / size - counts).max() < _ROUNDING:
+        return np.append(0, counts.cumsum()), size
+    return ticks, 1
 
 
 def _daily_wall_times(dates: Any) -> Any:

@@ -88,7 +88,7 @@ def varying_terms(given: Mapping[str, Any], emissions: ArrayLike, inputs: ArrayL
 def on_timeline(given: dict[str, Any]) -> dict[str, Any]:
     """A filter's arguments, with pandas data and the terms that vary placed on one timeline."""
     emissions, inputs = given["emissions"], given["inputs"]
-    if not hasattr(emissions, "iloc") and not hasattr(emissions, "indexes"):
+    if not any(hasattr(part, "iloc") or hasattr(part, "indexes") for part in (emissions, inputs)):
         return given
     varying = varying_terms(given, emissions, inputs)
     # A transition for each row already says how far apart the rows are.
@@ -98,7 +98,7 @@ def on_timeline(given: dict[str, Any]) -> dict[str, Any]:
     for name in varying:
         if name.startswith("observation") and times.labels is not None:
             changes[name] = times.matched(name, given[name], as_array(name, given[name]))
-        else:
+        elif times.recent is not None:
             changes[name] = in_date_order(name, given[name])
     return given | changes
 
