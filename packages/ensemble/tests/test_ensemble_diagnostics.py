@@ -38,7 +38,7 @@ def test_walkers_in_separate_modes_are_not_trusted():
     chain = np.random.default_rng(0).normal(size=(2000, 8, 2))
     assert not en.diagnose(chain).problems
     chain[:, :4, 1] += 5
-    assert "too short" in en.diagnose(chain).problems[0]
+    assert "separate modes" in en.diagnose(chain).problems[0]
 
 
 @pytest.mark.parametrize("walker", [0, 1, 302, 499])
@@ -46,7 +46,7 @@ def test_one_trapped_walker_among_many_is_seen(walker):
     chain = np.random.default_rng(0).normal(size=(400, 500, 2)) * [1e6, 1]
     assert not en.diagnose(chain).problems
     chain[:, walker, 1] += 60
-    assert "too short" in en.diagnose(chain).problems[0]
+    assert "separate modes" in en.diagnose(chain).problems[0]
 
 
 def test_a_log_density_that_mixes_slowly_is_reported_and_a_flat_one_is_not():

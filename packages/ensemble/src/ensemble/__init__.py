@@ -18,9 +18,10 @@ from ensemble.moves import (
     GaussianReplacementMove,
     MoveMixture,
     StretchMove,
+    default_move,
 )
 from ensemble.results import Chain, NamedChain, Result
-from ensemble.run import default_move, run
+from ensemble.run import run
 from ensemble.sampler import (
     CurrentState,
     current_state,

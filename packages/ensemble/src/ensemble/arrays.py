@@ -1,5 +1,6 @@
 """The type of an ensemble's arrays, and checks on those that a caller gives."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +15,10 @@ from sequince.kernels import backend_for, is_on_host
 
 Array: TypeAlias = NDArray[Any]
 """An array on the ensemble's device: NumPy's, or CuPy's, which has the same interface."""
+
+
+Periodic: TypeAlias = Mapping[Any, tuple[float, float]]
+"""The range of each periodic coordinate, by its name or index."""
 
 
 def on_host(values: object, name: str) -> HostArray:
@@ -71,6 +76,40 @@ def validate_positions(positions: ArrayLike) -> None:
         >>> ensemble.validate_positions([[0, 0], [1, 0], [0, 1e-9]])
     """
     require_full_rank(as_positions(positions, "positions"), "positions")
+
+
+def as_periods(periodic: Periodic | None, names: Sequence[str]) -> HostArray:
+    """A row for each periodic coordinate, in order: its index, and the ends of its range."""
+    if periodic is not None and not isinstance(periodic, Mapping):
+        raise ArgumentError(
+            f"periodic must be a dict of ranges, such as {{0: (0, 360)}}; got {periodic!r}."
+        )
+    rows: dict[int, list[float]] = {}
+    for key, given in (periodic or {}).items():
+        is_index = isinstance(key, int | np.integer) and -len(names) <= key < len(names)
+        if not (is_index or key in names):
+            raise ArgumentError(f"periodic takes names from {names} or their indices; got {key!r}.")
+        axis = int(key) % len(names) if is_index else names.index(key)
+        ends = on_host(given, f"periodic[{key!r}]")
+        if ends.shape != (2,) or not -np.inf < ends[0] < ends[1] < np.inf or axis in rows:
+            raise ArgumentError(
+                f"periodic must give {names[axis]} one finite range (low, high); got {given!r}."
+            )
+        rows[axis] = [axis, *ends]
+    return np.array(sorted(rows.values()), float).reshape(-1, 3)
+
+
+def into_range(positions: HostArray, periods: HostArray) -> HostArray:
+    """A copy in which periodic coordinates have been moved into range by whole periods."""
+    moved = positions.copy()
+    for axis, low, high in periods:
+        column = moved[:, int(axis)]
+        column -= (high - low) * np.floor((column - low) / (high - low))
+        # Rounding can leave a value just outside.
+        ends = np.array([low, high], column.dtype)
+        column[column >= high] = np.nextafter(ends[1], ends[0])
+        column[column < low] = np.nextafter(ends[0], ends[1])
+    return moved
 
 
 def as_logdensities(values: object, nwalkers: int) -> HostArray:

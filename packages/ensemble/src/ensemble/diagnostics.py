@@ -182,7 +182,15 @@ def diagnose(chain: object) -> Diagnostics:
         doubts.append(
             f"The walkers have not stopped spreading or shrinking in coordinates "
             f"{np.flatnonzero(runaway).tolist()}. The density may be improper: check that it "
-            "depends on them, and has a finite integral."
+            "depends on them, and has a finite integral. Declare an angle with periodic=."
+        )
+    elif not kept >= TIMES_NEEDED * longest and (
+        apart := _walkers_apart(late, stuck, int(times.argmax()))
+    ):
+        doubts.append(
+            f"The walkers are split between separate modes: {apart} of {nwalkers} keep apart from "
+            "the rest, and too seldom cross for the modes to get their right shares. Use "
+            "nested sampling."
         )
     elif not kept >= TIMES_NEEDED * longest:
         doubts.append(
@@ -222,6 +230,40 @@ def _runaway(positions: HostArray) -> HostArray:
         return np.zeros(positions.shape[2], bool)
     first, last = np.ptp(positions[[0, -1]].transpose(0, 2, 1).copy(), axis=2)
     return (last > _MOST_GROWTH * first) | (first > _MOST_GROWTH * last) | np.isinf(last)
+
+
+@np.errstate(all="ignore")
+def _walkers_apart(positions: HostArray, stuck: HostArray, slowest: int) -> int:
+    """How many walkers are across an empty valley from most, or 0."""
+    if len(positions) < _CHECKS_FOR_MOVEMENT or (~stuck).sum() < 2:
+        return 0
+    rows = positions[:: len(positions) // _CHECKS_FOR_MOVEMENT][:, ~stuck].astype(float)
+    offsets = rows - rows.mean(axis=(0, 1))
+    offsets /= np.abs(offsets).max(axis=(0, 1))
+    if not np.isfinite(offsets).all():
+        return 0
+    # Fisher's discriminant: the direction in which walkers differ most, for the spread along it.
+    some = _some_walkers(offsets)
+    variances, axes = np.linalg.eigh(np.tensordot(some, some, ((0, 1), (0, 1))))
+    whiten = axes / np.sqrt(np.maximum(variances, 1e-14 * variances[-1]))
+    heights = offsets @ (whiten @ np.linalg.svd(some.mean(axis=0) @ whiten, False)[2][0])
+    return _across_a_valley(heights) or _across_a_valley(offsets[..., slowest])
+
+
+def _across_a_valley(heights: HostArray) -> int:
+    homes = np.sort(np.quantile(heights, 0.5, axis=0, method="lower"))
+    below = int(np.diff(homes).argmax()) + 1
+    marks, gap = np.linspace(homes[below - 1], homes[below], 3), homes[below] - homes[below - 1]
+    lower, valley, upper = ((abs(heights - mark) < gap / 6).sum() for mark in marks)
+    if not valley + 5 < min(lower, upper) / 4:
+        return 0
+    # Walkers that have had no time to move are apart too, but they remember where they were, and
+    # do not stand in tight groups.
+    is_high, fewer = heights > marks[1], min(below, len(homes) - below)
+    local = heights - np.where(is_high, heights[is_high].mean(), heights[~is_high].mean())
+    own, lag = local - local.mean(axis=0), len(heights) // 20
+    memory = np.median((own[lag:] * own[:-lag]).mean(axis=0) / own.var(axis=0))
+    return fewer if memory < 0.4 or (fewer > 2 and gap > 6 * local.std()) else 0
 
 
 def _stuck(positions: HostArray) -> HostArray:

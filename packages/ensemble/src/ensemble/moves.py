@@ -15,7 +15,7 @@ from ensemble.engine.kernels import sweep
 from sequince.arrays.arguments import choose, require_between, require_count
 from sequince.arrays.conversion import as_float_array
 from sequince.errors import ArgumentError
-from sequince.proposals.scaling import random_walk_scale
+from sequince.proposals.scaling import OPTIMAL_SCALE, random_walk_scale
 
 
 class Move(ABC):
@@ -311,6 +311,34 @@ class MoveMixture:
         totals = np.cumsum(np.divide(self.weights, 1 if self.period else max(self.weights)))
         table[:, sweep.THRESHOLD] = totals if self.period else totals / totals[-1]
         return table
+
+
+def default_move(nwalkers: int, ndim: int) -> MoveMixture:
+    """The moves that `run` uses unless it is given one.
+
+    Args:
+        nwalkers: The number of walkers.
+        ndim: The number of coordinates.
+
+    Returns:
+        A mixture of Crank-Nicolson, DE and stretch moves, in that order.
+
+    Examples:
+        >>> import ensemble
+        >>> ensemble.default_move(64, 5).weights
+        (7.0, 2.0, 1.0)
+    """
+    # Half of a small ensemble gives a poor fit, so three quarters are used.
+    num_groups = 4 if nwalkers < max(ndim**2, 4 * (ndim + 1)) else 2
+    # An independent draw needs about d²/10 spare walkers in the fit. With fewer, the fit's error
+    # acts as a random walk's, and this step is accepted at the best rate, about a quarter.
+    spare = max(nwalkers - math.ceil(nwalkers / num_groups) - ndim, 1)
+    step = 1 if 10 * spare >= ndim**2 else OPTIMAL_SCALE * math.sqrt(spare) / ndim
+    fitted = CrankNicolsonMove(step=step, num_groups=num_groups)
+    # DE follows curves that the fit cannot, and stretch is the quickest to spread a tight start.
+    # A local step goes about 1 + spare/d times as far as DE's, at a cost that grows as d².
+    weights = [7, 2, 1] if step == 1 or spare >= 0.75 * ndim else [1, 8, 1]
+    return MoveMixture([fitted, DEMove(), StretchMove()], weights)
 
 
 def as_mixture(move: object) -> MoveMixture:

@@ -1,6 +1,5 @@
 """One call from a log density to a diagnosed chain."""
 
-import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -10,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ensemble.arrays import as_positions, require_full_rank
+from ensemble.arrays import Periodic, as_periods, as_positions, into_range, require_full_rank
 from ensemble.diagnostics import diagnose
 from ensemble.engine.workspace import History, allocate_history
 from ensemble.evaluation.evaluators import LogDensity
 from ensemble.evaluation.executors import Executor, KernelExecutor, PoolExecutor
 from ensemble.generators import CounterGenerator, as_generator
-from ensemble.moves import CrankNicolsonMove, DEMove, Move, MoveMixture, StretchMove, as_mixture
+from ensemble.moves import Move, MoveMixture, as_mixture, default_move
 from ensemble.results import Result, as_chain
 from ensemble.state import EnsembleState
 from ensemble.storage import checkpoints
@@ -31,41 +30,12 @@ from sequince.model.batched import BatchedLogDensity
 from sequince.model.pools import Pool
 from sequince.model.runs import running
 from sequince.progress import progress_bar
-from sequince.proposals.scaling import OPTIMAL_SCALE
 from sequince.statistics.samples import as_names
 from sequince.storage.files import PathLike
 from sequince.storage.folders import CheckpointFolder
 from sequince.storage.journal import CallJournal
 
 _SECONDS_PER_BLOCK = 0.05
-
-
-def default_move(nwalkers: int, ndim: int) -> MoveMixture:
-    """The moves that `run` uses unless it is given one.
-
-    Args:
-        nwalkers: The number of walkers.
-        ndim: The number of coordinates.
-
-    Returns:
-        A mixture of Crank-Nicolson, DE and stretch moves, in that order.
-
-    Examples:
-        >>> import ensemble
-        >>> ensemble.default_move(64, 5).weights
-        (7.0, 2.0, 1.0)
-    """
-    # Half of a small ensemble gives a poor fit, so three quarters are used.
-    num_groups = 4 if nwalkers < max(ndim**2, 4 * (ndim + 1)) else 2
-    # An independent draw needs about d²/10 spare walkers in the fit. With fewer, the fit's error
-    # acts as a random walk's, and this step is accepted at the best rate, about a quarter.
-    spare = max(nwalkers - math.ceil(nwalkers / num_groups) - ndim, 1)
-    step = 1 if 10 * spare >= ndim**2 else OPTIMAL_SCALE * math.sqrt(spare) / ndim
-    fitted = CrankNicolsonMove(step=step, num_groups=num_groups)
-    # DE follows curves that the fit cannot, and stretch is the quickest to spread a tight start.
-    # A local step goes about 1 + spare/d times as far as DE's, at a cost that grows as d².
-    weights = [7, 2, 1] if step == 1 or spare >= 0.75 * ndim else [1, 8, 1]
-    return MoveMixture([fitted, DEMove(), StretchMove()], weights)
 
 
 @running()
@@ -80,6 +50,7 @@ def run(
     executor: Executor | None = None,
     thin: int = 1,
     names: Iterable[object] | None = None,
+    periodic: Periodic | None = None,
     blobs: bool = False,
     pool: Pool | None = None,
     checkpoint: PathLike | None = None,
@@ -99,6 +70,8 @@ def run(
         executor: Where the density is evaluated; by default, on the device of `initial`.
         thin: Keep every `thin`th sweep.
         names: One for each coordinate; by default a data frame's columns, or x0, x1 and so on.
+        periodic: The range of each coordinate whose ends meet, by name or index, as in
+            `{"phase": (0, 2 * np.pi)}`. The density sees, and the chain holds, only that range.
         blobs: `logdensity` returns `(value, blob)`, and the blobs are kept.
         pool: Anything with a `map` method, whose workers share the calls.
         checkpoint: A folder. The run is saved there as it goes, and resumes from it if it exists.
@@ -122,6 +95,8 @@ def run(
     positions, rng = as_positions(initial, "initial"), as_generator(seed, name="seed")
     names = getattr(initial, "columns", None) if names is None else names
     settings: dict[str, Any] = {"thin": thin, "names": as_names(names, positions.shape[1])}
+    periods = as_periods(periodic, settings["names"])
+    positions = into_range(positions, periods)
     if vectorized and not isinstance(logdensity, BatchedLogDensity):
         logdensity = BatchedLogDensity.from_vectorized(logdensity)
     executor = _choose_executor(executor, pool, initial)
@@ -132,6 +107,7 @@ def run(
             journal = stack.enter_context(CallJournal(folder, "logdensity"))
         if folder is not None and folder.exists():
             layout = {"walkers of shape": positions.shape, "blobs": bool(blobs)}
+            layout["periodic"] = periods.tolist()
             head = checkpoints.read_run(
                 folder, settings | layout | {"seed": rng.describe()}, nsweeps
             )
@@ -141,7 +117,7 @@ def run(
             require_full_rank(positions, "initial")
             warm_up = WarmUp() if move is None else None
             mixture = as_mixture(default_move(*positions.shape) if move is None else move)
-            start = initial, positions, np.arange(len(positions)), None, journal
+            start = initial, positions, np.arange(len(positions)), None, journal, periods
             state = EnsembleState(rng, logdensity, bool(blobs), mixture, executor, *start)
         # The diagnostics need the chain on the host, wherever it is made.
         history = allocate_history(state.work, nsweeps // thin, on_host_too=True)

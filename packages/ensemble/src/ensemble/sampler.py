@@ -7,10 +7,13 @@ from numpy.typing import ArrayLike
 
 from ensemble.arrays import (
     Array,
+    Periodic,
     as_blobs,
     as_logdensities,
+    as_periods,
     as_positions,
     as_walker_ids,
+    into_range,
     require_full_rank,
 )
 from ensemble.engine.kernels.sweep import MOVE, NUM_PURPOSES, SWEEP
@@ -22,10 +25,12 @@ from ensemble.moves import Move, MoveMixture, StretchMove, as_mixture
 from ensemble.results import Chain, as_chain, shaped_blobs
 from ensemble.state import EnsembleState, require_state
 from sequince.arrays.arguments import require_count
+from sequince.arrays.backend import to_numpy
 from sequince.arrays.types import Seed
 from sequince.errors import ArgumentError
 from sequince.model.evaluation import Evaluated
 from sequince.model.runs import running
+from sequince.statistics.samples import as_names
 
 
 class CurrentState(NamedTuple):
@@ -85,6 +90,7 @@ def initialize(
     walker_ids: ArrayLike | None = None,
     logdensities: ArrayLike | None = None,
     blobs: bool | ArrayLike | None = False,
+    periodic: Periodic | None = None,
 ) -> EnsembleState:
     """Create an ensemble, to advance with `step` or `sample`.
 
@@ -99,6 +105,7 @@ def initialize(
         logdensities: Shape (walker,). The start's log densities, if you have them already.
         blobs: True if the density returns `(value, blob)`. Beside `logdensities`, pass the start's
             blobs instead, shape (walker, ...).
+        periodic: The range of each coordinate whose ends meet, by index, as in `{0: (0, 360)}`.
 
     Returns:
         A state that owns copies of these arrays, on the device of `initial`.
@@ -112,6 +119,8 @@ def initialize(
     """
     mixture = as_mixture(StretchMove() if move is None else move)
     positions = as_positions(initial, "initial")
+    periods = as_periods(periodic, as_names(None, positions.shape[1]))
+    positions = into_range(positions, periods)
     require_full_rank(positions, "initial")
     blobs = bool(blobs) if isinstance(blobs, np.bool_) else blobs
     has_blobs = blobs is not False and blobs is not None
@@ -123,7 +132,9 @@ def initialize(
         known = Evaluated(values, as_blobs(blobs, len(positions)) if has_blobs else None)
     walkers = positions, as_walker_ids(walker_ids, len(positions)), known
     rng = as_generator(rng)
-    return EnsembleState(rng, logdensity, has_blobs, mixture, executor, initial, *walkers)
+    return EnsembleState(
+        rng, logdensity, has_blobs, mixture, executor, initial, *walkers, periods=periods
+    )
 
 
 @running(continues=True)
@@ -312,6 +323,7 @@ def synchronize(
     if (blobs is None) != (state.blob_shape is None):
         raise ArgumentError("Pass blobs if, and only if, the ensemble has them.")
     given_blobs = None if blobs is None else as_blobs(blobs, len(given))
+    narrowed = into_range(narrowed, to_numpy(work.periods))
     state.replace(narrowed, Evaluated(as_logdensities(logdensities, len(given)), given_blobs))
     return state
 

@@ -75,6 +75,7 @@ class EnsembleState:
         walker_ids: HostArray,
         known: Evaluated | None = None,
         journal: CallJournal | None = None,
+        periods: HostArray | None = None,
     ) -> None:
         # The state lives on the device of `like`. `known` saves evaluating `positions`.
         table = mixture.table(*positions.shape)
@@ -89,7 +90,9 @@ class EnsembleState:
             raise DensityError("blobs=True, but every initial walker is at -inf or has no blob.")
         self.blob_shape = None if blobs is None else blobs.shape[1:]
         blob_size = 0 if blobs is None else blobs[0].size
-        work = allocate_workspace(device, positions, walker_ids, blob_size, table, rng.stream())
+        work = allocate_workspace(
+            device, positions, walker_ids, blob_size, table, rng.stream(), periods
+        )
         self._work, self._unusable = work, ""
         self.views = Workspace(*map(read_only, work))
         self._no_history = allocate_history(work, 0)
@@ -206,6 +209,7 @@ class EnsembleState:
         return {
             "arrays": arrays,
             "outside": self.outside,
+            "periods": np.array(to_numpy(work.periods)),
             "blob_shape": self.blob_shape,
             "sweep_count": self.sweep_count,
             "move_index": int(to_numpy(work.status)[MOVE]),
@@ -245,7 +249,16 @@ def restore_state(
     blobs = None if shape is None else arrays["blobs"].reshape(len(arrays["blobs"]), *shape)
     rng = rebuild_generator(saved["generator"])
     walkers = arrays["positions"], arrays["walker_ids"], Evaluated(arrays["logdensities"], blobs)
-    state = EnsembleState(rng, logdensity, shape is not None, mixture, executor, like, *walkers)
+    state = EnsembleState(
+        rng,
+        logdensity,
+        shape is not None,
+        mixture,
+        executor,
+        like,
+        *walkers,
+        periods=saved["periods"],
+    )
     status = np.array(to_numpy(state.work.status))
     status[SWEEP], status[MOVE] = saved["sweep_count"], saved["move_index"]
     state.write(**arrays, status=status)

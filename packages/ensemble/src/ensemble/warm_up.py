@@ -7,7 +7,8 @@ So at fixed sweeps the ensemble is checked, and while it is *travelling* it make
 Each such verdict needs the median log density to pass the previous one's by a fixed margin. For a
 bounded density that can happen only finitely often, and from then on the chain is Markov.
 
-A check also fetches walkers that are outside the support, or that the others have left behind.
+A check also fetches walkers that are outside the support, that the others have left behind, or
+that sit on an island which holds no mass.
 """
 
 import math
@@ -16,6 +17,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ensemble.islands import NEGLIGIBLE, on_empty_islands
 from ensemble.moves import DEMove
 from ensemble.state import EnsembleState
 from sequince.arrays.backend import to_numpy
@@ -30,7 +32,7 @@ OUTSIDE = -1e29
 _GAP_PER_DIMENSION = 20.0
 """To hold any mass so far down in log density, a region must be 10⁸ times wider on every axis."""
 _MOST_HALVINGS = 40
-_SAVED_NAMES = "next_check", "travelling", "record", "positions", "values"
+_SAVED_NAMES = "next_check", "travelling", "record", "positions", "values", "next_survey"
 """What files call the fields of `WarmUp`, in order."""
 
 
@@ -46,13 +48,15 @@ class WarmUp:
     positions: HostArray | None = None
     values: HostArray | None = None
     """The walkers and their log densities at the last check."""
+    next_survey: int = 100
+    """The number of sweeps before which no island is surveyed."""
 
     def export(self) -> dict[str, Any]:
         return dict(zip(_SAVED_NAMES, astuple(self), strict=True))
 
     @classmethod
     def restore(cls, saved: dict[str, Any]) -> Self:
-        return cls(*(saved[name] for name in _SAVED_NAMES))
+        return cls(*(saved[name] for name in _SAVED_NAMES if name in saved))
 
     def check(self, state: EnsembleState) -> None:
         """Fetch lost walkers, and choose the moves until the next check."""
@@ -62,6 +66,8 @@ class WarmUp:
         level = float(np.median(values))
         if self.values is not None:
             _bring_in(state, _stragglers(self.values, values, level, ndim), level)
+            if not self.travelling and self.next_check >= self.next_survey:
+                self._clear_islands(state, self.values)
         positions = np.array(to_numpy(work.positions), float)
         # The margin is the standard deviation of a Gaussian's log density.
         travelling = (
@@ -75,6 +81,21 @@ class WarmUp:
             switch_moves(state, travelling)
         self.travelling, self.positions, self.values = travelling, positions, values
         self.next_check += max(_SHORTEST_INTERVAL, self.next_check // 8)
+
+    def _clear_islands(self, state: EnsembleState, before: HostArray) -> None:
+        """Survey walkers that stay far below a settled bulk, and fetch them if that is safe."""
+        values = np.maximum(to_numpy(state.work.logdensities), OUTSIDE)
+        spread = math.sqrt(state.work.positions.shape[1] / 2)
+        # The upper decile is in the bulk even if most walkers are not.
+        earlier, level = np.quantile([before, values], 0.9, axis=1)
+        floor = level - NEGLIGIBLE / 2 - 5 * spread
+        suspects = (np.maximum(before, values) < floor) & (values > OUTSIDE)
+        if suspects.any() and level - earlier < spread:
+            bulk = values >= floor
+            empty = on_empty_islands(state, suspects, bulk)
+            _bring_in(state, empty, float(np.median(values[bulk])))
+            # A survey costs calls, so one that finds mass is not soon repeated.
+            self.next_survey = self.next_check * (1 if empty.any() else 4)
 
 
 def switch_moves(state: EnsembleState, travelling: bool) -> None:

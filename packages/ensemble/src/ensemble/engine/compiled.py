@@ -25,7 +25,13 @@ from ensemble.engine.kernels.sweep import (
     SWEEP,
     choose_move,
 )
-from ensemble.engine.stages import accept_group, deal_groups, group_bounds, propose_group
+from ensemble.engine.stages import (
+    accept_group,
+    deal_groups,
+    group_bounds,
+    propose_group,
+    unwrap_walkers,
+)
 from ensemble.engine.workspace import History, Workspace, allocate_history
 from ensemble.evaluation.evaluators import Evaluator
 from ensemble.evaluation.native import call_address
@@ -98,6 +104,7 @@ def _sweeps(
         for group in range(int(work.moves[move, NUM_GROUPS])):
             start, stop = group_bounds(work.moves[move], group, nwalkers)
             work.status[START], work.status[STOP] = start, stop
+            unwrap_walkers(_launch, work, start, stop)
             if work.moves[move, KIND] == CUSTOM:
                 yield _PROPOSE
             if not _propose_and_evaluate(work, move, start, stop, addresses[move]):

@@ -37,7 +37,7 @@ def propose_custom(move: EnsembleMove, work: Workspace, start: int, stop: int) -
     address[COUNTER + 3] += lane_of(CUSTOM_PURPOSE, start)
     # As 32-bit words the address has a fixed length, so that no two of them give one seed.
     rng = np.random.default_rng(address.astype("<u8").view("<u4"))
-    dealt = backend.to_numpy(work.positions[work.order])
+    dealt = backend.to_numpy(work.unwrapped[work.order])
     walkers, others = dealt[start:stop], np.concatenate([dealt[:start], dealt[stop:]])
     proposals, terms = checked_proposals(move, rng, walkers, others)
     work.proposals[: len(walkers)] = backend.from_numpy(proposals, work.proposals)

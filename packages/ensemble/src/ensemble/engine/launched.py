@@ -23,7 +23,13 @@ from ensemble.engine.kernels.sweep import (
     copy_row,
     tally,
 )
-from ensemble.engine.stages import accept_group, deal_groups, group_bounds, propose_group
+from ensemble.engine.stages import (
+    accept_group,
+    deal_groups,
+    group_bounds,
+    propose_group,
+    unwrap_walkers,
+)
 from ensemble.engine.workspace import History, Workspace
 from ensemble.evaluation.evaluators import Evaluator
 from sequince.arrays.backend import to_numpy
@@ -90,6 +96,7 @@ class LaunchDriver:
         for group in range(int(row[NUM_GROUPS])):
             start, stop = group_bounds(row, group, len(work.order))
             size = stop - start
+            unwrap_walkers(add_launch, work, start, stop)
             if row[KIND] == CUSTOM:
                 steps.append(partial(propose_custom, move, work, start, stop))
             propose_group(add_launch, work, row, start, stop)

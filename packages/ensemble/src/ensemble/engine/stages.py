@@ -7,6 +7,7 @@ import numpy as np
 
 from ensemble.arrays import Array
 from ensemble.engine.kernels.fit import add_chunks, factorize, sum_chunk
+from ensemble.engine.kernels.periodic import find_cut, unwrap, wrap
 from ensemble.engine.kernels.sweep import (
     FITTED,
     FREEDOM,
@@ -45,6 +46,13 @@ def deal_groups(launch: Launch, work: Workspace, move: int) -> None:
     launch(deal, nwalkers, (column_bits, work.keys, work.by_id, work.order))
 
 
+def unwrap_walkers(launch: Launch, work: Workspace, start: int, stop: int) -> None:
+    if len(work.periods):
+        circles = work.positions, work.periods, work.cuts
+        launch(find_cut, len(work.periods), (start, stop, work.order, *circles))
+        launch(unwrap, len(work.order), (*circles, work.unwrapped))
+
+
 def propose_group(launch: Launch, work: Workspace, row: Array, start: int, stop: int) -> None:
     size, walkers = stop - start, (start, work.stream, work.order, work.walker_ids)
     for block in range(len(work.words) if row[KIND] == FITTED else 1):
@@ -54,7 +62,7 @@ def propose_group(launch: Launch, work: Workspace, row: Array, start: int, stop:
         shape = (row[FREEDOM] + work.positions.shape[1]) / 2
         if np.isfinite(shape):
             launch(draw_gamma, size, (len(work.words), shape, *walkers, work.log_hastings))
-        order, positions, moments, fit = work.order, work.positions, work.moments, work.fit
+        order, positions, moments, fit = work.order, work.unwrapped, work.moments, work.fit
         ndim, shrinkage, inflation = positions.shape[1], row[SHRINKAGE], row[INFLATION]
         launch(sum_chunk, len(moments), (start, stop, order, positions, moments))
         if len(moments) > 1:
@@ -68,7 +76,7 @@ def propose_group(launch: Launch, work: Workspace, row: Array, start: int, stop:
         row[SETTINGS + 1],
         work.words,
         work.order,
-        work.positions,
+        work.unwrapped,
         work.fit,
         work.noise,
         work.proposals,
@@ -78,6 +86,10 @@ def propose_group(launch: Launch, work: Workspace, row: Array, start: int, stop:
         work.status,
     )
     launch(propose, size, arguments)
+    if len(work.periods):
+        circles = work.positions, work.periods, work.cuts
+        proposed = work.proposals, work.log_hastings, work.valid, work.status
+        launch(wrap, size, (start, int(row[KIND]), work.order, *circles, *proposed))
 
 
 def accept_group(

@@ -26,6 +26,8 @@ class Workspace(NamedTuple):
     walker_ids: Array
     out_of_support: Array
     """The walker's latest proposal of zero density, or NaN. It shows where the support ends."""
+    unwrapped: Array
+    """What the moves read: `positions` itself, unless some coordinates are periodic."""
     # Where walkers are stored: sorted by ID, and by slot in this sweep.
     by_id: Array
     order: Array
@@ -41,6 +43,9 @@ class Workspace(NamedTuple):
     moves: Array
     attempts: Array
     acceptances: Array
+    # A row for each periodic coordinate.
+    periods: Array
+    cuts: Array
     # The rest.
     moments: Array
     fit: Array
@@ -66,6 +71,7 @@ def allocate_workspace(
     blob_size: int,
     moves: Array,
     stream: Array,
+    periods: Array | None = None,
 ) -> Workspace:
     """Copies of the host arrays, with zeroed buffers. Only fitted moves need the d × d ones."""
 
@@ -80,8 +86,10 @@ def allocate_workspace(
     fit_size = ndim if FITTED in moves[:, KIND] else 0
     # About √n chunks balance the two stages of the fit's sums, and n/d keep memory linear.
     chunks = max(1, min(4 * math.isqrt(group), group // max(64, ndim)))
+    periods = np.empty((0, 3)) if periods is None else periods
+    walkers = device.asarray(positions.copy())
     return Workspace(
-        positions=device.asarray(positions.copy()),
+        positions=walkers,
         logdensities=zeros(nwalkers),
         blobs=zeros(nwalkers, blob_size),
         accepted=zeros(nwalkers, dtype=bool),
@@ -90,6 +98,7 @@ def allocate_workspace(
         acceptance_probabilities=zeros(nwalkers),
         walker_ids=device.asarray(walker_ids.copy()),
         out_of_support=device.asarray(np.full_like(positions, np.nan)),
+        unwrapped=device.asarray(positions.copy()) if len(periods) else walkers,
         by_id=device.asarray(np.argsort(walker_ids).astype(np.uint32)),
         order=zeros(nwalkers, dtype=np.uint32),
         proposals=zeros(group, ndim, dtype=positions.dtype),
@@ -102,6 +111,8 @@ def allocate_workspace(
         moves=device.asarray(moves),
         attempts=zeros(len(moves), dtype=np.int64),
         acceptances=zeros(len(moves), dtype=np.int64),
+        periods=device.asarray(periods.copy()),
+        cuts=zeros(len(periods)),
         moments=zeros(chunks, fit_size + 5, fit_size),
         fit=zeros(fit_size + 2, fit_size),
         stream=device.asarray(stream.copy()),

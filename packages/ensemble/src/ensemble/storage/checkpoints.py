@@ -54,6 +54,7 @@ def save(state: EnsembleState, path: PathLike) -> None:
         if folder.exists():
             old = _read_head(folder)
             same = all(old[key] == head[key] for key in ("generator", "mixture", "origin"))
+            same &= np.array_equal(old["periods"], head["periods"])
             if old["run"] is not None or not same or old["sweep_count"] > head["sweep_count"]:
                 raise CheckpointError(
                     f"{folder.path} holds a chain, another ensemble or a later state, which saving "
@@ -162,7 +163,7 @@ def _from_format_1(head: Head) -> Head:
     values[stayed] = arrays["logdensities"][stayed]
     is_built_in = head["mixture"]["moves"][head["move_index"]][1] is not None
     evaluated = np.isfinite(points).all(axis=1) & is_built_in
-    return head | {"outside": points[evaluated & (values == -np.inf)]}
+    return head | {"outside": points[evaluated & (values == -np.inf)], "periods": np.empty((0, 3))}
 
 
 def _read_history(
@@ -218,6 +219,7 @@ def read_run(folder: CheckpointFolder, given: dict[str, Any], nsweeps: int) -> H
         "walkers of shape": head["arrays"]["positions"].shape,
         "blobs": head["blob_shape"] is not None,
         "seed": head["generator"],
+        "periodic": head["periods"].tolist(),
     }
     for name, value in given.items():
         _require_same(folder, name, saved[name], value)
