@@ -73,3 +73,13 @@ def test_a_kernel_that_writes_to_its_points_changes_no_walker(upload):
     )
     chain = ensemble.sample(ensemble.initialize(0, density, upload(START), executor=KERNELS), 4)
     np.testing.assert_allclose(host(chain.logdensities), density.scalar(host(chain.positions)))
+
+
+def test_periodic_coordinates_match_the_cpu(upload):
+    density = BatchedLogDensity.from_vectorized(normal)
+    options = {"executor": KERNELS, "periodic": {1: (-1, 1)}}
+    expected, found = (
+        host(ensemble.sample(ensemble.initialize(0, density, start, **options), 5).positions)
+        for start in (START, upload(START))
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-12)

@@ -21,7 +21,7 @@ Periodic: TypeAlias = Mapping[Any, tuple[float, float]]
 """The range of each periodic coordinate, by its name or index."""
 
 
-def on_host(values: object, name: str) -> HostArray:
+def on_host(values: Any, name: str) -> HostArray:
     """`values` as a floating NumPy array, which may share their memory."""
     rows = values if isinstance(values, list | tuple) else ()
     if rows and all(getattr(row, "dtype", None) == np.float32 for row in rows):

@@ -47,7 +47,7 @@ def choose_move(ahead: int, sweep: int, period: int, moves: Array, stream: Array
 
     `period` is the length of a cyclic schedule, or 0 for a random one.
     """
-    level = np.float64(0.0)
+    level: float = np.float64(0.0)
     if period > 0:
         level = np.float64((sweep + ahead) % period)
     elif len(moves) > 1:
