@@ -177,7 +177,7 @@ def diagnose(chain: object) -> Diagnostics:
         (level_time,) = _times(logdensities[nsweeps // 2 :, :, None])
         longest = max(longest, level_time) if level_time < np.inf else longest
     kept = nsweeps - burn_in
-    doubts = []
+    doubts, thin = [], getattr(chain, "thin", 1)
     if runaway.any():
         doubts.append(
             f"The walkers have not stopped spreading or shrinking in coordinates "
@@ -193,10 +193,13 @@ def diagnose(chain: object) -> Diagnostics:
             "nested sampling."
         )
     elif not kept >= TIMES_NEEDED * longest:
+        # A short chain underestimates its time, so the advice allows for twice that.
+        needed = round_up((burn_in + 2 * TIMES_NEEDED * min(longest, max(nsweeps, 10))) * thin)
+        advice = f"Pass nsweeps={needed}." if hasattr(chain, "thin") else f"Record {needed} sweeps."
         doubts.append(
             f"The run is too short to trust: {kept} recorded sweeps follow burn-in, and the "
-            f"autocorrelation time is at least {longest:.3g}. Run until they are "
-            f"{TIMES_NEEDED} times that."
+            f"autocorrelation time is at least {longest:.3g}. They should be "
+            f"{TIMES_NEEDED} times that. {advice}"
         )
     if stuck.any():
         doubts.append(
@@ -205,6 +208,24 @@ def diagnose(chain: object) -> Diagnostics:
         )
     sizes = kept * nwalkers / np.maximum(times, 1)
     return Diagnostics(burn_in, times, sizes, ids[stuck], tuple(doubts))
+
+
+def round_up(count: float) -> int:
+    """To two significant digits."""
+    unit = 10 ** max(len(str(int(count))) - 2, 0)
+    return int(-(-count // unit) * unit)
+
+
+def tail_sample_size(positions: ArrayLike, burn_in: int) -> HostArray:
+    """For each coordinate, the lesser effective size of its 5% and 95% quantiles.
+
+    That of a quantile is that of the indicator of being beyond it (Vehtari and others, 2021).
+    """
+    kept = on_host(positions, "positions")[burn_in:]
+    some = _some_walkers(kept)
+    lower, upper = np.quantile(some[:: max(1, len(some) // 512)], [0.05, 0.95], axis=(0, 1))
+    times = np.maximum(_times(some <= lower), _times(some >= upper))
+    return kept[..., 0].size / np.maximum(times, 1)
 
 
 def _settling_time(logdensities: HostArray) -> int:

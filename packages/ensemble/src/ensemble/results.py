@@ -9,7 +9,7 @@ import numpy as np
 
 import sequince.results
 from ensemble.arrays import Array
-from ensemble.diagnostics import Diagnostics, diagnose
+from ensemble.diagnostics import Diagnostics, diagnose, tail_sample_size
 from ensemble.engine.workspace import History
 from ensemble.state import EnsembleState
 from sequince.arrays.arguments import choose, require_count
@@ -154,6 +154,11 @@ class Result(NamedChain, Diagnostics):
 
     acceptance_rates: HostArray
     state: EnsembleState
+
+    @cached_property
+    def tail_effective_sample_size(self) -> HostArray:
+        """Shape (d,). As `effective_sample_size`, for the worse of the 5% and 95% quantiles."""
+        return tail_sample_size(self.positions, self.burn_in)
 
     def as_samples(self, *, partial: bool = False) -> Samples:
         """The samples on the host, with their names and burn-in. `run` has warned already."""

@@ -4,20 +4,22 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ensemble.arrays import Periodic, as_periods, as_positions, into_range, require_full_rank
-from ensemble.diagnostics import diagnose
+from ensemble.diagnostics import diagnose, round_up
 from ensemble.engine.workspace import History, allocate_history
 from ensemble.evaluation.evaluators import LogDensity
 from ensemble.evaluation.executors import Executor, KernelExecutor, PoolExecutor
 from ensemble.generators import CounterGenerator, as_generator
 from ensemble.moves import Move, MoveMixture, as_mixture, default_move
-from ensemble.results import Result, as_chain
+from ensemble.results import NamedChain, Result, as_chain
 from ensemble.state import EnsembleState
+from ensemble.stopping import Record, is_enough, least_sample_size, next_check, rows_needed
 from ensemble.storage import checkpoints
 from ensemble.storage.recording import Recorder
 from ensemble.warm_up import OUTSIDE, WarmUp, switch_moves
@@ -45,6 +47,7 @@ def run(
     nsweeps: int,
     *,
     seed: Seed | CounterGenerator,
+    effective_samples: int | None = None,
     vectorized: bool = False,
     move: Move | MoveMixture | None = None,
     executor: Executor | None = None,
@@ -64,6 +67,8 @@ def run(
             be where the density is above zero. Use 2d of them at least, and 6d if you can.
         nsweeps: How many times to update every walker, counting any sweeps in `checkpoint`.
         seed: An integer, a NumPy `Generator`, `Philox(seed)` or `Threefry(seed)`.
+        effective_samples: Stop once every coordinate's mean and tail quantiles have this many, and
+            the diagnostics pass. `nsweeps` is then a cap, and `thin` doubles as the chain grows.
         vectorized: `logdensity` maps a batch of shape (n, d) to shape (n,).
         move: A move or a mixture, which is used as it is. By default, `default_move` with a
             warm-up that brings a poor start to the bulk of the density.
@@ -89,9 +94,14 @@ def run(
         >>> result = ensemble.run(logdensity, start, 2000, seed=0, names=["a", "b"])
         >>> print(f"{result['a'].std():.1f}")
         1.0
+        >>> result = ensemble.run(logdensity, start, 10**6, seed=0, effective_samples=1000)
+        >>> result.state.sweep_count < 2000
+        True
     """
     thin = require_count("thin", thin)
     nsweeps = require_count("nsweeps", nsweeps, thin)
+    if effective_samples is not None:
+        effective_samples = require_count("effective_samples", effective_samples)
     positions, rng = as_positions(initial, "initial"), as_generator(seed, name="seed")
     names = getattr(initial, "columns", None) if names is None else names
     settings: dict[str, Any] = {"thin": thin, "names": as_names(names, positions.shape[1])}
@@ -112,6 +122,7 @@ def run(
                 folder, settings | layout | {"seed": rng.describe()}, nsweeps
             )
             state = checkpoints.resume(folder, head, logdensity, move, executor, initial)
+            thin = head["thin"]
             warm_up = None if head["warm_up"] is None else WarmUp.restore(head["warm_up"])
         else:
             require_full_rank(positions, "initial")
@@ -119,18 +130,35 @@ def run(
             mixture = as_mixture(default_move(*positions.shape) if move is None else move)
             start = initial, positions, np.arange(len(positions)), None, journal, periods
             state = EnsembleState(rng, logdensity, bool(blobs), mixture, executor, *start)
-        # The diagnostics need the chain on the host, wherever it is made.
-        history = allocate_history(state.work, nsweeps // thin, on_host_too=True)
+        record = _allocate(state, nsweeps, thin, effective_samples)
         if folder is not None and folder.exists():
-            checkpoints.resume_history(folder, state, history, state.sweep_count // thin)
+            checkpoints.resume_history(folder, head, state, record.history)
         _require_a_way_in(state, journal)
         bar = progress_bar(progress, unit="sweeps", total=nsweeps, initial=state.sweep_count)
         listeners: list[Callable[[int], object]] = [stack.enter_context(bar).update]
+        recorder = None
         if folder is not None and journal is not None:
-            recorder = Recorder(folder, journal, state, history, settings, warm_up)
+            recorder = Recorder(folder, journal, state, record, settings, warm_up)
             listeners.append(stack.enter_context(recorder).note)
-        _advance_in_blocks(state, history, _stages(state, warm_up, nsweeps), thin, listeners)
-    return _result(state, history, settings)
+        stops = _stages(state, warm_up, nsweeps)
+        if effective_samples is not None:
+            stops = _until_enough(stops, state, record, recorder, effective_samples)
+        if warm_up is not None and warm_up.travelling:
+            switch_moves(state, travelling=True)
+        _advance_in_blocks(state, record, stops, listeners)
+        if warm_up is not None and warm_up.travelling:
+            switch_moves(state, travelling=False)
+    return _result(state, record, settings["names"], effective_samples)
+
+
+def _allocate(state: EnsembleState, nsweeps: int, thin: int, goal: int | None) -> Record:
+    rows = nsweeps // thin
+    if goal is not None:
+        # A run that is resumed with a lower goal may hold more rows already.
+        held = 2 * -(-state.sweep_count // (2 * thin))
+        rows = min(rows + 1, max(rows_needed(goal, len(state.work.positions)), held))
+    # The diagnostics need the chain on the host, wherever it is made.
+    return Record(allocate_history(state.work, rows, on_host_too=True), thin)
 
 
 def _require_a_way_in(state: EnsembleState, journal: CallJournal | None) -> None:
@@ -159,29 +187,44 @@ def _choose_executor(
 
 def _stages(state: EnsembleState, warm_up: WarmUp | None, nsweeps: int) -> Iterator[int]:
     """The sweep counts to advance to. Between them the warm-up checks on the ensemble."""
-    if warm_up is None:
-        yield nsweeps
-        return
-    if warm_up.travelling:
-        switch_moves(state, travelling=True)
-    while warm_up.next_check < nsweeps:
+    while warm_up is not None and warm_up.next_check < nsweeps:
         yield warm_up.next_check
         warm_up.check(state)
     yield nsweeps
-    if warm_up.travelling:
-        switch_moves(state, travelling=False)
+
+
+def _until_enough(
+    stops: Iterable[int], state: EnsembleState, record: Record, recorder: Recorder | None, goal: int
+) -> Iterator[int]:
+    """`stops`, with more at which to thin the record or to look at it, until it meets `goal`."""
+    done = state.sweep_count
+    check = next_check(done - 1)
+    for stop in stops:
+        while True:
+            if done == check:
+                if is_enough(_chain(state, record, ()), goal):
+                    return
+                check = next_check(done)
+            if done == stop:
+                break
+            if done >= record.full_at:
+                if recorder is not None:
+                    recorder.save()
+                with state.device.active():
+                    record.halve()
+            yield (done := min(stop, check, record.full_at))
 
 
 def _advance_in_blocks(
     state: EnsembleState,
-    history: History,
+    record: Record,
     stops: Iterable[int],
-    thin: int,
     listeners: list[Callable[[int], object]],
 ) -> None:
     """Sweep in blocks that are short enough to report on. They have no effect on the chain."""
     size, done = 1, state.sweep_count
     for stop in stops:
+        history, thin = record.history, record.thin
         while done < stop:
             count, started = min(size, stop - done), time.perf_counter()
             due = thin - done % thin
@@ -198,15 +241,26 @@ def _advance_in_blocks(
                 listener(count)
 
 
-def _result(state: EnsembleState, history: History, settings: dict[str, Any]) -> Result:
-    work = state.work
+def _chain(state: EnsembleState, record: Record, names: tuple[str, ...]) -> NamedChain:
     with state.device.active():
-        chain = as_chain(history, work.walker_ids.copy(), state.blob_shape)
+        rows = record.until(state.sweep_count)
+        chain = as_chain(rows, state.work.walker_ids.copy(), state.blob_shape)
+    return NamedChain(**vars(chain), names=names, thin=record.thin)
+
+
+def _result(
+    state: EnsembleState, record: Record, names: tuple[str, ...], goal: int | None
+) -> Result:
+    work, chain = state.work, _chain(state, record, names)
     diagnostics = diagnose(chain)
+    if goal and not diagnostics.warnings and (size := least_sample_size(chain, diagnostics)) < goal:
+        doubt = (
+            f"The run reached nsweeps with {size:.0f} of the {goal} effective samples asked for. "
+            f"Pass nsweeps={round_up(2 * state.sweep_count * goal / max(size, 1))}."
+        )
+        diagnostics = replace(diagnostics, warnings=(doubt,))
     for doubt in diagnostics.warnings:
         warnings.warn(doubt, ReliabilityWarning, stacklevel=4)
     with np.errstate(invalid="ignore"):
         rates = to_numpy(work.acceptances) / to_numpy(work.attempts)
-    return Result(
-        **vars(chain), **vars(diagnostics), **settings, acceptance_rates=rates, state=state
-    )
+    return Result(**vars(chain), **vars(diagnostics), acceptance_rates=rates, state=state)

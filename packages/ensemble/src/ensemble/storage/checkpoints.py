@@ -1,8 +1,9 @@
 """Saving an ensemble so that it resumes to the same bits, and the chain that grows beside it.
 
 A checkpoint is a `CheckpointFolder` of kind "ensemble". Its head is what `EnsembleState.export`
-returns, with an entry "run" that is None unless `run` wrote it, and then "warm_up" too. Each
-segment holds the fields of `History` for some consecutive recorded sweeps.
+returns, with an entry "run" that is None unless `run` wrote it, and then "warm_up" and "thin"
+too. Each segment holds the fields of `History` for some consecutive recorded sweeps, and their
+numbers. The head's "thin" says which of those still count, as a run may thin as it goes.
 """
 
 from collections.abc import Callable
@@ -122,16 +123,17 @@ def read_chain(path: PathLike) -> NamedChain:
     """
     folder = CheckpointFolder(path, KIND)
     head = _read_head(folder)
-    rows, latest = head["sweep_count"] // _require_run(folder, head)["thin"], _latest_sweep(head)
+    names = _require_run(folder, head)["names"]
+    rows, latest = head["sweep_count"] // head["thin"], _latest_sweep(head)
     require_memory(
         rows * sum(array.nbytes for array in latest),
         f"The chain at {folder.path}",
         "Read it on a larger machine, or one segment file at a time.",
     )
     history = History(*(np.empty((rows, *row.shape[1:]), row.dtype) for row in latest))
-    _read_history(folder, history, rows, np.asarray)
+    _read_history(folder, head, history, np.asarray)
     chain = as_chain(history, head["arrays"]["walker_ids"], head["blob_shape"])
-    return NamedChain(**vars(chain), **head["run"])
+    return NamedChain(**vars(chain), names=names, thin=head["thin"])
 
 
 def open_folder(path: PathLike) -> Chain:
@@ -163,18 +165,34 @@ def _from_format_1(head: Head) -> Head:
     values[stayed] = arrays["logdensities"][stayed]
     is_built_in = head["mixture"]["moves"][head["move_index"]][1] is not None
     evaluated = np.isfinite(points).all(axis=1) & is_built_in
-    return head | {"outside": points[evaluated & (values == -np.inf)], "periods": np.empty((0, 3))}
+    thin = head["run"] and head["run"]["thin"]
+    return head | {
+        "thin": thin,
+        "outside": points[evaluated & (values == -np.inf)],
+        "periods": np.empty((0, 3)),
+    }
 
 
 def _read_history(
-    folder: CheckpointFolder, history: History, rows: int, place: Callable[[Array], Array]
+    folder: CheckpointFolder, head: Head, history: History, place: Callable[[Array], Array]
 ) -> None:
-    """Fill the first `rows` of `history`. `place` moves a host array to its device."""
-    row = 0
-    for segment in folder.segments(rows, lambda segment: len(segment["move_indices"])):
-        count = len(segment["move_indices"])
+    """Fill the first rows of `history`. `place` moves a host array to its device."""
+    thin, first_thin = head["thin"], head["run"]["thin"]
+    rows = head["sweep_count"] // thin
+
+    def kept(segment: dict[str, Array]) -> Array:
+        # Format 1 has no sweep numbers, so its rows are counted as they come.
+        numbers = segment.get("sweeps", first_thin * (seen + 1 + np.arange(len(segment["blobs"]))))
+        return numbers % thin == 0
+
+    row = seen = 0
+    for segment in folder.segments(rows, lambda segment: int(kept(segment).sum())):
+        chosen = kept(segment)
+        count, seen = int(chosen.sum()), seen + len(chosen)
         for name, array in history._asdict().items():
-            array[row : row + count] = place(segment[name])
+            array[row : row + count] = place(
+                segment[name] if chosen.all() else segment[name][chosen]
+            )
         row += count
 
 
@@ -193,11 +211,12 @@ def resume(
 
 
 def resume_history(
-    folder: CheckpointFolder, state: EnsembleState, history: History, rows: int
+    folder: CheckpointFolder, head: Head, state: EnsembleState, history: History
 ) -> None:
-    """Fill in the `rows` sweeps that led to a resumed state, and check its density against them."""
+    """Fill in the sweeps that led to a resumed state, and check its density against them."""
+    rows = head["sweep_count"] // head["thin"]
     with state.device.active():
-        _read_history(folder, history, rows, state.device.asarray)
+        _read_history(folder, head, history, state.device.asarray)
         _require_same_density(state, history.positions[:rows], history.logdensities[:rows])
 
 

@@ -4,8 +4,10 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
-from ensemble.engine.workspace import History
+import numpy as np
+
 from ensemble.state import EnsembleState
+from ensemble.stopping import Record
 from ensemble.storage.checkpoints import Head
 from ensemble.warm_up import WarmUp
 from sequince.arrays.backend import to_numpy
@@ -32,7 +34,7 @@ class Recorder:
         folder: The checkpoint, which the caller holds.
         journal: That folder's journal.
         state: The ensemble, which is as `folder` has it unless the folder is new.
-        history: Where the run records its sweeps.
+        record: Where the run records its sweeps.
         settings: The run's `thin` and `names`.
         warm_up: The run's warm-up, if it has one.
     """
@@ -42,16 +44,16 @@ class Recorder:
         folder: CheckpointFolder,
         journal: CallJournal,
         state: EnsembleState,
-        history: History,
+        record: Record,
         settings: dict[str, Any],
         warm_up: WarmUp | None,
     ) -> None:
-        self._folder, self._state, self._history = folder, state, history
+        self._folder, self._state, self._record = folder, state, record
         self._journal, self._settings, self._warm_up = journal, settings, warm_up
-        self._head, self._thin = self._export(), settings["thin"]
+        self._head = self._export()
         self._first_sweep = self._sweeps_saved = self._sweeps_queued = state.sweep_count
-        row_bytes = sum(array[0].nbytes for array in history)
-        self._most_sweeps = self._thin * max(_SEGMENT_BYTES // row_bytes, _FEWEST_ROWS)
+        row_bytes = sum(array[0].nbytes for array in record.history)
+        self._most_rows = max(_SEGMENT_BYTES // row_bytes, _FEWEST_ROWS)
         self._pacer, self._writer = Pacer(), ThreadPoolExecutor(1, "ensemble-checkpoint")
         self._writing: Future[None] | None = None
         self._started = self._noted = time.monotonic()
@@ -76,27 +78,33 @@ class Recorder:
         slow = max(_SLOW_SWEEP_SECONDS, _SLOW_CALL_SECONDS * len(self._state.work.positions))
         self._use_journal(max(latest, mean) > slow or now < self._replay_ends)
         idle = self._writing is None or self._writing.done()
-        if done - self._sweeps_queued >= self._most_sweeps or (idle and self._pacer.due()):
+        is_large = done - self._sweeps_queued >= self._most_rows * self._record.thin
+        if is_large or (idle and self._pacer.due()):
             self._flush()
             if self._state.evaluator.journal:
                 self._wait()
                 self._journal.clear()
         self._noted = time.monotonic()
 
+    def save(self) -> None:
+        """Write all that has been noted, after which the record's rows may be moved."""
+        self._flush()
+        self._wait()
+
     def __exit__(self, failure: object, *details: object) -> None:
         self._state.use_journal(None)
         with self._writer:
-            self._flush()
-            self._wait()
+            self.save()
         if failure is None:
             self._journal.clear()
 
     def _export(self) -> Head:
         warm_up = None if self._warm_up is None else self._warm_up.export()
-        return self._state.export() | {"run": self._settings, "warm_up": warm_up}
+        run = {"run": self._settings, "thin": self._record.thin, "warm_up": warm_up}
+        return self._state.export() | run
 
     def _use_journal(self, wanted: bool) -> None:
-        wanted &= is_on_host(self._history.positions)
+        wanted &= is_on_host(self._record.history.positions)
         self._state.use_journal(self._journal if wanted else None)
 
     def _wait(self) -> None:
@@ -111,8 +119,10 @@ class Recorder:
 
     def _write(self, head: Head) -> None:
         # Writes are queued on one thread, and only it moves the mark, so Ctrl-C cannot split them.
-        rows = slice(self._sweeps_saved // self._thin, head["sweep_count"] // self._thin)
+        thin, arrays = head["thin"], self._record.history._asdict()
+        rows = slice(self._sweeps_saved // thin, head["sweep_count"] // thin)
         with self._pacer.saving(), self._state.device.active():
-            segment = {name: to_numpy(a[rows]) for name, a in self._history._asdict().items()}
+            segment = {name: to_numpy(a[rows]) for name, a in arrays.items()}
+            segment["sweeps"] = thin * (1 + np.arange(rows.start, rows.stop))
             self._folder.write(head, segment if rows.stop > rows.start else None)
         self._sweeps_saved = head["sweep_count"]
