@@ -42,9 +42,9 @@ def switched_on(names):
     return mock.patch.dict(fused.SWITCHED_ON, {n: fused.KERNELS[n] for n in names}, clear=True)
 
 
-def start(density, positions, move=None, rng=1):
+def start(density, positions, move=None, rng=1, periodic=None):
     return ensemble.initialize(
-        rng, density, positions, move=move, executor=ensemble.KernelExecutor()
+        rng, density, positions, move=move, executor=ensemble.KernelExecutor(), periodic=periodic
     )
 
 
@@ -144,6 +144,11 @@ def trajectories(cupy, small):
             for count in "attempts", "acceptances":
                 found, wanted = (ensemble.current_state(s) for s in (state, reference))
                 assert_array_equal(host(getattr(found, count)), getattr(wanted, count), name)
+    found, expected = (
+        ensemble.sample(start(translated, points, periodic={1: (-1, 1)}), 4).positions
+        for points in (cupy.asarray(initial.astype(float)), initial.astype(float))
+    )
+    assert_allclose(host(found), expected, 0, 1e-9, err_msg="periodic")
     state = start(batched(lambda x: np.log(1.5 - x[0])), cupy.asarray(initial))
     with np.testing.assert_raises_regex(sequince.DensityError, "returned nan for walker"):
         ensemble.step(state, 50)
