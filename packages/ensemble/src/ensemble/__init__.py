@@ -33,6 +33,8 @@ from ensemble.sampler import (
 )
 from ensemble.state import EnsembleState
 from ensemble.storage.checkpoints import load, read_chain, save
+from ensemble.tempering.results import TemperedResult
+from ensemble.tempering.run import temper
 from sequince.model.batched import BatchedLogDensity
 
 __all__ = [
@@ -55,6 +57,7 @@ __all__ = [
     "Result",
     "SerialExecutor",
     "StretchMove",
+    "TemperedResult",
     "ThreadedExecutor",
     "Threefry",
     "autocorrelation_time",
@@ -70,5 +73,6 @@ __all__ = [
     "snapshot",
     "step",
     "synchronize",
+    "temper",
     "validate_positions",
 ]

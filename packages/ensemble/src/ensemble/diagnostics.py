@@ -190,7 +190,7 @@ def diagnose(chain: object) -> Diagnostics:
         doubts.append(
             f"The walkers are split between separate modes: {apart} of {nwalkers} keep apart from "
             "the rest, and too seldom cross for the modes to get their right shares. Use "
-            "nested sampling."
+            "ensemble.temper."
         )
     elif not kept >= TIMES_NEEDED * longest:
         # A short chain underestimates its time, so the advice allows for twice that.

@@ -17,6 +17,7 @@ _LOADERS = {
     "nested sampling checkpoint": "sequince_ns:results.run.open_checkpoint",
     "nested sampling result": "sequince_ns:NestedSamplingSMCResult.load",
     "ensemble": "ensemble.storage.checkpoints:open_folder",
+    "ensemble tempering": "ensemble.tempering.run:open_folder",
     "fit result": "smcx:FitResult.load",
     "PMMH result": "smcx:PMMHPosterior.load",
     "PMMH checkpoint": "smcx.parameters.pmmh:load_checkpoint",

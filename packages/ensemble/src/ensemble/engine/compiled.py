@@ -40,7 +40,7 @@ from sequince.proposals.moves import EnsembleMove
 
 # What the loop yields. Any other number asks for a whole group's values: it is the group's size,
 # plus the move's index times the number of walkers.
-_PAUSE, _PROPOSE, _EVALUATE_VALID = -1, -2, -3
+_PAUSE, PROPOSE, _EVALUATE_VALID = -1, -2, -3
 _QUICK_SECONDS, _QUICK_SWEEPS = 1e-3, 16
 
 
@@ -52,10 +52,10 @@ class CompiledDriver:
         # A journal must see every call.
         addresses = np.zeros_like(evaluator.addresses) if evaluator.journal else evaluator.addresses
         self._fixed = work, period, addresses, pauses.sweeps
-        self._sweeps = compile_for(_sweeps, *self._fixed, no_history, 0, 1)
+        self._sweeps = compile_for(sweep_loop, *self._fixed, no_history, 0, 1)
         self._handlers: dict[int, Callable[[], object]] = {
             _PAUSE: pauses.adjust,
-            _PROPOSE: partial(_propose, work, moves),
+            PROPOSE: partial(_propose, work, moves),
             _EVALUATE_VALID: partial(_evaluate_valid, work, evaluator),
         }
         nwalkers = len(work.order)
@@ -89,7 +89,7 @@ def _evaluate_valid(work: Workspace, evaluator: Evaluator) -> None:
     evaluate_valid(evaluator, work, work.status[MOVE], work.status[STOP] - work.status[START])
 
 
-def _sweeps(
+def sweep_loop(
     work: Workspace,
     period: int,
     addresses: Array,
@@ -106,7 +106,7 @@ def _sweeps(
             work.status[START], work.status[STOP] = start, stop
             unwrap_walkers(_launch, work, start, stop)
             if work.moves[move, KIND] == CUSTOM:
-                yield _PROPOSE
+                yield PROPOSE
             if not _propose_and_evaluate(work, move, start, stop, addresses[move]):
                 yield _EVALUATE_VALID if work.status[INVALID] else stop - start + move * nwalkers
             accept_group(_launch, work, start, stop, sweep == nsweeps - 1)

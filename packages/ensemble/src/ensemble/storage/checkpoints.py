@@ -206,7 +206,7 @@ def resume(
 ) -> EnsembleState:
     """The state in `head`. Its density is still to be checked."""
     mixture = rebuild(head["mixture"]) if move is None else as_mixture(move)
-    _require_same(folder, "move", head["mixture"], describe(mixture))
+    require_same(folder, "move", head["mixture"], describe(mixture))
     return restore_state(head, logdensity, mixture, executor, like)
 
 
@@ -241,7 +241,7 @@ def read_run(folder: CheckpointFolder, given: dict[str, Any], nsweeps: int) -> H
         "periodic": head["periods"].tolist(),
     }
     for name, value in given.items():
-        _require_same(folder, name, saved[name], value)
+        require_same(folder, name, saved[name], value)
     if head["sweep_count"] > nsweeps:
         raise CheckpointError(
             f"{folder.path} already holds {head['sweep_count']} sweeps, more than nsweeps="
@@ -250,7 +250,7 @@ def read_run(folder: CheckpointFolder, given: dict[str, Any], nsweeps: int) -> H
     return head
 
 
-def _require_same(folder: CheckpointFolder, name: str, saved: object, given: object) -> None:
+def require_same(folder: CheckpointFolder, name: str, saved: object, given: object) -> None:
     if saved != given:
         raise CheckpointError(
             f"{folder.path} was made with {name} {saved!r}, not {given!r}. Resume with the same "

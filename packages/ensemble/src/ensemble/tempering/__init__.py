@@ -1,0 +1,1 @@
+"""Parallel tempering: `temper`, its rounds and ladder, and finding and jumping between modes."""
