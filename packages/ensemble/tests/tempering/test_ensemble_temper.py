@@ -1,4 +1,5 @@
 import itertools
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -108,6 +109,24 @@ def test_pools_and_interruptions_change_no_bit(tmp_path, assert_same):
     brief = options | {"nsweeps": 16}
     with ThreadPoolExecutor(2) as pool:
         assert_same(en.temper(density, **brief), en.temper(density, pool=pool, **brief))
+
+
+@short_runs
+def test_slow_calls_are_not_repeated_and_leave_no_journal(tmp_path):
+    sizes, options = [], {"seed": 0, "vectorized": True, "nsweeps": 16, "checkpoint": tmp_path}
+
+    def slow(x):
+        sizes.append(len(x))
+        if len(sizes) == 2:
+            raise KeyboardInterrupt
+        time.sleep(2e-4 * len(x))
+        return -(x[:, 0] ** 2)
+
+    with pytest.raises(KeyboardInterrupt):
+        en.temper(slow, [stats.norm()], **options)
+    en.temper(slow, [stats.norm()], **options)
+    assert sizes.count(sizes[0]) == 1
+    assert not (tmp_path / "calls").exists()
 
 
 @pytest.mark.parametrize(("value", "message"), [(np.nan, "nan"), (-np.inf, "Narrow the prior")])

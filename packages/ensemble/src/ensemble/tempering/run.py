@@ -131,6 +131,8 @@ def temper(
             current = next_round(
                 rng, evaluate, current, rows_needed(effective_samples, nwalkers) // 2
             )
+        if saver is not None:
+            saver.commit()
     for doubt in result.warnings:
         warnings.warn(doubt, ReliabilityWarning, stacklevel=3)
     return result
@@ -171,7 +173,12 @@ class _Saver:
         self._unsaved = current
         # A round that has just begun has no chain for `sequince.load` to show.
         if current.walkers.done >= 2 * current.thin and self._pacer.due():
-            self.save()
+            self.commit()
+
+    def commit(self) -> None:
+        """Save between sweeps, when no call in the journal is still needed."""
+        self.save()
+        self._journal.clear()
 
     def save(self) -> None:
         if (current := self._unsaved) is None:
