@@ -136,7 +136,7 @@ def tempering(quick):
     if find_spec("eryn") is None:
         print("\nFor tempering, add --with eryn to uv run.")
         return
-    cases = [(2, 3, 2000)] + [(5, 2, 2000)] * (not quick)
+    cases = [(2, 3, 1000)] + [(5, 2, 2000)] * (not quick)
     found = run_worker("bench_ensemble.worker_tempering", ["modes", cases])
     rows = [
         [*case[:2], row[0], row[3], verdict(row[1] / row[4], 10), verdict(row[2] / row[5], 2)]

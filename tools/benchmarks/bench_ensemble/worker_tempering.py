@@ -4,6 +4,7 @@ import json
 import sys
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,7 @@ def modes(ndim, ratio, peer_sweeps):
     Ours pays for its tuning and search. Eryn gets as many rungs and walkers as ours ends with,
     adapts their spacing, and discards its first fifth.
     """
+    vars(np).setdefault("in1d", np.isin)  # Eryn 1.2.6 calls this, which NumPy 2.4 dropped.
     from eryn.ensemble import EnsembleSampler
     from eryn.prior import ProbDistContainer, uniform_dist
 
@@ -74,7 +76,7 @@ def evidence():
     prior += [stats.uniform(0, 2 * np.pi), stats.loguniform(1, 100)]
     results = [
         sample(log_likelihood, prior, seed=0, vectorized=True)
-        for sample in (ensemble.temper, sequince_ns.sample)
+        for sample in (partial(ensemble.temper, nsweeps=2040), sequince_ns.sample)
     ]
     return [float(x) for each in results for x in (each.log_evidence, each.log_evidence_error)]
 
