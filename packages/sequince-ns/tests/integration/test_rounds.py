@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 import scipy.stats as st
 
-from sequince import ArgumentError, ReliabilityWarning
+from sequince import ArgumentError, BatchEvaluator, Prior, ReliabilityWarning
+from sequince.model.transforms import Bijection, IdentityTransform, Transform
 from sequince_ns import sample, tuning
-from sequince_ns.integration.rounds import pareto_tail_index
+from sequince_ns.integration.parts import Part, Proposal
+from sequince_ns.integration.rounds import Rounds, pareto_tail_index
+from sequince_ns.likelihood import Likelihood, Weighted
 
 BOX = [st.uniform(-10, 20)] * 2
 QUICK = {"vectorized": True, "num_particles": 200}
@@ -90,6 +93,24 @@ def test_the_error_bar_holds_on_a_thin_ridge():
     ]
     scores = [(result.log_evidence - exact) / result.log_evidence_error for result in results]
     assert 0.5 < np.sqrt(np.mean(np.square(scores))) < 1.5
+
+
+class Slipping(Transform):
+    """A warp that has run out of digits: its inverse lands many widths from where it should."""
+
+    def fit(self, particles, weights):
+        return Bijection(lambda x: (x, np.zeros(len(x))), lambda y: (y + 0.1, np.zeros(len(y))))
+
+
+def test_a_part_that_cannot_find_its_own_draws_does_not_spoil_the_evidence():
+    rng, prior = np.random.default_rng(0), Prior([st.uniform()] * 3)
+    likelihood = Likelihood(BatchEvaluator(lambda x: 0 * x[:, 0], vectorized=True), prior)
+    parts = []
+    for width, transform in ((1, IdentityTransform()), (1e-14, Slipping())):
+        found = likelihood.at(width * rng.standard_normal((500, 3)))
+        parts.append(Part.of(Weighted(found, np.full(500, 0.002), 0.0), 0, transform, rng))
+    rounds, _ = Rounds().extended(Proposal(np.arange(3)[None], tuple(parts)), likelihood, 8000, rng)
+    assert abs(rounds.log_evidence) < 4 * rounds.error < 0.1
 
 
 @pytest.mark.parametrize("shape", [-0.5, 0.3, 1.0])

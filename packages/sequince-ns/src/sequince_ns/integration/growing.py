@@ -17,7 +17,7 @@ from sequince_ns.search.symmetry import generated_group
 
 _CHEAP_PARTS = 8
 """Every part slows every draw, so beyond this many a new one must do more to be added."""
-_FEWEST_POINTS = 8
+_FEWEST_VALUES = 8
 _NEW_PEAK = 0.3
 """A climb has found a new peak if the proposal neglects this part of its sample."""
 _DEEPEST_LEAD = 30.0
@@ -69,9 +69,12 @@ class Grower:
         is_new = proposal.neglect(found.sample.take(rows)) > least
         # A search that has not mixed can underrate a background many times over.
         share = shares[is_new].sum()
-        if share < max(least_share, self.negligible / 10) or is_new.sum() < _FEWEST_POINTS:
+        if share < max(least_share, self.negligible / 10):
             return None
         sample = found.sample.take(rows[is_new])
+        # Relatives share coordinates, and a fit to a few values of one would have no width there.
+        if min(len(np.unique(column)) for column in sample.points.T) < _FEWEST_VALUES:
+            return None
         return Weighted(sample, shares[is_new] / share, log_mass + math.log(share))
 
     def _with_images(self, proposal: Proposal) -> Proposal:

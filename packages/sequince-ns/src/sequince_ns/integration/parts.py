@@ -98,16 +98,19 @@ class Part:
         depth = 0 if self.efficiency >= _GOOD_EFFICIENCY else 3
         return replace(self, fit=_fit(*known, transform, start=self.fit.clusters, depth=depth))
 
-    def draw(self, size: int, rng: np.random.Generator) -> HostArray:
-        """Those of `size` draws that the prior allows.
+    def draw(self, size: int, rng: np.random.Generator) -> tuple[HostArray, HostArray]:
+        """Those of `size` draws that the prior allows, and the log of prior over this part there.
 
         The fringe goes far out in the prior's tails, where there is no mass to speak of and a
         likelihood may well overflow. Such draws are dropped, unless the posterior comes near.
         """
-        points = self.fit.distribution.draw(size, rng)[0] if size else self.sample.points[:0]
+        if not size:
+            return self.sample.points[:0], np.empty(0)
+        points, log_masses = self.fit.distribution.draw(size, rng)
         furthest = np.abs(self.fit.clusters.points).max(axis=0)
         reach = np.maximum(furthest + _REACH_BEYOND_KNOWN, _PRIOR_REACH)
-        return points[(np.abs(points) < reach).all(axis=1)]
+        is_near = (np.abs(points) < reach).all(axis=1)
+        return points[is_near], log_masses[is_near]
 
 
 def _thinned(

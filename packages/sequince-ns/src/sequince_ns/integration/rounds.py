@@ -126,9 +126,10 @@ class Rounds:
     ) -> tuple["Rounds", Proposal]:
         """With one more round; and the proposal, once its parts have taken in their draws."""
         counts = rng.multinomial(size, proposal.shares)
-        batches = [
-            part.draw(count, rng) for part, count in zip(proposal.parts, counts, strict=True)
-        ]
+        pairs = zip(proposal.parts, counts, strict=True)
+        batches, own_log_masses = zip(
+            *(part.draw(count, rng) for part, count in pairs), strict=True
+        )
         labels = np.repeat(np.arange(len(batches)), [len(batch) for batch in batches])
         unpermuted = np.concatenate(batches)
         orders = proposal.group[rng.integers(len(proposal.group), size=len(labels))]
@@ -136,7 +137,11 @@ class Rounds:
         values, blobs = likelihood.with_blobs(points)
         kept = values > -math.inf
         draws, own = (Sample(each, values).take(kept) for each in (points, unpermuted))
-        log_weights = proposal.log_weights(draws)
+        # No weight exceeds that under its own part alone. Mapping a draw back through very thin
+        # warps loses digits, and could otherwise make one enormous.
+        own_shares = proposal.shares[labels] / len(proposal.group)
+        bounds = values + np.concatenate(own_log_masses) - np.log(own_shares)
+        log_weights = np.minimum(proposal.log_weights(draws), bounds[kept])
         # The first round has no earlier one to judge it by, and so counts for little.
         efficiency = self.rounds[-1].efficiency if self.rounds else 1e-3
         credit = size * efficiency / max(1 - efficiency, 0.05)
