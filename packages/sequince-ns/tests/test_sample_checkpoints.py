@@ -25,6 +25,10 @@ def comb(x):
     return 6 * np.cos(7 * x[:, 0]) - 2 * ((x - 1) ** 2).sum(axis=1)
 
 
+class StoppedError(Exception):
+    pass
+
+
 class Limited:
     """A likelihood that is interrupted once it has made so many calls."""
 
@@ -34,7 +38,7 @@ class Limited:
     def __call__(self, x):
         self.calls -= len(x)
         if self.calls < 0:
-            raise KeyboardInterrupt
+            raise StoppedError
         return self.function(x)
 
 
@@ -46,12 +50,12 @@ class Limited:
 def test_a_run_that_is_interrupted_again_and_again_gives_the_same_bits(tmp_path, function, options):
     options |= {"seed": 0, "vectorized": True, "num_particles": 150, "effective_samples": 500}
     expected = sample(function, BOX, **options)
-    # Each job gets further than the last, so the interruptions fall in every stage.
-    for share in np.linspace(0.05, 0.6, 12):
+    # Each job may make more calls than the last, so the interruptions fall in every stage.
+    for share in np.linspace(0.05, 1.0, 20):
         likelihood = Limited(function, share * expected.num_likelihood_calls)
         try:
             sample(likelihood, BOX, checkpoint=tmp_path, **options)
-        except KeyboardInterrupt:
+        except StoppedError:
             continue
     for resumed in (
         sample(Limited(function, 100), BOX, checkpoint=tmp_path, **options),
@@ -70,12 +74,12 @@ def test_slow_calls_are_kept_before_the_first_level(tmp_path):
 
         def slow(x):
             if len(seen) == calls:
-                raise KeyboardInterrupt
+                raise StoppedError
             time.sleep(2e-4)
             seen.append(x[0])
             return -x @ x
 
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(StoppedError):
             sample(slow, BOX, seed=0, num_particles=200, checkpoint=tmp_path)
         return set(seen)
 
@@ -84,7 +88,7 @@ def test_slow_calls_are_kept_before_the_first_level(tmp_path):
 
 
 def test_an_unfinished_run_is_partial(tmp_path):
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(StoppedError):
         sample(Limited(two_modes, 20_000), BOX, seed=0, vectorized=True, checkpoint=tmp_path)
     assert not sequince.load(tmp_path).complete
     result = NestedSamplingSMCResult(read_checkpoint(tmp_path), prior=Prior(BOX))

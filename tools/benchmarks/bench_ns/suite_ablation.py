@@ -13,12 +13,12 @@ import sequince_ns
 from sequince_ns import tuning
 
 FAMILIES = {
-    "faint tones": lambda rng: generated.tone(rng, cells=5000, strength=rng.uniform(6, 8)),
+    "tones": lambda rng: generated.tone(rng, cells=15_000, strength=rng.uniform(8, 10)),
     "narrow modes": generated.narrow_mode,
     "ridges": lambda rng: generated.ridge(rng, product=0.03, error=0.03),
 }
 CHANGES = {
-    "faint tones": {
+    "tones": {
         "FIRST_POPULATION": 1.0,
         "GROWTH": 1.5,
         "SWEEPS": 2,

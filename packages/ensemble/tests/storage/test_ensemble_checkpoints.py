@@ -258,6 +258,8 @@ def test_a_bad_path_is_refused_before_the_density_is_called(start, tmp_path):
 
 def test_jobs_shorter_than_a_sweep_advance(start, normal, tmp_path, assert_same):
     """Each job is stopped at its twelfth new point: in the start, the warm-up or a sweep."""
+    # A shell's background jobs start with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     start[0] = -5
     finished, budget = [], 0
 

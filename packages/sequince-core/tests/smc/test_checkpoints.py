@@ -84,6 +84,8 @@ def test_an_exception_loses_no_finished_iteration(model, tmp_path, failure):
 
 @pytest.mark.parametrize("syncs", range(1, 8))
 def test_ctrl_c_inside_a_write(model, tmp_path, monkeypatch, syncs):
+    # A shell's background jobs start with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     count = itertools.count(1)
     monkeypatch.setattr(
         os, "fsync", lambda _: next(count) == syncs and signal.raise_signal(signal.SIGINT)

@@ -10,7 +10,7 @@ import pytest
 from sequince import read_checkpoint
 
 PROGRAM = """
-import os, random, signal, sys, threading
+import os, random, signal, stat, sys, threading
 import numpy as np
 from sequince import CheckpointWriter, ParticleState, Prior, make_nested_sampling_smc
 
@@ -31,7 +31,8 @@ def tear_and_kill(descriptor):
     global syncs_left
     syncs_left -= 1
     if syncs_left == 0:
-        os.ftruncate(descriptor, 500)
+        if stat.S_ISREG(os.fstat(descriptor).st_mode):  # The folder is synced too.
+            os.ftruncate(descriptor, 500)
         kill()
     sync(descriptor)
 

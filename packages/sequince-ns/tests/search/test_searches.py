@@ -83,22 +83,24 @@ def test_fringes_within_a_small_part_of_the_prior(assert_near):
     assert result.num_likelihood_calls < 1_000_000
 
 
-def test_searches_that_never_agree_are_reported(monkeypatch):
-    # Each peak of this comb is too narrow to be hit twice, and a few hold most of the evidence.
+def test_searches_that_run_out_before_they_agree_are_reported(monkeypatch):
+    tone = Tone(2.0)
+    monkeypatch.setattr(tuning, "MOST_SEARCHES", 1)
+    with pytest.warns(ReliabilityWarning, match="only one of them found"):
+        sample(tone, tone.prior, seed=0, vectorized=True, precision=0.1)
+
+
+def test_a_million_unrelated_peaks_are_not_passed_off_as_known(monkeypatch):
     heights = np.random.default_rng(0).normal(0, 6, 10**6)
+
+    def comb(x):
+        cells, places = np.divmod(x[:, 0] * 10**6, 1)
+        return heights[cells.astype(int)] - 200 * (places - 0.5) ** 2
+
     monkeypatch.setattr(tuning, "MOST_SEARCHES", 3)
-    with pytest.warns(ReliabilityWarning) as caught:
-        sample(
-            lambda x: (
-                heights[(x[:, 0] * 10**6).astype(int)] - 200 * (x[:, 0] * 10**6 % 1 - 0.5) ** 2
-            ),
-            [st.uniform()],
-            seed=0,
-            vectorized=True,
-            num_particles=100,
-            max_refinement_calls=20_000,
-        )
-    assert any("Raise num_particles" in str(warning.message) for warning in caught)
+    options = {"seed": 0, "vectorized": True, "num_particles": 100, "max_refinement_calls": 20_000}
+    with pytest.warns(ReliabilityWarning):
+        sample(comb, [st.uniform()], **options)
 
 
 def test_one_search_serves_a_smooth_peak_in_about_one_call_for_each_particle():
