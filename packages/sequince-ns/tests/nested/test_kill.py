@@ -29,10 +29,9 @@ syncs_left = chance.randint(1, 9)
 
 def tear_and_kill(descriptor):
     global syncs_left
-    syncs_left -= 1
+    syncs_left -= stat.S_ISREG(os.fstat(descriptor).st_mode)  # The folder is synced too.
     if syncs_left == 0:
-        if stat.S_ISREG(os.fstat(descriptor).st_mode):  # The folder is synced too.
-            os.ftruncate(descriptor, 500)
+        os.ftruncate(descriptor, 500)
         kill()
     sync(descriptor)
 
