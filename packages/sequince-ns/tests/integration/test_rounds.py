@@ -15,6 +15,7 @@ BOX = [st.uniform(-10, 20)] * 2
 QUICK = {"vectorized": True, "num_particles": 200}
 
 
+@pytest.mark.slow
 def test_the_error_bar_is_calibrated_and_the_posterior_right(model):
     results = [sample(model.log_likelihood, BOX, seed=seed, **QUICK) for seed in range(40)]
     errors = np.array([result.log_evidence for result in results]) - model.log_evidence

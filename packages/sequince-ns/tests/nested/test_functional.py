@@ -30,7 +30,7 @@ def run_compiled(smc, state, **options):
     [
         (FIXED, "schedule_exhausted"),
         ({"min_log_prior_volume": -3, **WALK}, "min_log_prior_volume"),
-        ({}, "evidence_tolerance"),
+        pytest.param({}, "evidence_tolerance", marks=pytest.mark.slow),
     ],
 )
 def test_all_drivers_give_the_same_answers(model, jnp, tmp_path, options, reason):

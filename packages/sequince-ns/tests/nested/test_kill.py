@@ -59,7 +59,8 @@ else:
 """
 
 
-@pytest.mark.parametrize("driver", ["eager", pytest.param("compiled", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("driver", ["eager", "compiled"])
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path, driver):
     def attempt(folder, number):
         command = [sys.executable, "-c", PROGRAM, driver, tmp_path / folder, str(number)]

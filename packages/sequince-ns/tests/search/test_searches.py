@@ -111,6 +111,7 @@ def test_one_search_serves_a_smooth_peak_in_about_one_call_for_each_particle():
     assert result.smc_result.num_likelihood_calls < 400 * (8 + len(result.levels()))
 
 
+@pytest.mark.slow
 def test_the_shells_of_a_smooth_search_are_unbiased():
     options = {"vectorized": True, "num_particles": 200, "max_refinement_calls": 2000}
     results = [sample(one_peak, CUBE, seed=seed, **options) for seed in range(12)]
@@ -140,6 +141,7 @@ def test_a_narrow_mode_to_which_no_slope_leads(assert_near):
     assert any(result.levels()[-1].particles.max() < 0.6 for result in results)
 
 
+@pytest.mark.slow
 def test_a_mode_that_never_stands_apart_is_found_as_a_bump(assert_near):
     def near_peaks(x):
         return np.logaddexp(peak(x, [0.3] + [0.5] * 9, 0.02), peak(x, [0.7] + [0.5] * 9, 0.012))
@@ -175,6 +177,7 @@ def test_a_model_that_is_undefined_where_two_parameters_are_equal(assert_near):
     assert_near(sample(log_likelihood, CUBE[:2], seed=0, vectorized=True), 0, 0.011)
 
 
+@pytest.mark.slow
 def test_a_mode_that_turns_up_after_the_rough_rounds(assert_near):
     def log_likelihood(x):
         calls.append(len(x))
