@@ -100,7 +100,7 @@ def test_a_posterior_beyond_the_priors_last_quantile_is_refused(prior, datum):
 @pytest.mark.slow
 def test_a_likelihood_of_the_wrong_sign_is_refused_and_does_not_run_for_ever():
     with pytest.raises(ArgumentError, match=r"still rises at mass = -?8\d.*Check the sign"):
-        sample(lambda x: x[0] ** 2, {"mass": st.norm(0, 2)}, seed=0, num_particles=16)
+        sample(lambda x: x[0] ** 2, {"mass": st.norm(0, 2)}, seed=0)
 
 
 def test_a_run_that_outgrows_the_memory_stops_with_its_size_and_can_resume(monkeypatch, tmp_path):
