@@ -431,7 +431,10 @@ def shift(values):
 
 
 def test_a_helper_may_change_its_argument_only_if_the_caller_has_no_name_for_it():
-    assert interpreted(lambda x: shift(2 * x) + shift(x.copy()) + x[0], [3.0]) == 14
+    def shifted_copies(x):
+        return shift(2 * x) + shift(x.copy()) + x[0]
+
+    assert interpreted(shifted_copies, [3.0]) == 14
     with pytest.raises(TranslationError, match="changing values in place"):
         translate_density(lambda x: shift(x) + x[0], 1)
 
