@@ -47,13 +47,13 @@ def choose_move(ahead: int, sweep: int, period: int, moves: Array, stream: Array
 
     `period` is the length of a cyclic schedule, or 0 for a random one.
     """
-    level: float = np.float64(0.0)
+    level = np.float64(0.0)
     if period > 0:
         level = np.float64((sweep + ahead) % period)
     elif len(moves) > 1:
         block = (ahead + 1) * BLOCKS_PER_SWEEP
         word, _w1, _w2, _w3 = random_words(stream, lane_of(MIXTURE_PURPOSE, -1), block)
-        level = uniform(word)
+        level = np.float64(uniform(word))
     move = 0
     while level >= moves[move, THRESHOLD]:
         move += 1
