@@ -223,9 +223,12 @@ class BatchEvaluator:
                 start += len(piece.values)
                 yield piece
         elif self.density.is_batched:
-            # Rounding can depend on a batch's size, so the split ignores the number of workers.
-            edges = np.linspace(0, len(points), _BATCHES_PER_POOL + 1).astype(int)
-            edges = np.unique(np.maximum(edges, start))
-            yield from self._workers.share(np.split(points, edges)[1:-1])
+            yield from self._workers.share(self.split(points, start))
         else:
             yield from self._workers.share(points[start:])
+
+    @staticmethod
+    def split(points: HostArray, start: int = 0) -> list[HostArray]:
+        """Batches for a pool. Rounding can depend on their sizes, so those ignore the workers."""
+        edges = np.linspace(0, len(points), _BATCHES_PER_POOL + 1).astype(int)
+        return np.split(points, np.unique(np.maximum(edges, start)))[1:-1]

@@ -7,7 +7,7 @@ import numpy as np
 
 from sequince.arrays.arguments import require_callable
 from sequince.arrays.extras import import_extra
-from sequince.arrays.types import Array
+from sequince.arrays.types import Array, HostArray
 from sequince.model.batched import BatchedLogDensity
 
 _LARGE_BLOCK, _SMALL_BLOCK = 256, 16
@@ -33,24 +33,47 @@ def vectorize_jax(function: Callable[[Any], Any]) -> BatchedLogDensity:
         array([-3., -3.])
     """
     require_callable("function", function)
-    jax = import_extra("jax", "jax")
-    return BatchedLogDensity.from_vectorized(_InBlocks(jax.jit(jax.vmap(function))))
+    return BatchedLogDensity.from_vectorized(JaxDensity(function))
 
 
-class _InBlocks:
-    def __init__(self, compiled: Callable[[Any], Any]) -> None:
-        self._compiled = compiled
+class JaxDensity:
+    """A JAX function of one point, called on NumPy batches in blocks of two fixed sizes."""
 
-    def __call__(self, points: Array) -> Array:
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        jax = import_extra("jax", "jax")
+        self._values = jax.jit(jax.vmap(function))
+        self._both = jax.jit(jax.vmap(jax.value_and_grad(lambda x: function(x).reshape(()))))
+
+    def __call__(self, points: Array) -> HostArray:
+        return np.concatenate(_in_blocks(self._values, points))[: len(points)]
+
+    def with_gradient(self, points: HostArray) -> tuple[HostArray, HostArray]:
+        parts = zip(*_in_blocks(self._both, points), strict=True)
+        values, gradients = (np.concatenate(part, dtype=float)[: len(points)] for part in parts)
+        gradients[values == -np.inf] = np.nan
+        return values, gradients
+
+    def is_differentiable(self, ndim: int) -> bool:
+        """It is not if it has a `while_loop`, a callback or an operation with no derivative."""
         import jax
 
-        count = len(points)
-        # Copies of the last point pad the batch, since any other might be outside the support.
-        padded = np.pad(np.asarray(points, float), ((0, -count % _SMALL_BLOCK), (0, 0)), "edge")
-        whole = len(padded) // _LARGE_BLOCK * _LARGE_BLOCK
-        blocks = [
-            *padded[:whole].reshape(-1, _LARGE_BLOCK, padded.shape[1]),
-            *padded[whole:].reshape(-1, _SMALL_BLOCK, padded.shape[1]),
-        ]
-        with jax.enable_x64(True):
-            return np.concatenate([self._compiled(block) for block in blocks])[:count]
+        try:
+            with jax.enable_x64(True):
+                self._both.eval_shape(np.zeros((_SMALL_BLOCK, ndim)))
+        except (AttributeError, NotImplementedError, TypeError, ValueError):
+            return False
+        return True
+
+
+def _in_blocks(compiled: Callable[[Any], Any], points: Array) -> list[Any]:
+    import jax
+
+    # Copies of the last point pad the batch, since any other might be outside the support.
+    padded = np.pad(np.asarray(points, float), ((0, -len(points) % _SMALL_BLOCK), (0, 0)), "edge")
+    whole = len(padded) // _LARGE_BLOCK * _LARGE_BLOCK
+    blocks = [
+        *padded[:whole].reshape(-1, _LARGE_BLOCK, padded.shape[1]),
+        *padded[whole:].reshape(-1, _SMALL_BLOCK, padded.shape[1]),
+    ]
+    with jax.enable_x64(True):
+        return [compiled(block) for block in blocks]
