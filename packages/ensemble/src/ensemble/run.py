@@ -31,7 +31,7 @@ from sequince.kernels import is_on_host
 from sequince.model.batched import BatchedLogDensity
 from sequince.model.pools import Pool
 from sequince.model.runs import running
-from sequince.progress import progress_bar
+from sequince.progress import Reporter
 from sequince.statistics.samples import as_names
 from sequince.storage.files import PathLike
 from sequince.storage.folders import CheckpointFolder
@@ -134,7 +134,7 @@ def run(
         if folder is not None and folder.exists():
             checkpoints.resume_history(folder, head, state, record.history)
         _require_a_way_in(state, journal)
-        bar = progress_bar(progress, unit="sweeps", total=nsweeps, initial=state.sweep_count)
+        bar = Reporter(progress, unit="sweeps", total=nsweeps, initial=state.sweep_count)
         listeners: list[Callable[[int], object]] = [stack.enter_context(bar).update]
         recorder = None
         if folder is not None and journal is not None:

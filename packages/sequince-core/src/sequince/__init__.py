@@ -31,6 +31,7 @@ from sequince.model.transforms import (
 from sequince.model.vectorizing import vectorize_jax
 from sequince.pipelines.runner import SequentialMonteCarlo
 from sequince.pipelines.tempering import make_standard_bayesian_smc
+from sequince.progress import Progress
 from sequince.proposals.moves import EnsembleMove
 from sequince.results import Result
 from sequince.smc import CheckpointWriter, ParticleState, SMCConfig, SMCResult, StepContext, Target
@@ -73,6 +74,7 @@ __all__ = [
     "PeriodicTransform",
     "Posterior",
     "Prior",
+    "Progress",
     "ReliabilityWarning",
     "Result",
     "ResultError",

@@ -13,7 +13,7 @@ from sequince.model.evaluation import BatchEvaluator
 from sequince.model.pools import Pool
 from sequince.model.priors import Prior
 from sequince.model.runs import running
-from sequince.progress import progress_bar
+from sequince.progress import Reporter
 from sequince.steps.mutation import AdaptiveMutation
 from sequince.storage.files import PathLike
 from sequince_ns.checkpoints import Checkpoint
@@ -101,9 +101,9 @@ def sample(
         loop.require_resumable(state)
         if blobs and any(each.blobs is None and each.draws.size for each in state.rounds.rounds):
             state = replace(state, rounds=Rounds(), round_calls=0)
-        with progress_bar(progress, unit="calls", initial=state.num_calls) as bar:
+        with Reporter(progress, unit="calls", initial=state.num_calls) as bar:
             likelihood.report = bar.update
-            state = loop.run(state, bar.set_description)
+            state = loop.run(state, lambda stage: bar.describe(stage=stage))
         findings = findings_of(state, loop)
         saved.finish(state, findings)
     for warning in findings.warnings:

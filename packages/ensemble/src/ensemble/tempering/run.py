@@ -30,7 +30,7 @@ from sequince.model.evaluation import BatchEvaluator
 from sequince.model.pools import Pool
 from sequince.model.priors import Prior
 from sequince.model.runs import running
-from sequince.progress import progress_bar
+from sequince.progress import Reporter
 from sequince.storage.files import PathLike
 from sequince.storage.folders import CheckpointFolder
 from sequince.storage.journal import CallJournal
@@ -113,9 +113,7 @@ def temper(
             evaluate = partial(_blobs, partial(journal.evaluate, evaluator), prior)
             stack.callback(saver.save)
         current = current or first_round(rng, evaluate, nwalkers, prior.ndim)
-        bar = stack.enter_context(
-            progress_bar(progress, unit="sweeps", initial=current.sweep_count)
-        )
+        bar = stack.enter_context(Reporter(progress, unit="sweeps", initial=current.sweep_count))
         while True:
             sweeper = Sweeper(rng, evaluate, current)
             while current.walkers.done < current.length:

@@ -23,7 +23,7 @@ from sequince.errors import (
 )
 from sequince.model.runs import running
 from sequince.pipelines.observations import checksum, unseen_observations
-from sequince.progress import progress_bar
+from sequince.progress import ProgressCallback, Reporter
 from sequince.smc import (
     Callback,
     CheckpointWriter,
@@ -100,6 +100,7 @@ class SequentialMonteCarlo:
         num_steps: int | None = None,
         runtime: SMCResult | None = None,
         progress: bool = False,
+        callback: ProgressCallback | None = None,
         warn: bool = True,
     ) -> SMCResult:
         """Run eagerly, on the array library of the particles.
@@ -112,7 +113,8 @@ class SequentialMonteCarlo:
                 them. Give a resumed run the whole sequence again.
             num_steps: Suspend the run after this many more iterations.
             runtime: What `resume_from` returned, in place of `state` and `rng`.
-            progress: Whether to show a progress bar on a terminal.
+            progress: Whether to show a bar on a terminal, and elsewhere to log a long run.
+            callback: A function that is given a `Progress` now and then.
             warn: Whether the result's warnings are also raised as `ReliabilityWarning`.
 
         Returns:
@@ -125,7 +127,8 @@ class SequentialMonteCarlo:
             backend.on_device(getattr(start, "particles", None)),
             self._begin(state, rng, metadata, runtime, functional=False) as begun,
         ):
-            result = self._drive(*begun, self.functional_iteration, observations, limit, progress)
+            iteration = self.functional_iteration
+            result = self._drive(*begun, iteration, observations, limit, progress, callback)
         return _announce(result) if warn else result
 
     def run_functional(
@@ -278,6 +281,7 @@ class SequentialMonteCarlo:
         observations: Iterable[Any] | None,
         limit: int | None,
         progress: bool,
+        on_progress: ProgressCallback | None = None,
     ) -> SMCResult:
         result = replace(result, planned_iterations=self._plan(observations), saved_shortfall=None)
         self.last_result = result
@@ -288,13 +292,19 @@ class SequentialMonteCarlo:
         suspends_at = math.inf if limit is None else result.num_iterations + limit
         try:
             checkpoints.update(result)
-            with progress_bar(progress, unit="iterations", initial=result.num_iterations) as bar:
+            done, total = result.num_iterations, result.planned_iterations
+            with Reporter(
+                progress, on_progress, unit="iterations", total=total, initial=done
+            ) as bar:
                 for observation in itertools.islice(unseen, limit):
                     result = self.last_result = self._advance(result, iteration, observation)
                     for callback in self.config.callbacks:
                         callback(result.state, result.context, result)
-                    if not bar.disable:
-                        bar.set_postfix(self._steps.status(result.context), refresh=False)
+                    if bar.is_heard:
+                        details = self._steps.status(result.context)
+                        so_far = details.pop("log_evidence", float(result.context.log_normalizer))
+                        calls = result.num_likelihood_calls
+                        bar.describe(num_calls=calls, log_evidence=so_far, details=details)
                         bar.update()
                     checkpoints.update(result)
                     if result.complete:

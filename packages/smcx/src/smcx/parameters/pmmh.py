@@ -12,7 +12,7 @@ from sequince import ParticleState, SMCResult, StepContext, random, read_checkpo
 from sequince.arrays.arguments import require_count, require_memory
 from sequince.arrays.types import HostArray, Seed
 from sequince.errors import ArgumentError, CollapseError, ResultError
-from sequince.progress import progress_bar
+from sequince.progress import Reporter
 from sequince.statistics.autocorrelation import summed_autocovariance
 from sequince.steps import SMCStep, StepResult
 from sequince.storage.files import PathLike
@@ -114,7 +114,7 @@ def pmmh(
             metadata = {"chains": chains.to_plain(), "examples": pytrees.to_plain((example, state))}
             return ParticleState(chains.filters.positions), metadata
 
-        with progress_bar(progress, unit="steps", total=edges[-1] + length) as bar:
+        with Reporter(progress, unit="steps", total=edges[-1] + length) as bar:
             steps = [_Sample(bank, edges[-1] + length, bar)]
             found = run_pipeline(steps, start, settings, checkpoint, "PMMH checkpoint", bank=bank)
         return _posterior(found, example, bank.state, length)
@@ -159,7 +159,7 @@ class _Sample(SMCStep):
         self, state: ParticleState, context: StepContext
     ) -> tuple[ParticleState, StepContext]:
         # A finished run goes on if it is asked for more.
-        self.bar.n = self.bar.initial = step = context.metadata["chains"]["step"]
+        self.bar.resume_at(step := context.metadata["chains"]["step"])
         return state, context.replace(stop_requested=np.bool_(step >= self.end))
 
     def __call__(self, state: ParticleState, context: StepContext, key: Any) -> StepResult:
