@@ -2,8 +2,6 @@
 
 from typing import Any, TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 Result = TypeVar("Result", bound=type)
@@ -29,6 +27,9 @@ def summary(result: Any) -> str:
 
 def brief(tree: Any) -> str:
     """Any PyTree on one line."""
+    # A program that only filters or fits series never loads JAX, unless it prints this way.
+    import jax
+
     text = " ".join(repr(jax.tree.map(lambda leaf: _Label(_label(leaf)), tree)).split())
     return text if len(text) <= _LONGEST_LINE else f"{text[: _LONGEST_LINE - 3]}..."
 
@@ -40,6 +41,8 @@ class _Label(str):
 
 
 def _label(leaf: Any) -> str:
+    import jax
+
     if isinstance(leaf, float):
         leaf = np.float64(leaf)
     if hasattr(leaf, "to_dict"):
@@ -47,7 +50,7 @@ def _label(leaf: Any) -> str:
     if not hasattr(leaf, "shape") or not hasattr(leaf, "dtype"):
         return repr(leaf)
     is_readable = isinstance(leaf, np.ndarray | np.generic | jax.Array) and not (
-        isinstance(leaf, jax.core.Tracer) or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        isinstance(leaf, jax.core.Tracer) or jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     )
     if not is_readable or len(leaf.shape) > 1 or leaf.size > _MOST_VALUES:
         return f"{leaf.dtype}[{', '.join(map(str, leaf.shape))}]"
