@@ -11,11 +11,13 @@ from ensemble.evaluation.executors import (
 )
 from ensemble.generators import Philox, Threefry
 from ensemble.moves import (
+    AdaptiveCrankNicolsonMove,
     CrankNicolsonMove,
     CustomMove,
     DEMove,
     DESnookerMove,
     GaussianReplacementMove,
+    HamiltonianMove,
     MoveMixture,
     StretchMove,
     default_move,
@@ -38,6 +40,7 @@ from ensemble.tempering.run import temper
 from sequince.model.batched import BatchedLogDensity
 
 __all__ = [
+    "AdaptiveCrankNicolsonMove",
     "BatchedLogDensity",
     "Chain",
     "CrankNicolsonMove",
@@ -48,6 +51,7 @@ __all__ = [
     "Diagnostics",
     "EnsembleState",
     "GaussianReplacementMove",
+    "HamiltonianMove",
     "InvalidStateError",
     "KernelExecutor",
     "MoveMixture",

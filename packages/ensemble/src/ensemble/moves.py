@@ -10,12 +10,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ensemble.arrays import Array
+from ensemble.engine.adaptive import NUM_FOLDS, AdaptiveCrankNicolson
 from ensemble.engine.alone import propose_alone
+from ensemble.engine.groups import CustomProposer, Proposer
+from ensemble.engine.hamiltonian import Hamiltonian
 from ensemble.engine.kernels import sweep
 from sequince.arrays.arguments import choose, require_between, require_count
 from sequince.arrays.conversion import as_float_array
 from sequince.errors import ArgumentError
+from sequince.model.gradients import ValueAndGradient
 from sequince.proposals.scaling import OPTIMAL_SCALE, random_walk_scale
+
+_NEEDS_GRADIENT = (
+    "HamiltonianMove needs gradient=, or a density from vectorize_jax that JAX can differentiate. "
+    "A run that was saved with a gradient needs it again."
+)
 
 
 class Move(ABC):
@@ -37,6 +46,10 @@ class Move(ABC):
     ) -> tuple[Array, Array]:
         """Propose once, outside a sweep, so that the move can be an SMC pipeline's mutation."""
         return propose_alone(self.row(np.shape(walkers)[-1]), rng, walkers, others)
+
+    def proposer(self, nwalkers: int, ndim: int, gradient: ValueAndGradient | None) -> Proposer:
+        """What proposes for one ensemble, if the move has no kernel."""
+        return CustomProposer(self)
 
     def row(self, ndim: int) -> Array:
         """The move as the kernels read it."""
@@ -238,6 +251,83 @@ class CrankNicolsonMove(Move):
         return self.step, self.degrees_of_freedom, 0.0, 0.0
 
 
+@dataclass(frozen=True, kw_only=True)
+class AdaptiveCrankNicolsonMove(CustomMove):
+    """A Crank-Nicolson step about a Student t fitted to the chain so far, with a tuned length.
+
+    It suits many dimensions, where the ensemble alone is too small for a good fit. It adapts less
+    and less as the chain grows, and takes no periodic coordinates.
+
+    Args:
+        degrees_of_freedom: Those of the Student t, at least 1.
+
+    Examples:
+        >>> import ensemble
+        >>> ensemble.default_move(200, 100).moves[0]
+        AdaptiveCrankNicolsonMove(degrees_of_freedom=4.0)
+    """
+
+    degrees_of_freedom: float = 4.0
+
+    def __post_init__(self) -> None:
+        _set_number(self, "degrees_of_freedom", 1, closed=True)
+
+    def min_walkers(self, ndim: int) -> int:
+        return max(2 * ndim, 10)
+
+    def proposer(self, nwalkers: int, ndim: int, gradient: ValueAndGradient | None) -> Proposer:
+        step = _best_step(nwalkers - math.ceil(nwalkers / NUM_FOLDS), ndim)
+        return AdaptiveCrankNicolson(step, self.degrees_of_freedom)
+
+    def propose(
+        self, rng: np.random.Generator, walkers: Array, others: Array
+    ) -> tuple[Array, Array]:
+        """Outside a sweep there is no history, so the fit is to `others`."""
+        step, freedom = _best_step(*np.shape(others)), self.degrees_of_freedom
+        move = CrankNicolsonMove(step=step, degrees_of_freedom=freedom)
+        return move.propose(rng, walkers, others)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HamiltonianMove(CustomMove):
+    """An affine-invariant Hamiltonian trajectory, shaped by the other walkers (Chen, 2025).
+
+    It needs `gradient=`, or a density from `vectorize_jax`. It tunes its own leapfrog step, less
+    and less as the chain grows.
+
+    Args:
+        duration: The mean time of a trajectory, in which a walker goes about that many of the
+            ensemble's standard deviations. It is shortened if most trajectories leave the support.
+        max_steps: The most leapfrog steps in a trajectory. Each is a call of the gradient.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ensemble
+        >>> start = np.random.default_rng(0).normal(size=(16, 2))
+        >>> options = {"move": ensemble.HamiltonianMove(), "gradient": lambda x: -x}
+        >>> ensemble.step(ensemble.initialize(0, lambda x: -x @ x / 2, start, **options), 10)
+        EnsembleState(16 walkers, 2 coordinates, 10 sweeps)
+    """
+
+    duration: float = 2.0
+    max_steps: int = 64
+
+    def __post_init__(self) -> None:
+        _set_number(self, "duration", 0)
+        self.__dict__["max_steps"] = require_count("max_steps", self.max_steps)
+
+    def proposer(self, nwalkers: int, ndim: int, gradient: ValueAndGradient | None) -> Proposer:
+        if gradient is None:
+            raise ArgumentError(_NEEDS_GRADIENT)
+        return Hamiltonian(gradient, ndim, self.duration, self.max_steps)
+
+    def propose(
+        self, rng: np.random.Generator, walkers: Array, others: Array
+    ) -> tuple[Array, Array]:
+        """Outside a sweep there is no gradient, so this is an error."""
+        raise ArgumentError("HamiltonianMove cannot be a pipeline's mutation: it has no gradient.")
+
+
 @dataclass(frozen=True, init=False)
 class MoveMixture:
     """Several moves, of which each sweep uses one. The weights never adapt.
@@ -313,15 +403,21 @@ class MoveMixture:
         return table
 
 
-def default_move(nwalkers: int, ndim: int) -> MoveMixture:
+def default_move(
+    nwalkers: int, ndim: int, *, adaptive: bool = True, gradient: bool = False
+) -> MoveMixture:
     """The moves that `run` uses unless it is given one.
 
     Args:
         nwalkers: The number of walkers.
         ndim: The number of coordinates.
+        adaptive: Fit to the chain's history if the ensemble is too small for a good fit. `run`
+            does, unless a coordinate is periodic.
+        gradient: Add a Hamiltonian move. `run` does if it is given `gradient`, or from 10
+            dimensions if the density comes from `vectorize_jax`.
 
     Returns:
-        A mixture of Crank-Nicolson, DE and stretch moves, in that order.
+        A mixture of Crank-Nicolson, DE, stretch and perhaps Hamiltonian moves, in that order.
 
     Examples:
         >>> import ensemble
@@ -330,15 +426,27 @@ def default_move(nwalkers: int, ndim: int) -> MoveMixture:
     """
     # Half of a small ensemble gives a poor fit, so three quarters are used.
     num_groups = 4 if nwalkers < max(ndim**2, 4 * (ndim + 1)) else 2
+    size = nwalkers - math.ceil(nwalkers / num_groups)
+    step, weights = _best_step(size, ndim), [7, 2, 1]
+    fitted: Move = CrankNicolsonMove(step=step, num_groups=num_groups)
+    if step < 1 and adaptive:
+        fitted = AdaptiveCrankNicolsonMove()
+    elif step < 1 and size < 1.75 * ndim:
+        # A local step goes about size/d times as far as DE's, at a cost that grows as d².
+        weights = [1, 8, 1]
+    # DE follows curves that the fit cannot, and stretch is the quickest to spread a tight start.
+    moves = [fitted, DEMove(), StretchMove()]
+    if gradient:
+        return MoveMixture([*moves, HamiltonianMove()], [4, 1, 1, 4])
+    return MoveMixture(moves, weights)
+
+
+def _best_step(size: int, ndim: int) -> float:
+    """The Crank-Nicolson step for a fit to `size` points."""
     # An independent draw needs about d²/10 spare walkers in the fit. With fewer, the fit's error
     # acts as a random walk's, and this step is accepted at the best rate, about a quarter.
-    spare = max(nwalkers - math.ceil(nwalkers / num_groups) - ndim, 1)
-    step = 1 if 10 * spare >= ndim**2 else OPTIMAL_SCALE * math.sqrt(spare) / ndim
-    fitted = CrankNicolsonMove(step=step, num_groups=num_groups)
-    # DE follows curves that the fit cannot, and stretch is the quickest to spread a tight start.
-    # A local step goes about 1 + spare/d times as far as DE's, at a cost that grows as d².
-    weights = [7, 2, 1] if step == 1 or spare >= 0.75 * ndim else [1, 8, 1]
-    return MoveMixture([fitted, DEMove(), StretchMove()], weights)
+    spare = max(size - ndim, 1)
+    return 1 if 10 * spare >= ndim**2 else OPTIMAL_SCALE * math.sqrt(spare) / ndim
 
 
 def as_mixture(move: object) -> MoveMixture:
@@ -352,7 +460,15 @@ def as_mixture(move: object) -> MoveMixture:
 # Files hold these public names, with the moves' public arguments.
 _BUILT_IN: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (StretchMove, DEMove, DESnookerMove, GaussianReplacementMove, CrankNicolsonMove)
+    for kind in (
+        StretchMove,
+        DEMove,
+        DESnookerMove,
+        GaussianReplacementMove,
+        CrankNicolsonMove,
+        AdaptiveCrankNicolsonMove,
+        HamiltonianMove,
+    )
 }
 
 

@@ -16,9 +16,9 @@ from ensemble.engine.workspace import History, allocate_history
 from ensemble.evaluation.evaluators import LogDensity
 from ensemble.evaluation.executors import Executor, KernelExecutor, PoolExecutor
 from ensemble.generators import CounterGenerator, as_generator
-from ensemble.moves import Move, MoveMixture, as_mixture, default_move
+from ensemble.moves import Move, MoveMixture, as_mixture
 from ensemble.results import NamedChain, Result, as_chain
-from ensemble.state import EnsembleState
+from ensemble.state import EnsembleState, Gradient
 from ensemble.stopping import Record, is_enough, least_sample_size, next_check, rows_needed
 from ensemble.storage import checkpoints
 from ensemble.storage.recording import Recorder
@@ -49,6 +49,7 @@ def run(
     seed: Seed | CounterGenerator,
     effective_samples: int | None = None,
     vectorized: bool = False,
+    gradient: Gradient | None = None,
     move: Move | MoveMixture | None = None,
     executor: Executor | None = None,
     thin: int = 1,
@@ -70,6 +71,8 @@ def run(
         effective_samples: Stop once every coordinate's mean and tail quantiles have this many, and
             the diagnostics pass. `nsweeps` is then a cap, and `thin` doubles as the chain grows.
         vectorized: `logdensity` maps a batch of shape (n, d) to shape (n,).
+        gradient: That of `logdensity`, from shape (d,) to (d,), or (n, d) to (n, d) if that takes
+            batches. It adds a `HamiltonianMove`. A density from `vectorize_jax` brings its own.
         move: A move or a mixture, which is used as it is. By default, `default_move` with a
             warm-up that brings a poor start to the bulk of the density.
         executor: Where the density is evaluated; by default, on the device of `initial`.
@@ -121,14 +124,14 @@ def run(
             head = checkpoints.read_run(
                 folder, settings | layout | {"seed": rng.describe()}, nsweeps
             )
-            state = checkpoints.resume(folder, head, logdensity, move, executor, initial)
+            state = checkpoints.resume(folder, head, logdensity, move, executor, initial, gradient)
             thin = head["thin"]
             warm_up = None if head["warm_up"] is None else WarmUp.restore(head["warm_up"])
         else:
             require_full_rank(positions, "initial")
             warm_up = WarmUp() if move is None else None
-            mixture = as_mixture(default_move(*positions.shape) if move is None else move)
-            start = initial, positions, np.arange(len(positions)), None, journal, periods
+            mixture = None if move is None else as_mixture(move)
+            start = initial, positions, np.arange(len(positions)), None, journal, periods, gradient
             state = EnsembleState(rng, logdensity, bool(blobs), mixture, executor, *start)
         record = _allocate(state, nsweeps, thin, effective_samples)
         if folder is not None and folder.exists():

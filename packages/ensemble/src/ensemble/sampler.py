@@ -23,7 +23,7 @@ from ensemble.evaluation.executors import Executor
 from ensemble.generators import NUM_PARTS, CounterGenerator, as_generator, require_index
 from ensemble.moves import Move, MoveMixture, StretchMove, as_mixture
 from ensemble.results import Chain, as_chain, shaped_blobs
-from ensemble.state import EnsembleState, require_state
+from ensemble.state import EnsembleState, Gradient, require_state
 from sequince.arrays.arguments import require_count
 from sequince.arrays.backend import to_numpy
 from sequince.arrays.types import Seed
@@ -91,6 +91,7 @@ def initialize(
     logdensities: ArrayLike | None = None,
     blobs: bool | ArrayLike | None = False,
     periodic: Periodic | None = None,
+    gradient: Gradient | None = None,
 ) -> EnsembleState:
     """Create an ensemble, to advance with `step` or `sample`.
 
@@ -106,6 +107,7 @@ def initialize(
         blobs: True if the density returns `(value, blob)`. Beside `logdensities`, pass the start's
             blobs instead, shape (walker, ...).
         periodic: The range of each coordinate whose ends meet, by index, as in `{0: (0, 360)}`.
+        gradient: That of `logdensity`, for a `HamiltonianMove`. It takes what `logdensity` takes.
 
     Returns:
         A state that owns copies of these arrays, on the device of `initial`.
@@ -132,9 +134,8 @@ def initialize(
         known = Evaluated(values, as_blobs(blobs, len(positions)) if has_blobs else None)
     walkers = positions, as_walker_ids(walker_ids, len(positions)), known
     rng = as_generator(rng)
-    return EnsembleState(
-        rng, logdensity, has_blobs, mixture, executor, initial, *walkers, periods=periods
-    )
+    start = initial, *walkers, None, periods, gradient
+    return EnsembleState(rng, logdensity, has_blobs, mixture, executor, *start)
 
 
 @running(continues=True)

@@ -1,8 +1,8 @@
 """The state of one ensemble: what it owns, when it may be used, and its form as plain data."""
 
 import zlib
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -12,13 +12,20 @@ from ensemble.errors import InvalidStateError
 from ensemble.evaluation.evaluators import LogDensity, store
 from ensemble.evaluation.executors import Executor, KernelExecutor, as_executor, make_evaluator
 from ensemble.generators import CounterGenerator, rebuild_generator
-from ensemble.moves import MoveMixture, describe
+from ensemble.moves import (
+    AdaptiveCrankNicolsonMove,
+    HamiltonianMove,
+    MoveMixture,
+    default_move,
+    describe,
+)
 from sequince.arrays.backend import to_numpy
 from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError, DensityError
-from sequince.kernels import backend_for, read_only
+from sequince.kernels import backend_for, is_on_host, read_only
 from sequince.kernels.random import COUNTER
 from sequince.model.evaluation import Evaluated
+from sequince.model.gradients import ValueAndGradient, differentiate
 from sequince.storage.journal import CallJournal
 from sequince.storage.rechecking import keep_outside
 
@@ -26,6 +33,10 @@ if TYPE_CHECKING:
     from ensemble.engine.compiled import CompiledDriver
     from ensemble.engine.launched import LaunchDriver
 
+Gradient: TypeAlias = Callable[[Any], Any]
+"""From shape (d,) to (d,), or from (n, d) to (n, d) beside a density that takes batches."""
+
+_FEWEST_DIMENSIONS_FOR_JAX_GRADIENT = 10
 _FAILED = (
     "A sweep of this ensemble failed, and left only some walkers updated. Correct the cause, and "
     "initialize a fresh state."
@@ -68,7 +79,7 @@ class EnsembleState:
         rng: CounterGenerator,
         logdensity: LogDensity,
         has_blobs: bool,
-        mixture: MoveMixture,
+        mixture: MoveMixture | None,
         executor: Executor | None,
         like: object,
         positions: HostArray,
@@ -76,10 +87,20 @@ class EnsembleState:
         known: Evaluated | None = None,
         journal: CallJournal | None = None,
         periods: HostArray | None = None,
+        gradient: Gradient | None = None,
+        *,
+        is_resumed: bool = False,
     ) -> None:
         # The state lives on the device of `like`. `known` saves evaluating `positions`.
-        table = mixture.table(*positions.shape)
-        self.rng, self.mixture, self.executor = rng, mixture, as_executor(executor, like)
+        self.rng, self.executor, self.gradient = rng, as_executor(executor, like), gradient
+        both = None
+        if _wants_gradient(mixture, gradient, positions.shape[1], like):
+            pool, check_at = getattr(executor, "pool", None), None if is_resumed else positions
+            options: dict[str, Any] = {"pool": pool, "blobs": has_blobs, "name": "logdensity"}
+            both = differentiate(logdensity, gradient, check_at=check_at, **options)
+        self.mixture = _choose_mixture(mixture, positions.shape, periods, both)
+        table = self.mixture.table(*positions.shape)
+        self.proposers = [move.proposer(*positions.shape, both) for move in self.mixture.moves]
         self.evaluator = make_evaluator(
             self.executor, logdensity, has_blobs, len(table), positions.dtype
         )
@@ -109,7 +130,7 @@ class EnsembleState:
         from ensemble.engine.launched import LaunchDriver
 
         kind = LaunchDriver if isinstance(self.executor, KernelExecutor) else CompiledDriver
-        return kind(self._work, self.mixture.moves, self.mixture.period, self.evaluator)
+        return kind(self._work, self.proposers, self.mixture.period, self.evaluator)
 
     @property
     def work(self) -> Workspace:
@@ -216,6 +237,7 @@ class EnsembleState:
             "generator": self.rng.describe(),
             "mixture": describe(self.mixture),
             "origin": self.origin,
+            "learned": [proposer.learned for proposer in self.proposers],
         }
 
     def _collect_outside(self, positions: HostArray, values: HostArray) -> None:
@@ -229,12 +251,46 @@ class EnsembleState:
     def __reduce__(self) -> tuple[Any, ...]:
         # The driver holds views of the arrays, which a copy made field by field would cut loose.
         parts = self.evaluator.density.function, self.mixture, self.executor
-        return restore_state, (self.export(), *parts, self.work.positions[:0])
+        return restore_state, (self.export(), *parts, self.work.positions[:0], self.gradient)
 
     def __repr__(self) -> str:
         nwalkers, ndim = self._work.positions.shape
         condition = "invalid" if self._unusable else f"{self.sweep_count} sweeps"
         return f"EnsembleState({nwalkers} walkers, {ndim} coordinates, {condition})"
+
+
+def _wants_gradient(
+    mixture: MoveMixture | None, gradient: Gradient | None, ndim: int, like: object
+) -> bool:
+    if mixture is None:
+        wanted = gradient is not None or ndim >= _FEWEST_DIMENSIONS_FOR_JAX_GRADIENT
+    else:
+        wanted = any(isinstance(move, HamiltonianMove) for move in mixture.moves)
+    if gradient is not None and not is_on_host(like):
+        raise ArgumentError("gradient= needs walkers in NumPy arrays; these are on a GPU.")
+    if gradient is not None and not wanted:
+        raise ArgumentError(
+            "Only HamiltonianMove uses gradient=, and it is not among the moves, whether given or "
+            "saved. Add it, or leave gradient out."
+        )
+    return wanted
+
+
+def _choose_mixture(
+    given: MoveMixture | None,
+    shape: tuple[int, ...],
+    periods: HostArray | None,
+    gradient: ValueAndGradient | None,
+) -> MoveMixture:
+    is_periodic = periods is not None and len(periods) > 0
+    if given is None:
+        return default_move(*shape, adaptive=not is_periodic, gradient=gradient is not None)
+    if is_periodic and any(isinstance(move, AdaptiveCrankNicolsonMove) for move in given.moves):
+        raise ArgumentError(
+            "AdaptiveCrankNicolsonMove takes no periodic coordinates. Use CrankNicolsonMove, or "
+            "default_move(nwalkers, ndim, adaptive=False)."
+        )
+    return given
 
 
 def restore_state(
@@ -243,6 +299,7 @@ def restore_state(
     mixture: MoveMixture,
     executor: Executor | None,
     like: object,
+    gradient: Gradient | None = None,
 ) -> EnsembleState:
     """The inverse of `EnsembleState.export`, on the device of `like`."""
     arrays, shape = saved["arrays"], saved["blob_shape"]
@@ -258,7 +315,11 @@ def restore_state(
         like,
         *walkers,
         periods=saved["periods"],
+        gradient=gradient,
+        is_resumed=True,
     )
+    for proposer, learned in zip(state.proposers, saved.get("learned", ()), strict=False):
+        proposer.learned = learned
     status = np.array(to_numpy(state.work.status))
     status[SWEEP], status[MOVE] = saved["sweep_count"], saved["move_index"]
     state.write(**arrays, status=status)

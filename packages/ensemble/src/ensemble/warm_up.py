@@ -18,7 +18,7 @@ from typing import Any, Self
 import numpy as np
 
 from ensemble.islands import NEGLIGIBLE, on_empty_islands
-from ensemble.moves import DEMove
+from ensemble.moves import DEMove, HamiltonianMove
 from ensemble.state import EnsembleState
 from sequince.arrays.backend import to_numpy
 from sequince.arrays.types import HostArray
@@ -99,9 +99,9 @@ class WarmUp:
 
 
 def switch_moves(state: EnsembleState, travelling: bool) -> None:
-    """Use DE alone, or go back to the state's own mixture."""
-    only_de = [float(isinstance(move, DEMove)) for move in state.mixture.moves]
-    state.reweight(only_de if travelling else state.mixture.weights)
+    """Use only the moves that need no fit, or go back to the state's own mixture."""
+    unfitted = [float(isinstance(move, DEMove | HamiltonianMove)) for move in state.mixture.moves]
+    state.reweight(unfitted if travelling else state.mixture.weights)
 
 
 def _distance(before: HostArray, after: HostArray) -> float:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ensemble.arrays import Array
-from ensemble.engine.groups import evaluate_valid, prepare_evaluation, propose_custom
+from ensemble.engine.groups import Proposer, evaluate_valid, prepare_evaluation
 from ensemble.engine.kernels.sweep import (
     CUSTOM,
     FAULT,
@@ -36,7 +36,6 @@ from ensemble.engine.workspace import History, Workspace, allocate_history
 from ensemble.evaluation.evaluators import Evaluator
 from ensemble.evaluation.native import call_address
 from sequince.kernels.cpu import compile_for
-from sequince.proposals.moves import EnsembleMove
 
 # What the loop yields. Any other number asks for a whole group's values: it is the group's size,
 # plus the move's index times the number of walkers.
@@ -46,7 +45,7 @@ _QUICK_SECONDS, _QUICK_SWEEPS = 1e-3, 16
 
 class CompiledDriver:
     def __init__(
-        self, work: Workspace, moves: Sequence[EnsembleMove], period: int, evaluator: Evaluator
+        self, work: Workspace, proposers: Sequence[Proposer], period: int, evaluator: Evaluator
     ) -> None:
         pauses, no_history = _Pauses(), allocate_history(work, 0)
         # A journal must see every call.
@@ -55,7 +54,7 @@ class CompiledDriver:
         self._sweeps = compile_for(sweep_loop, *self._fixed, no_history, 0, 1)
         self._handlers: dict[int, Callable[[], object]] = {
             _PAUSE: pauses.adjust,
-            PROPOSE: partial(_propose, work, moves),
+            PROPOSE: partial(_propose, work, proposers),
             _EVALUATE_VALID: partial(_evaluate_valid, work, evaluator),
         }
         nwalkers = len(work.order)
@@ -81,8 +80,8 @@ class _Pauses:
         self.sweeps[0] = _QUICK_SWEEPS if self._last - last < _QUICK_SECONDS else 1
 
 
-def _propose(work: Workspace, moves: Sequence[EnsembleMove]) -> None:
-    propose_custom(moves[work.status[MOVE]], work, work.status[START], work.status[STOP])
+def _propose(work: Workspace, proposers: Sequence[Proposer]) -> None:
+    proposers[work.status[MOVE]](work, work.status[START], work.status[STOP])
 
 
 def _evaluate_valid(work: Workspace, evaluator: Evaluator) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ensemble.engine.groups import evaluate_valid, prepare_evaluation, propose_custom
+from ensemble.engine.groups import Proposer, evaluate_valid, prepare_evaluation
 from ensemble.engine.kernels.sweep import (
     CUSTOM,
     FAULT,
@@ -34,22 +34,21 @@ from ensemble.engine.workspace import History, Workspace
 from ensemble.evaluation.evaluators import Evaluator
 from sequince.arrays.backend import to_numpy
 from sequince.kernels import Kernel, backend_for, is_on_host, launch, read_only
-from sequince.proposals.moves import EnsembleMove
 
 _SWEEPS_BETWEEN_CHECKS = 256
 
 
 class LaunchDriver:
     def __init__(
-        self, work: Workspace, moves: Sequence[EnsembleMove], period: int, evaluator: Evaluator
+        self, work: Workspace, proposers: Sequence[Proposer], period: int, evaluator: Evaluator
     ) -> None:
         self._work, self._period, self._evaluator = work, period, evaluator
         self._device = device = backend_for(work.positions)
         self._table = to_numpy(work.moves)
-        self._tallies = device.asarray(np.zeros((len(moves), len(work.order)), np.int32))
+        self._tallies = device.asarray(np.zeros((len(proposers), len(work.order)), np.int32))
         # A device has no read-only views, so there a density is lent a copy of the proposals.
         self._lent = work.proposals if is_on_host(work.proposals) else work.proposals.copy()
-        self._sweeps = [self._plan(index, move) for index, move in enumerate(moves)]
+        self._sweeps = [self._plan(index, each) for index, each in enumerate(proposers)]
 
     def advance(self, nsweeps: int, history: History, thin: int) -> None:
         work, recording = self._work, len(history.move_indices) > 0
@@ -79,7 +78,7 @@ class LaunchDriver:
             launch(choose_moves, count, status, self._period, self._table, stream, moves)
         return moves.tolist()
 
-    def _plan(self, index: int, move: EnsembleMove) -> Callable[[], None]:
+    def _plan(self, index: int, proposer: Proposer) -> Callable[[], None]:
         """A function that makes one sweep with one move."""
         work, row = self._work, self._table[index]
         batch_where = self._evaluator.batch_where
@@ -98,7 +97,7 @@ class LaunchDriver:
             size = stop - start
             unwrap_walkers(add_launch, work, start, stop)
             if row[KIND] == CUSTOM:
-                steps.append(partial(propose_custom, move, work, start, stop))
+                steps.append(partial(proposer, work, start, stop))
             propose_group(add_launch, work, row, start, stop)
             if batch_where is None:
                 steps.append(self._evaluation(index, size))

@@ -17,7 +17,7 @@ from ensemble.evaluation.evaluators import LogDensity
 from ensemble.evaluation.executors import Executor
 from ensemble.moves import Move, MoveMixture, as_mixture, describe, rebuild
 from ensemble.results import Chain, NamedChain, as_chain
-from ensemble.state import EnsembleState, require_state, restore_state
+from ensemble.state import EnsembleState, Gradient, require_state, restore_state
 from sequince.arrays.arguments import require_memory
 from sequince.arrays.backend import to_numpy
 from sequince.errors import CheckpointError
@@ -72,6 +72,7 @@ def load(
     move: Move | MoveMixture | None = None,
     executor: Executor | None = None,
     like: object = None,
+    gradient: Gradient | None = None,
 ) -> EnsembleState:
     """Open the ensemble that `save` or `run` wrote.
 
@@ -82,6 +83,7 @@ def load(
         move: The same move or mixture. It is needed only if a move is custom.
         executor: Where the density is evaluated; by default, `SerialExecutor()`.
         like: An array on the device to load onto; by default, the CPU.
+        gradient: The same gradient, if the ensemble had one.
 
     Returns:
         A state that makes the same sweeps as the one that was saved.
@@ -97,7 +99,7 @@ def load(
         EnsembleState(16 walkers, 2 coordinates, 10 sweeps)
     """
     folder = CheckpointFolder(path, KIND)
-    state = resume(folder, _read_head(folder), logdensity, move, executor, like)
+    state = resume(folder, _read_head(folder), logdensity, move, executor, like, gradient)
     _require_same_density(state, state.work.positions[None], state.work.logdensities[None])
     return state
 
@@ -203,11 +205,12 @@ def resume(
     move: Move | MoveMixture | None,
     executor: Executor | None,
     like: object,
+    gradient: Gradient | None,
 ) -> EnsembleState:
     """The state in `head`. Its density is still to be checked."""
     mixture = rebuild(head["mixture"]) if move is None else as_mixture(move)
     require_same(folder, "move", head["mixture"], describe(mixture))
-    return restore_state(head, logdensity, mixture, executor, like)
+    return restore_state(head, logdensity, mixture, executor, like, gradient)
 
 
 def resume_history(

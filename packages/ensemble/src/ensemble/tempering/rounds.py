@@ -161,7 +161,11 @@ class _Jump(Move):
 
 def cycle_of_moves(nwalkers: int, ndim: int) -> MoveMixture:
     """A jump before each of the default moves."""
-    moves = [each for move in default_move(nwalkers, ndim).moves for each in (_Jump(), move)]
+    moves = [
+        each
+        for move in default_move(nwalkers, ndim, adaptive=False).moves
+        for each in (_Jump(), move)
+    ]
     return MoveMixture(moves, [1] * len(moves), schedule="cycle")
 
 

@@ -1,0 +1,104 @@
+"""Hamiltonian trajectories whose metric comes from the other walkers (Chen, 2025).
+
+With B the companions' offsets from their mean, over the root of their number, the dynamics are
+dx = B p dt and dp = Bᵀ ∇log π dt, for a standard normal p. They are affine-invariant, and need no
+inverse. The code follows the velocity v = B p, for which dv = B Bᵀ ∇log π dt.
+
+Time is then in units of the ensemble's own spread, so one duration suits every target.
+"""
+
+import math
+
+import numpy as np
+
+from ensemble.arrays import into_range
+from ensemble.engine.groups import (
+    Proposer,
+    adaptation_gain,
+    group_generator,
+    split_walkers,
+    write_proposals,
+)
+from ensemble.engine.workspace import Workspace
+from sequince.arrays.backend import to_numpy
+from sequince.arrays.types import HostArray
+from sequince.model.gradients import ValueAndGradient
+
+_TARGET_ACCEPTANCE, _TARGET_ESCAPES = 0.75, 0.5
+_COMPANIONS_PER_DIMENSION = 8
+"""More would cost time, and change the metric little."""
+
+
+class Hamiltonian(Proposer):
+    """Leapfrog for a whole group at once. The sweep itself evaluates and judges the end points."""
+
+    def __init__(
+        self, gradient: ValueAndGradient, ndim: int, duration: float, max_steps: int
+    ) -> None:
+        self._gradient, self._longest, self._max_steps = gradient, duration, max_steps
+        self.learned = {"groups": 0, "step": min(ndim**-0.25, duration), "duration": duration}
+
+    def __call__(self, work: Workspace, start: int, stop: int) -> None:
+        walkers, others = split_walkers(work, start, stop)
+        others = others[: _COMPANIONS_PER_DIMENSION * others.shape[1]].astype(float)
+        rng, step = group_generator(work, start), self.learned["step"]
+        # Rounding at random keeps the mean duration, whatever the step.
+        count = min(int(self.learned["duration"] / step + rng.random()), self._max_steps)
+        # Uneven steps break resonances, and short ones free walkers where the curvature is high.
+        steps = step * rng.uniform(0.5, 1.5, (len(walkers), 1))
+        with np.errstate(all="ignore"):
+            offsets = (others - others.mean(axis=0)) / math.sqrt(len(others))
+            velocities = rng.standard_normal((len(walkers), len(others))) @ offsets
+            start_of = walkers.astype(float), velocities, offsets.T @ offsets
+            ends, terms, errors = self._leapfrog(*start_of, steps, count, to_numpy(work.periods))
+            self._tune(errors, np.isnan(terms))
+            write_proposals(work, ends, terms)
+
+    def _leapfrog(
+        self,
+        points: HostArray,
+        velocities: HostArray,
+        metric: HostArray,
+        steps: HostArray,
+        count: int,
+        periods: HostArray,
+    ) -> tuple[HostArray, HostArray, HostArray]:
+        """The ends; the losses of kinetic energy; and the last finite gains in the total energy.
+
+        A trajectory that leaves the support or overflows is dropped, with a loss of NaN.
+        """
+        size = len(points)
+        losses, errors, alive = np.zeros(size), np.full(size, np.nan), np.ones(size, bool)
+        for index in range(count + 1):
+            if index:
+                points += steps * velocities
+                alive &= np.isfinite(points).all(axis=1)
+            seen = into_range(points, periods) if len(periods) else points
+            if alive.all():
+                values, slopes = self._gradient(seen)
+            else:
+                values, slopes = np.full(size, np.nan), np.full(points.shape, np.nan)
+                values[alive], slopes[alive] = self._gradient(seen[alive])
+            # A half kick adds h B Bᵀ g to v, and so h g·v + h² g·B Bᵀ g / 2 to p·p / 2.
+            half, pulls = steps[:, 0] / 2, slopes @ metric
+            along, square = half * np.vecdot(slopes, velocities), half**2 * np.vecdot(slopes, pulls)
+            alive &= np.isfinite(values + along + square)
+            if index == 0:
+                first_values = values
+            else:
+                np.copyto(errors, first_values - values - losses + along + square / 2, where=alive)
+            kicks = 2 if 0 < index < count else 1
+            losses -= kicks * along + kicks**2 * square / 2
+            pulls *= kicks * half[:, None]
+            velocities += pulls
+        return points, np.where(alive, losses, np.nan), errors
+
+    def _tune(self, errors: HostArray, escaped: HostArray) -> None:
+        """Errors of the energy set the step. Only a shorter time helps against a boundary."""
+        groups, step, duration = (self.learned[name] for name in ("groups", "step", "duration"))
+        gain, known = adaptation_gain(groups), errors[np.isfinite(errors)]
+        if len(known):
+            step *= math.exp(gain * (np.exp(-np.maximum(known, 0)).mean() - _TARGET_ACCEPTANCE))
+        duration *= math.exp(gain * (_TARGET_ESCAPES - escaped.mean()))
+        duration = min(duration, self._longest)
+        self.learned = {"groups": groups + 1, "step": min(step, duration), "duration": duration}
