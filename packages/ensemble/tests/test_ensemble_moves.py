@@ -19,7 +19,8 @@ def sweeps_of(move, target, dtype=float, nsweeps=6):
     return apply
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+# Each precision compiles a sweep of its own.
+@pytest.mark.parametrize("dtype", [pytest.param(np.float32, marks=pytest.mark.slow), np.float64])
 @pytest.mark.parametrize("skewed", [False, True])
 @pytest.mark.parametrize("ndim", [1, 5, 20])
 def test_invariance(move, ndim, skewed, dtype):

@@ -243,7 +243,7 @@ def test_in_many_dimensions_the_fitted_move_goes_farther_than_de(normal, nwalker
     start, density = ball(0, nwalkers, [0] * ndim, 1), en.BatchedLogDensity.from_vectorized(normal)
     fitted, differential = (
         np.mean(np.diff(en.sample(state, 100).positions, axis=0) ** 2)
-        for move in en.default_move(nwalkers, ndim).moves[:2]
+        for move in en.default_move(nwalkers, ndim, adaptive=False).moves[:2]
         for state in [en.initialize(0, density, start, move=move)]
     )
     assert fitted / differential == pytest.approx(0.75 * nwalkers / ndim, rel=0.2)

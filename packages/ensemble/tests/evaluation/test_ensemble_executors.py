@@ -34,7 +34,8 @@ def threads():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "rng"), [(np.float64, en.Philox(1)), (np.float32, en.Threefry(1))]
+    ("dtype", "rng"),
+    [(np.float64, en.Philox(1)), pytest.param(np.float32, en.Threefry(1), marks=pytest.mark.slow)],
 )
 def test_every_executor_gives_one_trajectory(
     start, normal, every_move, processes, threads, assert_same, dtype, rng

@@ -99,15 +99,20 @@ def sweep_loop(
 ) -> Iterator[int]:
     nwalkers = len(work.order)
     for sweep in range(nsweeps):
-        move = _begin(work, period)
+        move = choose_move(0, work.status[SWEEP], period, work.moves, work.stream)
+        deal_groups(_launch, work, move)
         for group in range(int(work.moves[move, NUM_GROUPS])):
             start, stop = group_bounds(work.moves[move], group, nwalkers)
             work.status[START], work.status[STOP] = start, stop
             unwrap_walkers(_launch, work, start, stop)
             if work.moves[move, KIND] == CUSTOM:
                 yield PROPOSE
-            if not _propose_and_evaluate(work, move, start, stop, addresses[move]):
-                yield _EVALUATE_VALID if work.status[INVALID] else stop - start + move * nwalkers
+            # Numba optimises a stage again for each function that wraps it, so none does.
+            propose_group(_launch, work, work.moves[move], start, stop)
+            if work.status[INVALID]:
+                yield _EVALUATE_VALID
+            elif not _evaluate(work.proposals, work.values, stop - start, addresses[move]):
+                yield stop - start + move * nwalkers
             accept_group(_launch, work, start, stop, sweep == nsweeps - 1)
             if work.status[FAULT]:
                 return
@@ -123,19 +128,11 @@ def _launch(kernel: Any, size: int, arguments: tuple[Any, ...]) -> None:
         kernel(item, *arguments)
 
 
-def _begin(work: Workspace, period: int) -> int:
-    move = choose_move(0, work.status[SWEEP], period, work.moves, work.stream)
-    deal_groups(_launch, work, move)
-    return move
-
-
-def _propose_and_evaluate(work: Workspace, move: int, start: int, stop: int, address: int) -> bool:
+def _evaluate(points: Array, values: Array, size: int, address: int) -> bool:
     """Whether the values are in. If a Numba density fails, Python repeats it to get the error."""
-    propose_group(_launch, work, work.moves[move], start, stop)
-    if address == 0 or work.status[INVALID]:
-        return False
-    points, values = work.proposals.ctypes.data, work.values.ctypes.data
-    return call_address(address, points, values, stop - start, work.proposals.shape[1]) != 0
+    return address != 0 and (
+        call_address(address, points.ctypes.data, values.ctypes.data, size, points.shape[1]) != 0
+    )
 
 
 def _count(work: Workspace, move: int) -> None:
