@@ -17,6 +17,13 @@ _UNWANTED = Results(*(np.empty((0,) * ndim) for ndim in (1, 3, 4, 3, 4, 2, 3, 3,
 _NO_SLOPES = Terms(*[np.empty((0, 0, 0, 0))] * len(Terms._fields))
 _NO_TAPE, _NO_COLUMNS = np.empty((1, 0)), np.empty(0, np.intp)
 _IS_VECTOR = [name.endswith(("mean", "bias", "diffuse")) for name in Terms._fields]
+_MEANS = tuple(name for name in Results._fields[1:] if "covariances" not in name)
+_WANTED = {
+    False: Results._fields[1:7],
+    True: Results._fields[1:],
+    "means": _MEANS,
+    "last": (*_MEANS[:-1], "filtered_covariances"),
+}
 _MOST_SHARED = 128
 """Series that share a pass. More would not stay in the cache."""
 _WORTH_A_THREAD = 1e6
@@ -57,7 +64,7 @@ def gradient(
 def moments(
     model: Model,
     emissions: Floats,
-    smooth: bool | Literal["means"] = False,
+    smooth: bool | Literal["means", "last"] = False,
     *,
     shared: bool = False,
     is_forecast: bool = False,
@@ -66,14 +73,14 @@ def moments(
     """The fields of a filter's or smoother's result, by name.
 
     Args:
-        smooth: Whether to smooth too. With "means", no covariances are returned.
+        smooth: Whether to smooth too. With "means", no covariances are returned. With "last",
+            nothing is smoothed, and the only covariance is the last filtered one, (1, d, d).
         shared: Whether emissions of shape (B, T, m) all have the same gaps and one model, which
             then has no first axis. Nor do the covariances.
         is_forecast: Whether the prior is a step before the first time, with a transition into it.
     """
-    names = Results._fields[1 : 9 if smooth else 7]
-    names = tuple(name for name in names if smooth != "means" or "covariances" not in name)
-    columns = np.arange(model.initial_mean.shape[-1]) if smooth else None
+    names = _WANTED[smooth]
+    columns = np.arange(model.initial_mean.shape[-1]) if "smoothed_means" in names else None
     results = _run(model, emissions, names, columns, False, shared, is_forecast, resolution)[0]
     fields = {name: getattr(results, name) for name in ("marginal_loglik", *names)}
     return {
@@ -125,7 +132,8 @@ def _workspace(slots: int, size: int, count: int, width: int) -> Floats:
 
 def _allocate(names: Sequence[str], series: int, models: int, *sizes: int) -> Results:
     length, count, size = sizes
-    means, covariances = (series, length, size), (models, length, size, size)
+    times = length if "predicted_covariances" in names else 1
+    means, covariances = (series, length, size), (models, times, size, size)
     shapes = means, covariances, means, covariances, (series, length), (series, length, count)
     fields = zip(Results._fields[1:], (*shapes, means, covariances), _UNWANTED[1:], strict=True)
     return Results(np.empty(series), *[np.empty(s) if n in names else no for n, s, no in fields])
@@ -151,7 +159,7 @@ def _run(
     models, run = -(-series // width), _entry()
     request = f"Filtering {series * length:,} steps of {size:,} states and {count:,} emissions"
     remedy = "Feed a stream the series in pieces, or take fewer series at once."
-    stored = sum(size * size / width if "covariances" in name else size for name in names)
+    stored = len(names) * size * (1 + size / width / 2 * ("predicted_covariances" in names))
     require_memory(8 * series * length * stored, request, remedy)
     results = _allocate(names, series, 1 if shared else series, length, count, size)
     slopes = Terms(*[np.zeros((series, *t.shape[1:])) for t in terms]) if is_sloped else _NO_SLOPES

@@ -34,7 +34,7 @@ def report(means: Floats, covariances: Floats, time: int, mean: Floats, covarian
         for n in range(len(means)):
             means[n, time, i] = mean[i, n]
     if len(covariances):
-        copy(covariances[0, time], covariance)
+        copy(take(covariances[0], time), covariance)
 
 
 @kernel
@@ -124,6 +124,7 @@ def run(
     sizes, kinds, sums = work[at.LISTS, at.STATE_SIZES], work[at.LISTS, at.KINDS], work[at.SUMS]
     is_fixed = max(len(moves), len(shocks), len(looks), len(errors)) == 1
     reports, records = len(out.filtered_means) > 0, tape.shape[1] > 0
+    is_detailed = out.predicted_covariances.shape[1] == length
     effects = int(vectors[at.COUNTS, 0])
     free = measured = regression.count_free(vectors, effects)
     is_steady = is_singular = False
@@ -247,7 +248,7 @@ def run(
 
         if effects:
             regressed, free = time + 1, _regress(width, bounds, state, work)
-            if free < measured and (reports or not free or time == length - 1):
+            if free < measured and (is_detailed or not free or time == length - 1):
                 regression.solve(mixing, state)
                 log_volume = regression.orthogonalize(mixing, vectors, False)
                 for n in range(width):

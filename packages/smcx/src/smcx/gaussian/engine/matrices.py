@@ -28,6 +28,11 @@ def kernel(function: Function) -> Function:
     return register_jitable(**OPTIONS)(function)
 
 
+def inlined(function: Function) -> Function:
+    """A `kernel` that is too short to be worth a call."""
+    return register_jitable(**OPTIONS, forceinline=True)(function)
+
+
 _VECTOR, _INDEX = ir.VectorType(ir.DoubleType(), LANES), ir.IntType(32)
 _lanes = type("Lanes", (types.Type,), {})("lanes")
 register_model(type(_lanes))(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
@@ -43,8 +48,8 @@ def _instruction(result: Any = None) -> Callable[[Callable[..., object]], Any]:
         def typed(typing: object, *kinds: Any) -> object:
             packed = types.StarArgTuple.from_types([types.unliteral(kind) for kind in kinds])
             returned = kinds[0].copy(ndim=kinds[0].ndim - 1) if result is None else result
-            return returned(packed), lambda context, builder, _, given: (
-                emit(builder, *cgutils.unpack_tuple(builder, given[0]))
+            return returned(packed), lambda context, builder, _, given: emit(
+                builder, *cgutils.unpack_tuple(builder, given[0])
             )
 
         return intrinsic(typed)
@@ -104,7 +109,9 @@ def _transpose_block(builder: Any, out: Any, source: Any, row: Any, column: Any)
 def take(builder: Any, array: Any, index: Any, *shape: Any) -> Any:
     """array[index], or its last entry if it has fewer, cut to any `shape` that is given."""
     *head, data, lengths, strides = cgutils.unpack_tuple(builder, array, 7)
-    (length, *lengths), (step, *strides) = (cgutils.unpack_tuple(builder, x) for x in (lengths, strides))
+    (length, *lengths), (step, *strides) = (
+        cgutils.unpack_tuple(builder, x) for x in (lengths, strides)
+    )
     if not shape:
         last = builder.sub(length, length.type(1))
         index = builder.select(builder.icmp_signed("<", index, last), index, last)
@@ -113,7 +120,7 @@ def take(builder: Any, array: Any, index: Any, *shape: Any) -> Any:
     return cgutils.make_anonymous_struct(builder, [*head, data, *axes])
 
 
-@kernel
+@inlined
 def _put(out: Floats, row: int, column: int, keep: float, scale: float, values: object) -> object:
     """The entries that `out` is to have, without reading any that are not kept."""
     zero = repeated(0.0)
@@ -146,7 +153,7 @@ def multiply(out: Floats, keep: float, scale: float, left: Floats, right: Floats
                 _put_pair(out, m, near, far, keep, scale, g, h)
 
 
-@kernel
+@inlined
 def _put_pair(
     out: Floats, row: int, near: int, far: int, keep: float, scale: float, a: object, b: object
 ) -> None:
@@ -197,7 +204,7 @@ def combine(out: Floats, keep: float, scale: float, source: Floats) -> None:
             store(out, i, j, _put(out, i, j, keep, scale, load(source, i, j)))
 
 
-@kernel
+@inlined
 def add_row(matrix: Floats, target: int, source: int, scale: float, start: int, stop: int) -> None:
     """Add a multiple of one row to another, in at least the columns from `start` to `stop`."""
     for j in range(start & -LANES, stop, LANES):
