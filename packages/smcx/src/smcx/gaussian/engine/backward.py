@@ -27,6 +27,7 @@ from smcx.gaussian.engine.matrices import (
     list_nonzeros,
     multiply,
     pop,
+    symmetrize,
     take,
     transpose,
 )
@@ -91,15 +92,25 @@ def _pass_emission(matrix: Floats, own: float, gains: Floats, work: Floats) -> N
 def _smooth_covariance(filtered: Floats, work: Floats) -> None:
     size = len(filtered)
     missed, half = take(work, at.A, size, size), take(work, at.B, size, size)
-    smoothed = take(work, at.SMOOTHED, size, size)
+    total = take(work, at.C, size, size)
     fill(missed, 1.0)
     multiply(missed, 1.0, -1.0, take(work, at.INFORMATION, size, size), filtered)
     multiply(half, 0.0, 1.0, filtered, missed)
-    multiply(smoothed, 0.0, 1.0, missed.T, half)
+    multiply(total, 0.0, 1.0, missed.T, half)
     multiply(half, 0.0, 1.0, take(work, at.NOISE, size, size), filtered)
-    multiply(smoothed, 1.0, 1.0, filtered, half)
-    transpose(half, smoothed)
-    combine(smoothed, 0.5, 0.5, half)
+    multiply(total, 1.0, 1.0, filtered, half)
+    symmetrize(take(work, at.SMOOTHED, size, size), total, take(work, at.ZERO, size, size))
+
+
+@kernel
+def _has_settled(matrix: Floats, last: Floats, work: Floats) -> bool:
+    """Whether `matrix` is near its `last` value, which it then replaces."""
+    scales = work[at.LISTS, at.SPARE]
+    for i in range(len(matrix)):
+        scales[i] = matrix[i, i]
+    has_settled = is_near(matrix, last, scales)
+    combine(last, 0.0, 1.0, matrix)
+    return has_settled
 
 
 @kernel
@@ -154,6 +165,7 @@ def run(
         regression.solve(mixing, state)
         if is_sloped:
             regression.orthogonalize(mixing, state[at.VECTORS], True)
+    list_nonzeros(work[at.TIES], shock)
     is_changed, is_steady = True, False
 
     for time in range(length - 1, -1, -1):
@@ -209,20 +221,21 @@ def run(
 
         is_due = (is_sloped or is_smoothed) and not is_steady
         if is_due and not is_last:
+            zero = take(work, at.ZERO, size, size)
             if is_smoothed:
                 if len(shocks) > 1:
                     factorize(shock, shocks[time], work)
-                multiply(spare, 0.0, 1.0, shock, information)
+                    list_nonzeros(work[at.TIES], shock)
+                apply(spare, shock, work[at.TIES], information)
                 multiply(noise, 1.0, 1.0, information, spare)
-                congruence(noise, move.T, work[at.MOVES], noise, spare)
-            congruence(information, move.T, work[at.MOVES], information, spare)
-            if not is_changed:
-                before = take(work, at.LAST_INFORMATION, size, size)
-                earlier = take(work, at.LAST_NOISE, size, size)
-                is_steady = not was_changed and is_near(information, before, information)
-                is_steady = is_steady and is_near(noise, earlier, noise)
-                combine(before, 0.0, 1.0, information)
-                combine(earlier, 0.0, 1.0, noise)
+                congruence(noise, move.T, noise, zero, work)
+            congruence(information, move.T, information, zero, work)
+            if is_smoothed and not is_changed:
+                is_steady = _has_settled(
+                    information, take(work, at.LAST_INFORMATION, size, size), work
+                )
+                is_steady &= _has_settled(noise, take(work, at.LAST_NOISE, size, size), work)
+                is_steady &= not was_changed
         if not is_sloped:
             smoothed = take(work, at.SMOOTHED, size, size)
             if is_due:

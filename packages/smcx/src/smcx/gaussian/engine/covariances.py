@@ -101,33 +101,33 @@ def whiten(whitening: Floats, covariance: Floats, is_singular: bool, work: Float
 
 @kernel
 def condition(filtered: Floats, design: Floats, is_singular: bool, work: Floats) -> float:
-    """From PREDICTED, find the `filtered` covariance, WHITENING, GAINS and the log scale.
+    """Make a predicted covariance the `filtered` one, with WHITENING, GAINS and a log scale.
 
     GAINS are the covariances of the whitened innovations with the state. SPARE gets the next
     SCALES.
     """
     count, size = design.shape
-    predicted, pattern = take(work, at.PREDICTED, size, size), work[at.LOOKS]
+    pattern = work[at.LOOKS]
     errors, whitening = take(work, at.ERRORS, count, count), take(work, at.WHITENING, count, count)
     cross, gains = take(work, at.A, count, size), take(work, at.GAINS, count, size)
     turned, emission = take(work, at.B, size, count), take(work, at.C, count, count)
     sizes, scales = work[at.LISTS, at.STATE_SIZES], work[at.LISTS, at.SPARE]
-    apply(cross, design, pattern, predicted)
+    apply(cross, design, pattern, filtered)
     transpose(turned, cross)
     apply(emission, design, pattern, turned)
     combine(emission, 1.0, 1.0, errors)
     add_sizes(work[at.LISTS, at.EMISSION_SIZES], design, pattern, sizes, errors)
     log_scale = whiten(whitening, emission, is_singular, work)
     multiply(gains, 0.0, 1.0, whitening, cross)
-    combine(filtered, 0.0, 1.0, predicted)
+    for i in range(size):
+        scales[i] = filtered[i, i]
     multiply(filtered, 1.0, -1.0, gains.T, gains)
     for i in range(size):
-        scales[i] = predicted[i, i]
         if is_singular and filtered[i, i] <= _RESIDUE * sizes[i]:
             # Residue must go now: by the next step, nothing would show that it was part of a sum.
             scales[i] = 0.0
             for j in range(size):
-                if filtered[i, j] ** 2 <= _RESIDUE**2 * sizes[i] * sizes[j] or i == j:
+                if abs(filtered[i, j]) <= _RESIDUE * math.sqrt(sizes[i] * sizes[j]) or i == j:
                     filtered[i, j] = filtered[j, i] = 0.0
     for i in range(count):
         n = int(pattern[i, 1])

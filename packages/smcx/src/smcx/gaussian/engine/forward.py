@@ -118,10 +118,11 @@ def run(
         take(state, at.COVARIANCE, size, size),
         take(work, at.PREDICTED, size, size),
     )
-    filtered, total = take(work, at.SMOOTHED, size, size), take(work, at.TOTAL, size, size)
+    total = take(work, at.TOTAL, size, size)
     shock, error = take(work, at.SHOCKS, size, size), take(work, at.ERRORS, count, count)
     whitening, gains = take(work, at.WHITENING, count, count), take(work, at.GAINS, count, size)
     sizes, kinds, sums = work[at.LISTS, at.STATE_SIZES], work[at.LISTS, at.KINDS], work[at.SUMS]
+    scales = work[at.LISTS, at.SPARE]
     is_fixed = max(len(moves), len(shocks), len(looks), len(errors)) == 1
     reports, records = len(out.filtered_means) > 0, tape.shape[1] > 0
     is_detailed = out.predicted_covariances.shape[1] == length
@@ -171,8 +172,7 @@ def run(
                     for n in range(width):
                         ahead[i, n] += drift
             if not is_steady:
-                congruence(predicted, move, work[at.MOVES], covariance, filtered)
-                combine(predicted, 1.0, 1.0, shock)
+                congruence(predicted, move, covariance, shock, work)
                 add_sizes(sizes, move, work[at.MOVES], vectors[at.SCALES], shock)
 
         mixing, mixed = take(work, at.MIXING, effects, span), take(work, at.MIXED, size, span)
@@ -193,20 +193,22 @@ def run(
             combine(predicted, 0.0, 1.0, total)
         if reports:
             mean, spread = (mixed, total) if effects else (ahead, predicted)
+            if is_steady and is_detailed and len(out.predicted_covariances):
+                spread = out.predicted_covariances[0, time - 1]
             report(out.predicted_means, out.predicted_covariances, time, mean, spread)
 
         is_changed = not is_steady
         if is_changed:
             for i in range(count):
                 kinds[i] = at.MISSING if math.isnan(emissions[0, time, i]) else at.RANDOM
-            log_scale = condition(filtered, look, is_singular, work)
+            log_scale = condition(predicted, look, is_singular, work)
             # Keeping the covariance that a steady update came from lets a stream make it again.
-            if step >= 0 and not is_merged and is_near(filtered, covariance, predicted):
+            if step >= 0 and not is_merged and is_near(predicted, covariance, scales):
                 is_steady = is_fixed and not effects
             else:
-                combine(covariance, 0.0, 1.0, filtered)
+                covariance, predicted = predicted, covariance
                 for i in range(size):
-                    vectors[at.SCALES, i] = work[at.LISTS, at.SPARE, i]
+                    vectors[at.SCALES, i] = scales[i]
 
         span = width + effects
         residuals, innovations = (
@@ -277,6 +279,7 @@ def run(
                         innovations[i, n] if is_random else math.nan
                     )
 
+    combine(take(state, at.COVARIANCE, size, size), 0.0, 1.0, covariance)
     for n in range(width):
         out.marginal_loglik[n] = sums[1, n] + (sums[2, n] if math.isfinite(sums[1, n]) else 0.0)
         for i in range(size):

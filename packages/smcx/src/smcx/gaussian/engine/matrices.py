@@ -14,6 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_jitable, register_model
 
+from smcx.gaussian.engine import layout as at
 from smcx.gaussian.engine.layout import Floats
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -48,9 +49,12 @@ def _instruction(result: Any = None) -> Callable[[Callable[..., object]], Any]:
         def typed(typing: object, *kinds: Any) -> object:
             packed = types.StarArgTuple.from_types([types.unliteral(kind) for kind in kinds])
             returned = kinds[0].copy(ndim=kinds[0].ndim - 1) if result is None else result
-            return returned(packed), lambda context, builder, _, given: emit(
-                builder, *cgutils.unpack_tuple(builder, given[0])
-            )
+            return returned(packed), generate
+
+        def generate(context: object, builder: Any, signature: object, given: Any) -> object:
+            # Unrolling and inlining loops this short would slow them, and double the compile time.
+            builder.function.attributes.add("optsize")
+            return emit(builder, *cgutils.unpack_tuple(builder, given[0]))
 
         return intrinsic(typed)
 
@@ -130,7 +134,22 @@ def _put(out: Floats, row: int, column: int, keep: float, scale: float, values: 
 
 @kernel
 def multiply(out: Floats, keep: float, scale: float, left: Floats, right: Floats) -> None:
-    """out = keep × out + scale × left @ right, by blocks of 4 × 16 that overlap at the edges."""
+    """out = keep × out + scale × left @ right."""
+    rows, inner = left.shape
+    if rows * inner > 3 * (rows + inner):
+        _multiply_blocks(out, keep, scale, left, right)
+        return
+    for i in range(rows):
+        for j in range(0, out.shape[1], LANES):
+            total = repeated(0.0)
+            for n in range(inner):
+                total = fused(repeated(left[i, n]), load(right, n, j), total)
+            store(out, i, j, _put(out, i, j, keep, scale, total))
+
+
+@kernel
+def _multiply_blocks(out: Floats, keep: float, scale: float, left: Floats, right: Floats) -> None:
+    """By blocks of 4 × 16, which stay in registers."""
     rows, inner = left.shape
     last = (out.shape[1] - 1) & -LANES
     for i in range(0, rows, 4):
@@ -174,26 +193,25 @@ def list_nonzeros(pattern: Floats, matrix: Floats) -> None:
             count += matrix[i, j] != 0
         pattern[i, 0] = count
         total += count
-    pattern[rows, 0] = 3 * total > rows * columns
+    pattern[rows, 0] = total > 64 + rows * columns // 3
 
 
 @kernel
 def apply(out: Floats, left: Floats, pattern: Floats, right: Floats) -> None:
     """out = left @ right, skipping the zeros that `list_nonzeros` found."""
     if pattern[len(left), 0]:
-        multiply(out, 0.0, 1.0, left, right)
+        _multiply_blocks(out, 0.0, 1.0, left, right)
         return
     last = (out.shape[1] - 1) & -LANES
-    for near in range(0, last + 1, 2 * LANES):
-        far = min(near + LANES, last)
-        for i in range(len(left)):
+    for i in range(len(left)):
+        for near in range(0, last + 1, 2 * LANES):
+            far = min(near + LANES, last)
             a = b = repeated(0.0)
             for listed in range(1, int(pattern[i, 0]) + 1):
                 n = int(pattern[i, listed])
                 entry = repeated(left[i, n])
                 a, b = fused(entry, load(right, n, near), a), fused(entry, load(right, n, far), b)
-            store(out, i, near, a)
-            store(out, i, far, b)
+            _put_pair(out, i, near, far, 0.0, 1.0, a, b)
 
 
 @kernel
@@ -220,14 +238,28 @@ def transpose(out: Floats, source: Floats) -> None:
 
 
 @kernel
-def congruence(out: Floats, left: Floats, pattern: Floats, middle: Floats, spare: Floats) -> None:
-    """out = left @ middle @ left.T, for square matrices. `middle` may be `out`."""
+def symmetrize(out: Floats, source: Floats, addend: Floats) -> None:
+    """out = (source + source.T) / 2 + addend."""
+    half, one = repeated(0.5), repeated(1.0)
+    for i in range(0, len(out), LANES):
+        for j in range(0, i + 1, LANES):
+            _transpose_block(out, source, j, i)
+            for n in range(i, min(i + LANES, len(out))):
+                both = fused(one, load(source, n, j), load(out, n, j))
+                store(out, n, j, fused(half, both, load(addend, n, j)))
+            if j < i:
+                _transpose_block(out, out, i, j)
+
+
+@kernel
+def congruence(out: Floats, left: Floats, middle: Floats, addend: Floats, work: Floats) -> None:
+    """out = left @ middle @ left.T + addend, where `left` is listed in MOVES."""
+    spare, pattern = take(work, at.A, len(out), len(out)), work[at.MOVES]
     apply(spare, left, pattern, middle)
     transpose(out, spare)
     apply(spare, left, pattern, out)
-    transpose(out, spare)
     # Nothing else would stop the rounding from growing an antisymmetric part.
-    combine(out, 0.5, 0.5, spare)
+    symmetrize(out, spare, addend)
 
 
 @kernel
@@ -263,10 +295,10 @@ def bound(out: Floats, left: Floats, right: Floats) -> None:
 
 @kernel
 def is_near(first: Floats, second: Floats, scales: Floats) -> bool:
-    """Whether two covariances differ by only the rounding of the variances in `scales`."""
+    """Whether two covariances differ by only the rounding of variances like `scales`."""
     for i in range(len(first) - 1, -1, -1):
         for j in range(i, -1, -1):
-            slack = 2e-14 * np.sqrt(abs(scales[i, i])) * np.sqrt(abs(scales[j, j]))
+            slack = 2e-14 * np.sqrt(abs(scales[i] * scales[j]))
             if not abs(first[i, j] - second[i, j]) <= slack:
                 return False
     return True

@@ -6,6 +6,8 @@ split in the same way, with a finite weight, since a dense covariance would lose
 
 import math
 
+import numpy as np
+
 from smcx.gaussian.engine import layout as at
 from smcx.gaussian.engine.covariances import factorize
 from smcx.gaussian.engine.layout import Floats, Terms
@@ -123,7 +125,7 @@ def begin(terms: Terms, index: int, width: int, state: Floats, work: Floats) -> 
         if flat[0, j]:
             unit = units[j] if units[j] < math.inf else _unit(paths, spreads, j)
             # Powers of two scale without rounding.
-            unit = 2.0 ** math.floor(math.log2(unit) + 0.5) if 0 < unit < math.inf else 1.0
+            unit = math.pow(2.0, np.rint(math.log2(unit))) if 0 < unit < math.inf else 1.0
             means[j, width + found] = vectors[at.UNITS, found] = unit
             vectors[at.WEIGHTS, found] = _FLAT
             found, log_volume = found + 1, log_volume + 2 * math.log(unit)
@@ -142,7 +144,7 @@ def begin(terms: Terms, index: int, width: int, state: Floats, work: Floats) -> 
         multiply(covariance, 0.0, 1.0, sources.T, sources)
     for j in range(size):
         for n in range(num_flat):
-            covariance[j, j] += means[j, width + n] ** 2
+            covariance[j, j] += means[j, width + n] * means[j, width + n]
         vectors[at.SCALES, j], vectors[at.NORMS, j] = covariance[j, j], 0.0
     vectors[at.COUNTS, 0], vectors[at.COUNTS, 1] = found, log_volume
     return True
@@ -172,8 +174,10 @@ def absorb(row: Floats, errors: Floats, width: int, state: Floats) -> tuple[floa
     for j in range(count):
         own, before, was_free = -row[width + j], vectors[at.WEIGHTS, j], is_free(vectors, j)
         if was_free:
-            vectors[at.NORMS, j] += errors[j] ** 2
-        if not own or (was_free and share * own * own <= _ROUNDING**2 * vectors[at.NORMS, j]):
+            vectors[at.NORMS, j] += errors[j] * errors[j]
+        if not own or (
+            was_free and abs(own) * math.sqrt(share / vectors[at.NORMS, j]) <= _ROUNDING
+        ):
             continue
         after = vectors[at.WEIGHTS, j] = before + weight * own * own
         kept, taken, slopes = before / after, weight * own / after, state[at.SLOPES, j]
