@@ -6,6 +6,7 @@ import emulated_device
 import numpy as np
 import pytest
 from gpu_checks import host
+from scipy import stats
 
 import ensemble
 from sequince import BatchedLogDensity, MemoryLimitError
@@ -50,6 +51,21 @@ def test_stepping_saving_and_resuming_match_the_cpu(upload, tmp_path):
     expected = outcome(np.asarray, tmp_path / "cpu")
     for found, wanted in zip(outcome(upload, tmp_path / "gpu"), expected, strict=True):
         np.testing.assert_allclose(found, wanted)
+
+
+def test_tempering_matches_the_cpu(upload):
+    def log_likelihood(x):
+        kinds.add(type(x))
+        return 9 * normal(x), 2 * x
+
+    prior, kinds = [stats.norm(1), stats.uniform(-1, 3)], set()
+    options = {"seed": 0, "vectorized": True, "blobs": True, "nsweeps": 16, "search_draws": 99}
+    found = ensemble.temper(log_likelihood, prior, like=upload(START), **options)
+    assert kinds == {type(upload(START))}
+    expected = ensemble.temper(log_likelihood, prior, **options)
+    np.testing.assert_allclose(found.blobs, 2 * expected.positions, atol=1e-9)
+    assert found.log_evidence == pytest.approx(expected.log_evidence)
+    assert found.round_trips == expected.round_trips
 
 
 def test_a_history_must_fit_the_gpu(upload):

@@ -8,7 +8,7 @@ from sequince import ReliabilityWarning
 
 def two_regions(ndim, depth, width, count, seed=0, distance=300):
     """A standard normal, and a second one whose peak is `depth` lower, with `count` walkers."""
-    centre = distance * max(width, 1) * np.eye(ndim)[0]
+    centre = distance * max(width, 1) * np.ones(ndim)
 
     def density(x):
         second = -depth - 0.5 * (((x - centre) / width) ** 2).sum(axis=1)
@@ -20,16 +20,41 @@ def two_regions(ndim, depth, width, count, seed=0, distance=300):
 
 
 @pytest.mark.parametrize(
-    ("ndim", "depth", "width", "count"),
-    [(2, 40, 0.1, 6), (5, 40, 1, 6), (10, 40, 0.3, 1), (3, 25, 1, 28), (5, 40, 10, 6)],
+    ("ndim", "depth", "width", "count", "distance"),
+    [
+        (10, 40, 1, 6, 30),
+        (10, 40, 0.3, 1, 300),
+        (3, 25, 1, 28, 300),
+        (5, 40, 10, 6, 300),
+        # As high as the bulk, but so narrow that it has e⁻²⁵ of its mass.
+        (2, 2, 1e-5, 6, 13),
+    ],
 )
-def test_walkers_on_an_island_without_mass_are_fetched(ndim, depth, width, count):
-    density, start = two_regions(ndim, depth, width, count)
+def test_walkers_on_an_island_without_mass_are_fetched(ndim, depth, width, count, distance):
+    density, start = two_regions(ndim, depth, width, count, distance=distance)
     result = en.run(density, start, 2500, seed=0, vectorized=True)
-    assert result.positions[99].max() > 200
+    assert result.positions[99].max() > 12
+    assert result.burn_in > result.last_fetch >= 100
     assert result.warnings == ()
     assert result["x0"].max() < 7
     assert abs(result["x0"].var() - 1) < 4 * np.sqrt(2 / result.effective_sample_size[0])
+
+
+@pytest.mark.parametrize("count", [1, 6])
+def test_a_spike_that_holds_half_of_the_mass_keeps_its_walkers(count):
+    density, start = two_regions(5, 5 * np.log(1e-5), 1e-5, count, distance=13)
+    with pytest.warns(ReliabilityWarning, match="temper"):
+        result = en.run(density, start, 600, seed=0, vectorized=True)
+    assert "split between separate modes" in result.warnings[0]
+    assert (result.positions[-1, :, 0] > 12).sum() == count
+
+
+@pytest.mark.filterwarnings("ignore::sequince.ReliabilityWarning")
+def test_slow_walkers_on_one_slope_cost_no_survey(normal):
+    sizes, start = [], np.random.default_rng(0).normal(size=(120, 60))
+    start[:100] *= 1e-3
+    en.run(lambda x: sizes.append(len(x)) or normal(x), start, 300, seed=0, vectorized=True)
+    assert sum(sizes) < 1.05 * 120 * 300
 
 
 @pytest.mark.parametrize(("ndim", "depth", "width"), [(2, 0, 1), (5, 0, 1), (10, 40, np.exp(4))])

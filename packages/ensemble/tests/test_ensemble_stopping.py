@@ -78,6 +78,27 @@ def test_a_short_run_advises_a_length_that_suffices(start, normal, nsweeps, thin
     assert en.run(normal, start, advised(caught), thin=thin, **SLOW).warnings == ()
 
 
+def test_a_short_run_with_a_large_goal_gets_one_piece_of_advice(start, normal):
+    with pytest.warns(ReliabilityWarning, match="of the 3000 effective") as caught:
+        assert len(en.run(normal, start, 200, effective_samples=3000, **SLOW).warnings) == 1
+    assert en.run(normal, start, advised(caught), effective_samples=3000, **SLOW).warnings == ()
+
+
+def test_a_folder_says_whether_its_run_ended(start, normal, tmp_path):
+    def interrupt(progress):
+        raise KeyboardInterrupt
+
+    options = {"seed": 0, "vectorized": True, "effective_samples": 500, "checkpoint": tmp_path}
+    with pytest.raises(KeyboardInterrupt):
+        en.run(normal, start, 10**6, callback=interrupt, **options)
+    assert not en.read_chain(tmp_path).complete
+    assert "has not ended" in en.read_chain(tmp_path).warnings[0]
+    heard = []
+    result = en.run(normal, start, 10**6, callback=heard.append, **options)
+    assert heard[-1].done == result.state.sweep_count
+    assert (en.read_chain(tmp_path).complete, en.read_chain(tmp_path).warnings) == (True, ())
+
+
 @pytest.mark.parametrize("goal", [0, 2.5, "many"])
 def test_a_bad_goal_is_refused(start, normal, goal):
     with pytest.raises(ArgumentError, match="effective_samples"):

@@ -1,10 +1,9 @@
-"""`ensemble.temper` beside Eryn's tempering, and its evidence beside that of `sequince_ns`."""
+"""`ensemble.temper` beside Eryn's tempering and `sequince_ns`, and against exact answers."""
 
 import json
 import sys
 import time
 import warnings
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +13,38 @@ import ensemble
 import sequince_ns
 
 
-def indicator_size(chain):
-    """The effective size of being in the mode at +3, for a chain of shape (sweep, walker, d)."""
-    inside = 1.0 * (chain[..., 0] > 0)
-    return inside.size / max(ensemble.autocorrelation_time(inside), 1)
+class TwoModes:
+    """A normalised likelihood in the box ±10. A mode `ratio` times narrower has 0.3 of its mass.
+
+    The centres are at ±3 on every axis, or with a seed, anywhere within ±7 and well apart.
+    """
+
+    def __init__(self, ndim, ratio, seed=None):
+        self.centres, rng = np.outer([3, -3], np.ones(ndim)), np.random.default_rng(seed)
+        while seed is not None:
+            self.centres = rng.uniform(-7, 7, (2, ndim))
+            if np.linalg.norm(self.centres[0] - self.centres[1]) > 6:
+                break
+        self.widths, self.prior, self.calls = (0.5 / ratio, 0.5), [stats.uniform(-10, 20)] * ndim, 0
+        self.log_peaks = np.log([0.3, 0.7]) - ndim * np.log(
+            np.sqrt(2 * np.pi) * np.array(self.widths)
+        )
+        self.log_evidence = -ndim * np.log(20)
+
+    def terms(self, x):
+        modes = zip(self.log_peaks, self.centres, self.widths, strict=True)
+        return [peak - ((x - at) ** 2).sum(axis=-1) / (2 * width**2) for peak, at, width in modes]
+
+    def __call__(self, x):
+        self.calls += len(x)
+        return np.logaddexp(*self.terms(x))
+
+    def is_narrow(self, x):
+        return 1.0 * np.greater(*self.terms(x))
 
 
-def modes(ndim, ratio, peer_sweeps):
-    """For ours and then Eryn: the narrow mode's mass (0.3), and its ESS a CPU second and a call.
+def beside_eryn(ndim, ratio, peer_sweeps, seed):
+    """For ours and then Eryn: the narrow mode's mass, and its ESS a CPU second and a call.
 
     Ours pays for its tuning and search. Eryn gets as many rungs and walkers as ours ends with,
     adapts their spacing, and discards its first fifth.
@@ -30,33 +53,39 @@ def modes(ndim, ratio, peer_sweeps):
     from eryn.ensemble import EnsembleSampler
     from eryn.prior import ProbDistContainer, uniform_dist
 
-    calls = [0]
-
-    def log_likelihood(x):
-        calls[0] += len(x)
-        narrow = np.log(0.3) + ndim * np.log(ratio) - 2 * ratio**2 * ((x - 3) ** 2).sum(axis=1)
-        return np.logaddexp(narrow, np.log(0.7) - 2 * ((x + 3) ** 2).sum(axis=1))
-
     def figures(chain, started):
-        seconds, size = time.process_time() - started, indicator_size(chain)
-        return [np.mean(chain[..., 0] > 0), size / seconds, size / calls[0]]
+        seconds, inside = time.process_time() - started, target.is_narrow(chain)
+        # Eryn's swaps shuffle the walkers, so only the ensemble's mean shows what it remembers.
+        shares = inside.mean(axis=1)
+        variance = shares.var() * ensemble.autocorrelation_time(shares) / len(shares)
+        size = min(inside.var() / variance, inside.size)
+        return [inside.mean(), size / seconds, size / target.calls]
 
-    arguments = log_likelihood, [stats.uniform(-10, 20)] * ndim
-    ensemble.temper(*arguments, seed=0, vectorized=True, nsweeps=16)
-    calls[0], started = 0, time.process_time()
-    result = ensemble.temper(*arguments, seed=0, vectorized=True)
+    target = TwoModes(ndim, ratio)
+    ensemble.temper(target, target.prior, seed=0, vectorized=True, nsweeps=16)
+    target.calls, started = 0, time.process_time()
+    result = ensemble.temper(target, target.prior, seed=seed, vectorized=True)
     ours = figures(result.positions[result.burn_in :], started)
 
-    np.random.seed(0)  # noqa: NPY002
+    np.random.seed(seed)  # noqa: NPY002
     prior = ProbDistContainer({axis: uniform_dist(-10, 10) for axis in range(ndim)})
     shape = len(result.betas), len(result.walker_ids)
     ladder = {"ntemps": shape[0], "Tmax": np.inf}
-    peer = EnsembleSampler(
-        shape[1], ndim, log_likelihood, prior, tempering_kwargs=ladder, vectorize=True
-    )
-    calls[0], started = 0, time.process_time()
+    peer = EnsembleSampler(shape[1], ndim, target, prior, tempering_kwargs=ladder, vectorize=True)
+    target.calls, started = 0, time.process_time()
     peer.run_mcmc(prior.rvs(size=shape), peer_sweeps)
     return ours + figures(peer.get_chain()["model_0"][peer_sweeps // 5 :, 0, :, 0], started)
+
+
+def accuracy(ndim, ratio, seed):
+    """The errors of the mass and of log Z, its error bar, the calls and the CPU seconds."""
+    target, started = TwoModes(ndim, ratio, seed), time.process_time()
+    result = ensemble.temper(target, target.prior, seed=seed, vectorized=True)
+    errors = (
+        target.is_narrow(result.samples()).mean() - 0.3,
+        result.log_evidence - target.log_evidence,
+    )
+    return [*errors, result.log_evidence_error, target.calls, time.process_time() - started]
 
 
 def evidence():
@@ -76,7 +105,7 @@ def evidence():
     prior += [stats.uniform(0, 2 * np.pi), stats.loguniform(1, 100)]
     results = [
         sample(log_likelihood, prior, seed=0, vectorized=True)
-        for sample in (partial(ensemble.temper, nsweeps=2040), sequince_ns.sample)
+        for sample in (ensemble.temper, sequince_ns.sample)
     ]
     return [float(x) for each in results for x in (each.log_evidence, each.log_evidence_error)]
 

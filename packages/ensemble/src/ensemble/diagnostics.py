@@ -17,6 +17,7 @@ from sequince.statistics.autocorrelation import summed_autocovariance
 
 TIMES_NEEDED = 50
 """A chain shorter than this many autocorrelation times tends to underestimate τ."""
+TOO_SHORT = "The run is too short to trust"
 
 _MOST_WALKERS = 128
 _BLOCKS_IN_ALL = 2**14
@@ -168,16 +169,20 @@ def diagnose(chain: object) -> Diagnostics:
     times, stuck, burn_in = _times(late), _stuck(late), nsweeps // 2
     runaway = _runaway(late)
     times[runaway] = np.inf
-    longest = times.max()
+    longest, trapped, thin = times.max(), np.zeros_like(stuck), getattr(chain, "thin", 1)
     if hasattr(chain, "logdensities") and nsweeps:
         logdensities = on_host(chain.logdensities, "logdensities")
         stuck |= logdensities[-1] == -np.inf
-        burn_in = int(min(burn_in, _settling_time(logdensities) + 5 * longest))
+        # One that is as high as the rest is held by a narrow mode, and not by a poor start.
+        trapped = stuck & (logdensities[-1] > np.median(logdensities[-1]))
+        # An island may be as high as the bulk, and then the log densities do not show it.
+        settled = max(_settling_time(logdensities), getattr(chain, "last_fetch", 0) / thin)
+        burn_in = int(min(burn_in, settled + 5 * longest))
         # Walkers can linger in a spike at a boundary, which hardly shows in their coordinates.
         (level_time,) = _times(logdensities[nsweeps // 2 :, :, None])
         longest = max(longest, level_time) if level_time < np.inf else longest
     kept = nsweeps - burn_in
-    doubts, thin = [], getattr(chain, "thin", 1)
+    doubts = []
     if runaway.any():
         doubts.append(
             f"The walkers have not stopped spreading or shrinking in coordinates "
@@ -185,7 +190,7 @@ def diagnose(chain: object) -> Diagnostics:
             "depends on them, and has a finite integral. Declare an angle with periodic=."
         )
     elif not kept >= TIMES_NEEDED * longest and (
-        apart := _walkers_apart(late, stuck, int(times.argmax()))
+        apart := _walkers_apart(late, stuck & ~trapped, int(times.argmax()))
     ):
         doubts.append(
             f"The walkers are split between separate modes: {apart} of {nwalkers} keep apart from "
@@ -197,14 +202,16 @@ def diagnose(chain: object) -> Diagnostics:
         needed = round_up((burn_in + 2 * TIMES_NEEDED * min(longest, max(nsweeps, 10))) * thin)
         advice = f"Pass nsweeps={needed}." if hasattr(chain, "thin") else f"Record {needed} sweeps."
         doubts.append(
-            f"The run is too short to trust: {kept} recorded sweeps follow burn-in, and the "
+            f"{TOO_SHORT}: {kept} recorded sweeps follow burn-in, and the "
             f"autocorrelation time is at least {longest:.3g}. They should be "
             f"{TIMES_NEEDED} times that. {advice}"
         )
     if stuck.any():
+        remedy = "Start them where the density is higher."
+        remedy = "They may be in a narrow mode: use ensemble.temper." if trapped.any() else remedy
         doubts.append(
             f"{stuck.sum()} of {nwalkers} walkers are stuck (IDs {ids[stuck][:10].tolist()}), "
-            "which biases the samples. Start them where the density is higher."
+            f"which biases the samples. {remedy}"
         )
     sizes = kept * nwalkers / np.maximum(times, 1)
     return Diagnostics(burn_in, times, sizes, ids[stuck], tuple(doubts))
@@ -283,7 +290,9 @@ def _across_a_valley(heights: HostArray) -> int:
     is_high, fewer = heights > marks[1], min(below, len(homes) - below)
     local = heights - np.where(is_high, heights[is_high].mean(), heights[~is_high].mean())
     own, lag = local - local.mean(axis=0), len(heights) // 20
-    memory = np.median((own[lag:] * own[:-lag]).mean(axis=0) / own.var(axis=0))
+    memory = np.median(
+        np.nan_to_num((own[lag:] * own[:-lag]).mean(axis=0) / own.var(axis=0), nan=1)
+    )
     return fewer if memory < 0.4 or (fewer > 2 and gap > 6 * local.std()) else 0
 
 

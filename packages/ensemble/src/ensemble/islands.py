@@ -1,7 +1,7 @@
 """Showing that the region round a walker holds next to no mass.
 
-A low density shows nothing, since the region may be wide. So its mass is bounded from above, and
-that of the bulk from below.
+A density shows nothing by itself, as the region may be wide or narrow. So its mass is bounded from
+above, and that of the bulk from below.
 
 - The log mass of a region is the mean log density in it plus the entropy, and no distribution has
   more entropy than the Gaussian of its covariance. Both come from *scouts*: a second ensemble that
@@ -21,11 +21,13 @@ from ensemble.state import EnsembleState
 from sequince.arrays.backend import to_numpy
 from sequince.arrays.types import HostArray
 from sequince.model.batched import BatchedLogDensity
+from sequince.statistics.covariance import cholesky, weighted_moments
 
 NEGLIGIBLE = 12.0
 """A region holds no mass if its log mass is this far below the bulk's: 6 parts in a million."""
 _DRAWS, _SCOUT_SWEEPS, _MOST_STAGES, _MOST_REGIONS = 256, 50, 20, 4
 _SURVEY_PURPOSE = 6
+_CHORD = np.array([0.01, 0.03, 0.1, 0.25, 0.5, 0.75, 0.9])
 
 
 class _Gaussian(NamedTuple):
@@ -34,11 +36,12 @@ class _Gaussian(NamedTuple):
 
     @classmethod
     def fit(cls, points: HostArray) -> Self:
-        mean = points.mean(axis=0, dtype=float)
-        return cls(mean, np.linalg.qr((points - mean) / math.sqrt(len(points) - 1)).R)
+        weights = np.full(len(points), 1 / len(points))
+        mean, covariance = weighted_moments(points.astype(float), weights)
+        return cls(mean, cholesky(covariance).T)
 
     def squared_distances(self, points: HostArray) -> HostArray:
-        return np.square(np.linalg.solve(self.factor.T, (points - self.mean).T)).sum(axis=0)
+        return np.square((points - self.mean) @ np.linalg.inv(self.factor)).sum(axis=1)
 
     @property
     def entropy(self) -> float:
@@ -62,6 +65,14 @@ def on_empty_islands(state: EnsembleState, suspects: HostArray, bulk: HostArray)
         # The chain itself may never come to these points, so a NaN among them is no error.
         return np.where(values < np.inf, values, -np.inf)
 
+    # A walker with no valley between it and the bulk is merely slow, and scouts would be too.
+    values = to_numpy(state.work.logdensities)
+    top = np.flatnonzero(bulk)[values[bulk].argmax()]
+    for walker in np.flatnonzero(suspects):
+        along = density(positions[walker] + _CHORD[:, None] * (positions[top] - positions[walker]))
+        suspects[walker] = (along < values[walker] + _CHORD * (values[top] - values[walker])).any()
+    if not suspects.any():
+        return empty
     draws = fit.mean + rng.standard_normal((_DRAWS, ndim)) @ fit.factor
     log_weights = density(draws) + (fit.squared_distances(draws) - ndim) / 2 + fit.entropy
     limit = np.logaddexp.reduce(log_weights) - math.log(_DRAWS) - NEGLIGIBLE
@@ -92,7 +103,12 @@ def _scout(
         lambda x: np.where(bulk.squared_distances(x) > nearest, density(x), -np.inf)
     )
     size = max(4 * ndim, 16)
-    start = point + 1e-3 * rng.standard_normal((size, ndim)) @ bulk.factor
+    offsets, lowest = rng.standard_normal((size, ndim)) @ bulk.factor, fenced.scalar(point)
+    lowest -= 5 + 5 * math.sqrt(ndim)
+    # Scouts that started beside a narrow island would measure the sea round it.
+    for scale in 1e-3, 1e-6, 1e-9:
+        if np.median(fenced(start := point + scale * offsets)) > lowest:
+            break
     generator, moves = type(state.rng)(int(rng.integers(2**63))), default_move(size, ndim)
     scouts = EnsembleState(
         generator,
@@ -112,8 +128,8 @@ def _scout(
         if inside.sum() <= ndim * _SCOUT_SWEEPS:
             return None
         region = _Gaussian.fit(chain.positions[inside])
-        bound = chain.logdensities[inside].mean() + region.entropy
-        if not -np.inf < bound < limit:
+        bound = (level := chain.logdensities[inside].mean()) + region.entropy
+        if not -np.inf < bound < limit or level < lowest:
             return None
         # Scouts that still spread or climb raise the bound.
         quiet_stages = quiet_stages + 1 if bound < highest + 0.5 else 0

@@ -1,8 +1,10 @@
 """What `sample`, `read_chain` and `run` return."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from typing import ClassVar, Self
 from warnings import warn
 
 import numpy as np
@@ -17,6 +19,9 @@ from sequince.arrays.backend import to_numpy
 from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError, ReliabilityWarning
 from sequince.statistics.samples import Samples
+from sequince.storage.files import PathLike, read_tree, write_tree
+
+UNFINISHED = "The run has not ended. This is the part that it had saved."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -108,6 +113,8 @@ class NamedChain(Chain):
     Attributes:
         names: The name of each coordinate.
         thin: The number of sweeps from one recorded sweep to the next.
+        complete: False if the run is still going on, or was interrupted.
+        last_fetch: The sweep at which the warm-up last took walkers off an island, or 0.
 
     Examples:
         >>> import numpy as np
@@ -122,22 +129,52 @@ class NamedChain(Chain):
 
     names: tuple[str, ...] = field()
     thin: int
+    complete: bool = field(default=True, kw_only=True)
+    last_fetch: int = field(default=0, kw_only=True)
+
+    @cached_property
+    def warnings(self) -> tuple[str, ...]:
+        """Each reason that `diagnose` finds to doubt the chain, and whether it is unfinished."""
+        return (UNFINISHED,) * (not self.complete) + self._diagnostics.warnings
+
+    @cached_property
+    def _diagnostics(self) -> Diagnostics:
+        return diagnose(self)
 
     def as_samples(self, *, partial: bool = False) -> Samples:
         """The samples on the host, with their names and burn-in."""
-        diagnostics = diagnose(self)
+        diagnostics = self._diagnostics
         for doubt in () if partial else diagnostics.warnings:
             warn(doubt, ReliabilityWarning, stacklevel=3)
         return replace(super().as_samples(), names=self.names, burn_in=diagnostics.burn_in)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result(NamedChain, Diagnostics):
-    """What `run` returns: the fields of `NamedChain` and of `Diagnostics`, and two more.
+class DiagnosedChain(NamedChain, Diagnostics):
+    """What the results of `run` and `temper` share."""
+
+    saved_kind: ClassVar[str]
+
+    def save(self, path: PathLike) -> None:
+        """Write one HDF5 file, which `sequince.load` opens whole, without the model."""
+        parts = {part.name: getattr(self, part.name) for part in fields(self)}
+        write_tree(path, self.saved_kind, {k: v for k, v in parts.items() if k != "state"})
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """What `save` wrote, in NumPy arrays."""
+        return cls(**read_tree(path, cls.saved_kind))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result(DiagnosedChain):
+    """What `run` returns: the fields of `NamedChain` and of `Diagnostics`, and these.
 
     Attributes:
+        moves: A description of each move.
         acceptance_rates: For each move, over every sweep; NaN for a move that was never chosen.
-        state: The ensemble after the last sweep, which `step` and `sample` can advance.
+        state: The ensemble after the last sweep, which `step` and `sample` can advance. It needs
+            the density, so a result from a file has None.
 
     Examples:
         >>> import numpy as np
@@ -152,8 +189,10 @@ class Result(NamedChain, Diagnostics):
         ()
     """
 
+    moves: tuple[str, ...]
     acceptance_rates: HostArray
-    state: EnsembleState
+    state: EnsembleState | None = None
+    saved_kind = "ensemble result"
 
     @cached_property
     def tail_effective_sample_size(self) -> HostArray:
@@ -174,7 +213,7 @@ class Result(NamedChain, Diagnostics):
                 "It counts sweeps after thinning."
             )
         # NumPy sums float32 rows one by one, which can put a mean many standard deviations out.
-        with self.state.device.active():
+        with self.state.device.active() if self.state else nullcontext():
             return self.positions[first:].reshape(-1, len(self.names)).astype(float, copy=False)
 
     def __getitem__(self, name: str) -> Array:
@@ -189,7 +228,7 @@ class Result(NamedChain, Diagnostics):
             ESS=[f"{size:.0f}" for size in self.effective_sample_size],
         )
         lines = [f"{nsweeps} recorded sweeps of {nwalkers} walkers; burn-in {self.burn_in}", table]
-        for move, rate in zip(self.state.mixture.moves, self.acceptance_rates, strict=True):
+        for move, rate in zip(self.moves, self.acceptance_rates, strict=True):
             lines.append(f"{rate:4.0%} accepted: {move}")
         return "\n".join([*lines, *self.warnings])
 

@@ -5,13 +5,14 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ensemble.arrays import Periodic, as_periods, as_positions, into_range, require_full_rank
-from ensemble.diagnostics import diagnose, round_up
+from ensemble.diagnostics import TIMES_NEEDED, TOO_SHORT, diagnose, round_up
 from ensemble.engine.workspace import History, allocate_history
 from ensemble.evaluation.evaluators import LogDensity
 from ensemble.evaluation.executors import Executor, KernelExecutor, PoolExecutor
@@ -19,7 +20,7 @@ from ensemble.generators import CounterGenerator, as_generator
 from ensemble.moves import Move, MoveMixture, as_mixture
 from ensemble.results import NamedChain, Result, as_chain
 from ensemble.state import EnsembleState, Gradient
-from ensemble.stopping import Record, is_enough, least_sample_size, next_check, rows_needed
+from ensemble.stopping import Record, least_sample_size, next_check, rows_needed, shortfall
 from ensemble.storage import checkpoints
 from ensemble.storage.recording import Recorder
 from ensemble.warm_up import OUTSIDE, WarmUp, switch_moves
@@ -31,7 +32,7 @@ from sequince.kernels import is_on_host
 from sequince.model.batched import BatchedLogDensity
 from sequince.model.pools import Pool
 from sequince.model.runs import running
-from sequince.progress import Reporter
+from sequince.progress import ProgressCallback, Reporter
 from sequince.statistics.samples import as_names
 from sequince.storage.files import PathLike
 from sequince.storage.folders import CheckpointFolder
@@ -59,6 +60,7 @@ def run(
     pool: Pool | None = None,
     checkpoint: PathLike | None = None,
     progress: bool = True,
+    callback: ProgressCallback | None = None,
 ) -> Result:
     """Sample a density, and say how far the samples can be trusted.
 
@@ -83,7 +85,8 @@ def run(
         blobs: `logdensity` returns `(value, blob)`, and the blobs are kept.
         pool: Anything with a `map` method, whose workers share the calls.
         checkpoint: A folder. The run is saved there as it goes, and resumes from it if it exists.
-        progress: Show a bar, if standard error is a terminal.
+        progress: Show a bar on a terminal, and elsewhere log a long run.
+        callback: A function that is given a `sequince.Progress` now and then.
 
     Returns:
         The chain with its diagnostics. Each of its `warnings` is issued as a `ReliabilityWarning`.
@@ -112,7 +115,7 @@ def run(
     positions = into_range(positions, periods)
     if vectorized and not isinstance(logdensity, BatchedLogDensity):
         logdensity = BatchedLogDensity.from_vectorized(logdensity)
-    executor = _choose_executor(executor, pool, initial)
+    executor = choose_executor(executor, pool, initial)
     with ExitStack() as stack:
         folder = journal = None
         if checkpoint is not None:
@@ -137,21 +140,25 @@ def run(
         if folder is not None and folder.exists():
             checkpoints.resume_history(folder, head, state, record.history)
         _require_a_way_in(state, journal)
-        bar = Reporter(progress, unit="sweeps", total=nsweeps, initial=state.sweep_count)
+        bar = Reporter(progress, callback, unit="sweeps", total=nsweeps, initial=state.sweep_count)
         listeners: list[Callable[[int], object]] = [stack.enter_context(bar).update]
         recorder = None
         if folder is not None and journal is not None:
-            recorder = Recorder(folder, journal, state, record, settings, warm_up)
+            is_complete = folder.exists() and head["complete"]
+            recorder = Recorder(folder, journal, state, record, settings, warm_up, is_complete)
             listeners.append(stack.enter_context(recorder).note)
         stops = _stages(state, warm_up, nsweeps)
-        if effective_samples is not None:
-            stops = _until_enough(stops, state, record, recorder, effective_samples)
+        chain = partial(_chain, state, record, settings["names"], warm_up)
+        if (goal := effective_samples) is not None:
+            stops = _until_enough(
+                stops, state, record, recorder, lambda: shortfall(chain(), goal), bar
+            )
         if warm_up is not None and warm_up.travelling:
             switch_moves(state, travelling=True)
         _advance_in_blocks(state, record, stops, listeners)
         if warm_up is not None and warm_up.travelling:
             switch_moves(state, travelling=False)
-    return _result(state, record, settings["names"], effective_samples)
+    return _result(state, chain(), effective_samples)
 
 
 def _allocate(state: EnsembleState, nsweeps: int, thin: int, goal: int | None) -> Record:
@@ -178,7 +185,7 @@ def _require_a_way_in(state: EnsembleState, journal: CallJournal | None) -> None
         )
 
 
-def _choose_executor(
+def choose_executor(
     executor: Executor | None, pool: Pool | None, initial: object
 ) -> Executor | None:
     if pool is not None and executor is not None:
@@ -197,16 +204,22 @@ def _stages(state: EnsembleState, warm_up: WarmUp | None, nsweeps: int) -> Itera
 
 
 def _until_enough(
-    stops: Iterable[int], state: EnsembleState, record: Record, recorder: Recorder | None, goal: int
+    stops: Iterable[int],
+    state: EnsembleState,
+    record: Record,
+    recorder: Recorder | None,
+    look: Callable[[], float],
+    bar: Reporter,
 ) -> Iterator[int]:
-    """`stops`, with more at which to thin the record or to look at it, until it meets `goal`."""
+    """`stops`, with more at which to thin the record or to look at it, until it is long enough."""
     done = state.sweep_count
-    check = next_check(done - 1)
+    check, cap, bar.total = next_check(done - 1), bar.total or 0, None
     for stop in stops:
         while True:
             if done == check:
-                if is_enough(_chain(state, record, ()), goal):
+                if (factor := look()) <= 1:
                     return
+                bar.total = min(done * factor, cap) if factor < np.inf else None
                 check = next_check(done)
             if done == stop:
                 break
@@ -244,21 +257,24 @@ def _advance_in_blocks(
                 listener(count)
 
 
-def _chain(state: EnsembleState, record: Record, names: tuple[str, ...]) -> NamedChain:
+def _chain(
+    state: EnsembleState, record: Record, names: tuple[str, ...], warm_up: WarmUp | None
+) -> NamedChain:
     with state.device.active():
         rows = record.until(state.sweep_count)
         chain = as_chain(rows, state.work.walker_ids.copy(), state.blob_shape)
-    return NamedChain(**vars(chain), names=names, thin=record.thin)
+    last_fetch = 0 if warm_up is None else warm_up.last_fetch
+    return NamedChain(**vars(chain), names=names, thin=record.thin, last_fetch=last_fetch)
 
 
-def _result(
-    state: EnsembleState, record: Record, names: tuple[str, ...], goal: int | None
-) -> Result:
-    work, chain = state.work, _chain(state, record, names)
-    diagnostics = diagnose(chain)
-    if goal and not diagnostics.warnings and (size := least_sample_size(chain, diagnostics)) < goal:
+def _result(state: EnsembleState, chain: NamedChain, goal: int | None) -> Result:
+    work, diagnostics = state.work, diagnose(chain)
+    # A large goal asks for more sweeps than the diagnostics do, so its advice replaces theirs.
+    is_large = goal is not None and goal >= TIMES_NEEDED * len(work.positions)
+    is_sound = all(is_large and doubt.startswith(TOO_SHORT) for doubt in diagnostics.warnings)
+    if goal and is_sound and (size := least_sample_size(chain, diagnostics)) < goal:
         doubt = (
-            f"The run reached nsweeps with {size:.0f} of the {goal} effective samples asked for. "
+            f"The run is too short: it has {size:.0f} of the {goal} effective samples asked for. "
             f"Pass nsweeps={round_up(2 * state.sweep_count * goal / max(size, 1))}."
         )
         diagnostics = replace(diagnostics, warnings=(doubt,))
@@ -266,4 +282,5 @@ def _result(
         warnings.warn(doubt, ReliabilityWarning, stacklevel=4)
     with np.errstate(invalid="ignore"):
         rates = to_numpy(work.acceptances) / to_numpy(work.attempts)
-    return Result(**vars(chain), **vars(diagnostics), acceptance_rates=rates, state=state)
+    moves = {"moves": tuple(map(str, state.mixture.moves)), "acceptance_rates": rates}
+    return Result(**vars(chain) | vars(diagnostics) | moves, state=state)

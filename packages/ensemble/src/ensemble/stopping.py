@@ -3,6 +3,7 @@
 When to look and when to thin depend only on the number of sweeps, so a resumed run does the same.
 """
 
+import math
 from dataclasses import dataclass
 
 from ensemble.diagnostics import Diagnostics, diagnose, tail_sample_size
@@ -54,10 +55,11 @@ def least_sample_size(chain: Chain, diagnostics: Diagnostics) -> float:
     return float(min(diagnostics.effective_sample_size.min(), tails.min()))
 
 
-def is_enough(chain: Chain, effective_samples: int) -> bool:
-    if chain.logdensities.size < effective_samples:
-        return False
-    diagnostics = diagnose(chain)
-    if diagnostics.warnings or diagnostics.effective_sample_size.min() < effective_samples:
-        return False
-    return least_sample_size(chain, diagnostics) >= effective_samples
+def shortfall(chain: Chain, effective_samples: int) -> float:
+    """About how many times as long the chain must be to meet the goal; inf if it is unreliable."""
+    if chain.logdensities.size < effective_samples or (diagnostics := diagnose(chain)).warnings:
+        return math.inf
+    size = diagnostics.effective_sample_size.min()
+    # The tails cost twice as much to look at, so they wait for the means.
+    size = size if size < effective_samples else least_sample_size(chain, diagnostics)
+    return float(effective_samples / size) if size else math.inf

@@ -31,8 +31,10 @@ OUTSIDE = -1e29
 """Many densities return -1e30 or -1e300 in place of -inf."""
 _GAP_PER_DIMENSION = 20.0
 """To hold any mass so far down in log density, a region must be 10⁸ times wider on every axis."""
+_FAR = 10.0
+"""In median absolute deviations of one coordinate: about 7 standard deviations."""
 _MOST_HALVINGS = 40
-_SAVED_NAMES = "next_check", "travelling", "record", "positions", "values", "next_survey"
+_SAVED_NAMES = "next_check travelling record positions values next_survey last_fetch"
 """What files call the fields of `WarmUp`, in order."""
 
 
@@ -50,13 +52,15 @@ class WarmUp:
     """The walkers and their log densities at the last check."""
     next_survey: int = 100
     """The number of sweeps before which no island is surveyed."""
+    last_fetch: int = 0
+    """The number of sweeps at which walkers were last fetched from an island."""
 
     def export(self) -> dict[str, Any]:
-        return dict(zip(_SAVED_NAMES, astuple(self), strict=True))
+        return dict(zip(_SAVED_NAMES.split(), astuple(self), strict=True))
 
     @classmethod
     def restore(cls, saved: dict[str, Any]) -> Self:
-        return cls(*(saved[name] for name in _SAVED_NAMES if name in saved))
+        return cls(*(saved[name] for name in _SAVED_NAMES.split() if name in saved))
 
     def check(self, state: EnsembleState) -> None:
         """Fetch lost walkers, and choose the moves until the next check."""
@@ -64,10 +68,10 @@ class WarmUp:
         _bring_in(state, to_numpy(work.logdensities) < OUTSIDE, OUTSIDE)
         values = np.maximum(to_numpy(work.logdensities), OUTSIDE)
         level = float(np.median(values))
-        if self.values is not None:
+        if self.values is not None and self.positions is not None:
             _bring_in(state, _stragglers(self.values, values, level, ndim), level)
             if not self.travelling and self.next_check >= self.next_survey:
-                self._clear_islands(state, self.values)
+                self._clear_islands(state, self.values, self.positions)
         positions = np.array(to_numpy(work.positions), float)
         # The margin is the standard deviation of a Gaussian's log density.
         travelling = (
@@ -82,20 +86,32 @@ class WarmUp:
         self.travelling, self.positions, self.values = travelling, positions, values
         self.next_check += max(_SHORTEST_INTERVAL, self.next_check // 8)
 
-    def _clear_islands(self, state: EnsembleState, before: HostArray) -> None:
-        """Survey walkers that stay far below a settled bulk, and fetch them if that is safe."""
+    def _clear_islands(self, state: EnsembleState, before: HostArray, places: HostArray) -> None:
+        """Survey walkers that stay far below a settled bulk, or else far from it, and fetch them if
+        that is safe."""
         values = np.maximum(to_numpy(state.work.logdensities), OUTSIDE)
         spread = math.sqrt(state.work.positions.shape[1] / 2)
         # The upper decile is in the bulk even if most walkers are not.
         earlier, level = np.quantile([before, values], 0.9, axis=1)
-        floor = level - NEGLIGIBLE / 2 - 5 * spread
-        suspects = (np.maximum(before, values) < floor) & (values > OUTSIDE)
-        if suspects.any() and level - earlier < spread:
-            bulk = values >= floor
-            empty = on_empty_islands(state, suspects, bulk)
-            _bring_in(state, empty, float(np.median(values[bulk])))
-            # A survey costs calls, so one that finds mass is not soon repeated.
-            self.next_survey = self.next_check * (1 if empty.any() else 4)
+        if abs(level - earlier) >= spread:
+            return
+        floor, far = level - NEGLIGIBLE / 2 - 5 * spread, _far_out(to_numpy(state.work.positions))
+        low = np.maximum(before, values) < floor
+        for suspects, bulk in (low, values >= floor), (far & _far_out(places) & ~low, ~far):
+            if (suspects := suspects & (values > OUTSIDE)).any():
+                empty = on_empty_islands(state, suspects, bulk)
+                # A survey costs calls, so one that finds mass is not soon repeated.
+                self.next_survey = self.next_check * (1 if empty.any() else 4)
+                if empty.any():
+                    _bring_in(state, empty, float(np.median(values[bulk])), bulk)
+                    self.last_fetch = self.next_check
+                    return
+
+
+@np.errstate(all="ignore")
+def _far_out(positions: HostArray) -> HostArray:
+    offsets = abs(positions - np.median(positions, axis=0))
+    return (offsets > _FAR * np.median(offsets, axis=0)).any(axis=1)
 
 
 def switch_moves(state: EnsembleState, travelling: bool) -> None:
@@ -123,8 +139,10 @@ def _stragglers(before: HostArray, after: HostArray, level: float, ndim: int) ->
     return settled & (behind > gap) & (after - before < behind / 2)
 
 
-def _bring_in(state: EnsembleState, lost: HostArray, level: float) -> None:
-    """Halve the way from each lost walker to one at `level` or above, until it is there too.
+def _bring_in(
+    state: EnsembleState, lost: HostArray, level: float, bulk: HostArray | bool = True
+) -> None:
+    """Halve the way from each lost walker to one of `bulk` at `level` or above, until it is too.
 
     A move must get there in one jump, which from far away or in many dimensions it never does.
     """
@@ -134,7 +152,7 @@ def _bring_in(state: EnsembleState, lost: HostArray, level: float) -> None:
     positions, values, blobs = (
         np.array(to_numpy(array)) for array in (work.positions, work.logdensities, work.blobs)
     )
-    walkers, leaders = np.flatnonzero(lost), np.flatnonzero(values >= level)
+    walkers, leaders = np.flatnonzero(lost), np.flatnonzero(bulk & (values >= level))
     points, goals = positions[walkers], positions[np.resize(leaders, len(walkers))]
     for _ in range(_MOST_HALVINGS):
         points = points / 2 + goals / 2

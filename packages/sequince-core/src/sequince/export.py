@@ -20,9 +20,9 @@ _ANESTHETIC_COLUMNS = ("logL", "logL_birth", "logP", "nlive", "weights", "chain"
 def to_arviz(result: Sampled, *, names: Any = None, size: int | None = None, seed: Seed = 0) -> Any:
     """The samples for ArviZ.
 
-    Markov chains keep their order, with burn-in in the warm-up groups. ArviZ has no weights, so
-    other samples become one chain of equally weighted draws. A "/" in a name, which xarray forbids,
-    becomes the look-alike "∕".
+    Markov chains keep their order, with burn-in in the warm-up groups, and are read-only views.
+    ArviZ has no weights, so other samples become one chain of equally weighted draws. A "/" in a
+    name, which xarray forbids, becomes the look-alike "∕".
 
     Args:
         result: A sampler's result, or `Samples`.
@@ -48,7 +48,9 @@ def to_arviz(result: Sampled, *, names: Any = None, size: int | None = None, see
     def dataset(arrays: dict[str, Any], steps: slice) -> Any:
         variables = {}
         for name, array in arrays.items():
-            array = np.swapaxes(array[steps] if is_chain else array[:, None], 0, 1).copy()
+            array = np.swapaxes(array[steps] if is_chain else array[:, None], 0, 1)
+            # A copy of a long chain would take twenty times as long as all the rest.
+            array.flags.writeable = not is_chain
             inner = [f"{name}_dim_{axis}" for axis in range(array.ndim - 2)]
             variables[name.replace("/", "∕")] = ("chain", "draw", *inner), array
         data = xarray.Dataset(variables, attrs={"inference_library": "sequince", **samples.figures})

@@ -1,9 +1,9 @@
 """Saving an ensemble so that it resumes to the same bits, and the chain that grows beside it.
 
 A checkpoint is a `CheckpointFolder` of kind "ensemble". Its head is what `EnsembleState.export`
-returns, with an entry "run" that is None unless `run` wrote it, and then "warm_up" and "thin"
-too. Each segment holds the fields of `History` for some consecutive recorded sweeps, and their
-numbers. The head's "thin" says which of those still count, as a run may thin as it goes.
+returns, with an entry "run" that is None unless `run` wrote it, and then "warm_up", "thin" and
+"complete" too. Each segment holds the fields of `History` for some consecutive recorded sweeps, and
+their numbers. The head's "thin" says which of those still count, as a run may thin as it goes.
 """
 
 from collections.abc import Callable
@@ -135,7 +135,9 @@ def read_chain(path: PathLike) -> NamedChain:
     history = History(*(np.empty((rows, *row.shape[1:]), row.dtype) for row in latest))
     _read_history(folder, head, history, np.asarray)
     chain = as_chain(history, head["arrays"]["walker_ids"], head["blob_shape"])
-    return NamedChain(**vars(chain), names=names, thin=head["thin"])
+    about = {name: head[name] for name in ("thin", "complete")}
+    last_fetch = (head["warm_up"] or {}).get("last_fetch", 0)
+    return NamedChain(**vars(chain), **about, names=names, last_fetch=last_fetch)
 
 
 def open_folder(path: PathLike) -> Chain:
@@ -152,7 +154,8 @@ def _latest_sweep(head: Head) -> History:
 
 
 def _read_head(folder: CheckpointFolder) -> Head:
-    return folder.read_head(from_format_1=_from_format_1)
+    # Earlier files do not say whether their run ended.
+    return {"complete": True} | folder.read_head(from_format_1=_from_format_1)
 
 
 def _from_format_1(head: Head) -> Head:

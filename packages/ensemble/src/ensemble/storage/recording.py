@@ -37,6 +37,7 @@ class Recorder:
         record: Where the run records its sweeps.
         settings: The run's `thin` and `names`.
         warm_up: The run's warm-up, if it has one.
+        is_complete: `folder` holds a run that ended.
     """
 
     def __init__(
@@ -47,7 +48,9 @@ class Recorder:
         record: Record,
         settings: dict[str, Any],
         warm_up: WarmUp | None,
+        is_complete: bool,
     ) -> None:
+        self._saved_complete = is_complete
         self._folder, self._state, self._record = folder, state, record
         self._journal, self._settings, self._warm_up = journal, settings, warm_up
         self._head = self._export()
@@ -93,6 +96,8 @@ class Recorder:
 
     def __exit__(self, failure: object, *details: object) -> None:
         self._state.use_journal(None)
+        if failure is None:
+            self._head = self._head | {"complete": True}
         with self._writer:
             self.save()
         if failure is None:
@@ -101,7 +106,7 @@ class Recorder:
     def _export(self) -> Head:
         warm_up = None if self._warm_up is None else self._warm_up.export()
         run = {"run": self._settings, "thin": self._record.thin, "warm_up": warm_up}
-        return self._state.export() | run
+        return self._state.export() | run | {"complete": False}
 
     def _use_journal(self, wanted: bool) -> None:
         wanted &= is_on_host(self._record.history.positions)
@@ -114,7 +119,8 @@ class Recorder:
     def _flush(self) -> None:
         self._wait()
         self._sweeps_queued = self._head["sweep_count"]
-        if self._sweeps_queued != self._sweeps_saved:
+        has_ended = self._head["complete"] and not self._saved_complete
+        if self._sweeps_queued != self._sweeps_saved or has_ended:
             self._writing = self._writer.submit(self._write, self._head)
 
     def _write(self, head: Head) -> None:
@@ -125,4 +131,4 @@ class Recorder:
             segment = {name: to_numpy(a[rows]) for name, a in arrays.items()}
             segment["sweeps"] = thin * (1 + np.arange(rows.start, rows.stop))
             self._folder.write(head, segment if rows.stop > rows.start else None)
-        self._sweeps_saved = head["sweep_count"]
+        self._sweeps_saved, self._saved_complete = head["sweep_count"], head["complete"]

@@ -1,6 +1,6 @@
 """The ladder of inverse temperatures β, from 0 to 1: its tuning, and the evidence that it gives.
 
-Rung k holds prior × likelihood^βₖ. Arrays of log likelihoods have shape (rung, walker).
+Rung k holds prior × likelihood^βₖ.
 """
 
 import math
@@ -8,17 +8,12 @@ import math
 import numpy as np
 
 from ensemble.diagnostics import autocorrelation_time
+from ensemble.tempering.kernels import BACKWARD, FORWARD
 from sequince.arrays.types import HostArray
 
 _FEWEST_RUNGS, _MOST_RUNGS, _MOST_FIRST_RUNGS = 3, 256, 32
 _RUNGS_PER_BARRIER = 2
 """Half of the swaps are then rejected, which gives the most round trips for the work."""
-REJECTION, FORWARD, BACKWARD = range(3)
-
-
-def log_density(betas: HostArray | float, positions: HostArray, blobs: HostArray) -> HostArray:
-    """For standard normal `positions`, whose blobs begin with the log likelihood."""
-    return betas * blobs[..., 0] - np.einsum("...i,...i", positions, positions) / 2
 
 
 def first_ladder(log_likelihoods: HostArray) -> HostArray:
@@ -38,24 +33,8 @@ def tuned(betas: HostArray, rejection_rates: HostArray) -> HostArray:
     return np.r_[0, offset * np.expm1(inner), 1]
 
 
-def log_swap_ratios(betas: HostArray, log_likelihoods: HostArray) -> HostArray:
-    """For each walker and the same one on the next rung, shape (rung - 1, walker)."""
-    return np.diff(betas)[:, None] * (log_likelihoods[:-1] - log_likelihoods[1:])
-
-
-def measure(betas: HostArray, log_likelihoods: HostArray) -> HostArray:
-    """One sweep's rejection rates, and log mean weights to halfway up and down: (3, rung - 1)."""
-    rejections = -np.expm1(np.minimum(log_swap_ratios(betas, log_likelihoods), 0))
-    # No spacing helps a prior draw of zero likelihood, so it must not attract rungs.
-    counted = log_likelihoods[:-1] > -np.inf
-    rates = (rejections * counted).sum(axis=1) / np.maximum(counted.sum(axis=1), 1)
-    half = np.diff(betas)[:, None] / 2
-    log_weights = np.array([half * log_likelihoods[:-1], -half * log_likelihoods[1:]])
-    return np.vstack([rates, _log_mean_exp(log_weights, axis=2)])
-
-
 def evidence(measures: HostArray) -> tuple[float, float]:
-    """log Z and its standard error, from `measure` at each sweep.
+    """log Z and its standard error, from the kernel `measure` at each sweep.
 
     Each step's ratio is a geometric bridge (Meng and Wong, 1996). The error is that of the mean of
     the sweeps' first-order effects, so it allows for correlation in time and across rungs.

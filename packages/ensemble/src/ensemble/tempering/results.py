@@ -1,24 +1,26 @@
 """What `temper` returns, and when that is enough."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from ensemble.diagnostics import Diagnostics, diagnose, round_up
+from ensemble.diagnostics import diagnose, round_up
 from ensemble.engine.workspace import History
-from ensemble.results import NamedChain, as_chain
+from ensemble.results import DiagnosedChain, as_chain
 from ensemble.stopping import least_sample_size
 from ensemble.tempering import ladder
-from ensemble.tempering.rounds import Round
+from ensemble.tempering.kernels import REJECTION
+from ensemble.tempering.rounds import SHORTEST_LAST_ROUND, Round
 from sequince.arrays.types import HostArray
 from sequince.errors import ResultError
 from sequince.statistics.samples import Samples
 
-_FEWEST_ROUND_TRIPS = 1000
+_FEWEST_ROUND_TRIPS = 500
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TemperedResult(NamedChain, Diagnostics):
+class TemperedResult(DiagnosedChain):
     """The cold chain of `temper`'s last round, with the fields of `NamedChain` and `Diagnostics`.
 
     `logdensities` and the diagnostics are those of the coordinates in which the prior is a
@@ -48,6 +50,7 @@ class TemperedResult(NamedChain, Diagnostics):
     betas: HostArray
     swap_rates: HostArray
     sweep_count: int
+    saved_kind = "ensemble tempering result"
 
     def as_samples(self, *, partial: bool = False) -> Samples:
         """The samples, with each walker as a chain."""
@@ -55,7 +58,7 @@ class TemperedResult(NamedChain, Diagnostics):
         return Samples(
             self.positions,
             self.names,
-            statistics={"log_likelihood": self.log_likelihoods},
+            statistics={"log_likelihood": self.log_likelihoods, "blobs": self.blobs},
             figures={name: getattr(self, name) for name in figures},
             burn_in=self.burn_in,
         )
@@ -77,21 +80,30 @@ class TemperedResult(NamedChain, Diagnostics):
         return f"TemperedResult({self._evidence()}, {self._headline()})"
 
 
-def result_of(
-    current: Round, names: tuple[str, ...], effective_samples: int, evidence_error: float
-) -> TemperedResult:
-    """The round so far, with a warning for each goal that it misses."""
-    walkers = current.walkers
+class Goals(NamedTuple):
+    effective_samples: int
+    evidence_error: float
+
+
+def assess(
+    current: Round, names: tuple[str, ...], blob_shape: tuple[int, ...] | None, goals: Goals
+) -> tuple[TemperedResult, float]:
+    """The round so far, with a warning for each goal that it misses, and how many times as long it
+    would have to be to meet them all."""
+    walkers, ndim = current.walkers, len(names)
     if walkers.done < 2 * current.thin:
         raise ResultError(
             "This run has only just begun a round. Open it again later, or resume it."
         )
     history = History(*(rows[: walkers.done // current.thin] for rows in current.history))
-    chain = as_chain(history, np.arange(walkers.positions.shape[1]), None)
+    own = history._replace(blobs=history.blobs[..., 1 + ndim :].copy())
+    chain = as_chain(own, np.arange(walkers.positions.shape[1]), blob_shape)
     diagnostics = diagnose(chain)
     size = least_sample_size(chain, diagnostics)
-    measures = current.measures[diagnostics.burn_in * current.thin : walkers.done]
-    log_evidence, error = ladder.evidence(measures if len(measures) > 1 else current.measures[:2])
+    # The hot rungs may settle later than the cold one.
+    settled = min(max(diagnostics.burn_in * current.thin, walkers.done // 16), walkers.done - 2)
+    measures = current.measures[settled : walkers.done]
+    log_evidence, error = ladder.evidence(measures)
     doubts = []
     if walkers.round_trips < _FEWEST_ROUND_TRIPS:
         doubts.append(
@@ -99,15 +111,21 @@ def result_of(
             f"posterior and back, and {_FEWEST_ROUND_TRIPS} should. Modes may be missing, or have "
             "the wrong shares."
         )
-    if diagnostics.warnings or size < effective_samples or not error <= evidence_error:
+    if diagnostics.warnings or size < goals.effective_samples or not error <= goals.evidence_error:
         doubts.append(
-            f"The run is too short: it has {size:.0f} of {effective_samples} effective samples"
-            f"{', which the chain is too short to confirm' * bool(diagnostics.warnings)}, and the "
-            f"error of log Z is {error:.2g} for a goal of {evidence_error:.2g}."
+            f"The run is too short: it has {size:.0f} of {goals.effective_samples} effective "
+            f"samples{', which the chain is too short to confirm' * bool(diagnostics.warnings)}, "
+            f"and the error of log Z is {error:.2g} for a goal of {goals.evidence_error:.2g}."
         )
-    advice = f"Pass nsweeps={round_up(4 * (current.sweep_count + current.length))}."
-    return TemperedResult(
-        **vars(replace(chain, positions=history.blobs[..., 1:].copy())),
+    shortfall = max(
+        _FEWEST_ROUND_TRIPS / max(walkers.round_trips, 1),
+        goals.effective_samples / max(size, 1),
+        (error / goals.evidence_error) ** 2,
+    )
+    needed = max(2 * current.sweep_count * np.clip(shortfall, 2, 8), 4 * SHORTEST_LAST_ROUND)
+    advice = f"Pass nsweeps={round_up(needed)}."
+    result = TemperedResult(
+        **vars(replace(chain, positions=history.blobs[..., 1 : 1 + ndim].copy())),
         **vars(replace(diagnostics, warnings=tuple(f"{doubt} {advice}" for doubt in doubts))),
         names=names,
         thin=current.thin,
@@ -116,6 +134,7 @@ def result_of(
         log_evidence_error=error,
         round_trips=walkers.round_trips,
         betas=current.betas,
-        swap_rates=1 - measures[:, ladder.REJECTION].mean(axis=0),
+        swap_rates=1 - measures[:, REJECTION].mean(axis=0),
         sweep_count=current.sweep_count,
     )
+    return result, shortfall

@@ -1,37 +1,30 @@
-"""One round of parallel tempering: sweeps and swaps on a fixed ladder.
-
-Walkers move in coordinates where the prior is a standard normal. Each carries its log likelihood
-and then its parameters as a blob, so that neither is computed twice.
-"""
+"""A round of parallel tempering, in which nothing adapts, and the tuning between two rounds."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ensemble.engine.kernels.sweep import CUSTOM
-from ensemble.engine.lockstep import LockstepDriver
-from ensemble.engine.workspace import History, allocate_workspace
+from ensemble.arrays import Array
+from ensemble.engine.workspace import History
 from ensemble.generators import CounterGenerator
-from ensemble.moves import Move, MoveMixture, default_move
-from ensemble.tempering import ladder
-from ensemble.tempering.jumps import Jumps, fit_modes
-from ensemble.tempering.search import calls_per_start, new_peaks
+from ensemble.tempering import kernels, ladder
+from ensemble.tempering.likelihood import Likelihood, log_density
+from ensemble.tempering.mixtures import Mixtures, mixtures_for
+from ensemble.tempering.peaks import Peaks
+from ensemble.tempering.search import search
 from sequince.arrays.arguments import require_memory
+from sequince.arrays.backend import to_numpy
 from sequince.arrays.types import HostArray
 from sequince.errors import DensityError
-from sequince.kernels import backend_for
 
-Evaluate: TypeAlias = Callable[[HostArray], HostArray]
-"""From points of shape (n, d) to their blobs, shape (n, 1 + d)."""
-
-FIRST_LENGTH = 16
+FIRST_LENGTH, SHORTEST_LAST_ROUND = 16, 256
+_MOST_EXTENSION = 4
 _DRAWS_AT_ONCE, _MOST_DRAWS = 512, 2**20
-_FIRST_SEARCH, _SEARCH_SHARE, _MOST_START_NUMBERS = 128, 0.25, 2**22
-_START, _FIT, _SWEEP = range(3)
-_UNSEEN, _COOLING, _WARMING = range(3)
+_POINTS_TO_FIT, _POINTS_PER_DIMENSION = 768, 150
+_JUMP_SHARE_RANGE = 0.2, 0.9
+_TUNING_PURPOSE = 6
 
 
 class Walkers(NamedTuple):
@@ -50,169 +43,197 @@ class Round:
     """All that a run is. A sweep replaces `walkers` last, so an interrupted one leaves no trace."""
 
     length: int
+    """Its least number of sweeps. It may go on for as many as `measures` has rows."""
     thin: int
+    earlier_sweeps: int
     betas: HostArray
-    modes: dict[str, HostArray]
+    jump_shares: HostArray
+    """For each rung, the probability that a walker proposes an independent draw."""
+    peaks: Peaks
+    mixtures: Mixtures
     walkers: Walkers
     history: History
     """The cold chain."""
     measures: HostArray
-    """What `ladder.measure` gave at each sweep."""
+    """What the kernel `measure` gave at each sweep."""
+    snapshots: HostArray
+    """Every rung's log likelihoods and positions at some late sweeps, for the next round's fit."""
 
     @property
     def sweep_count(self) -> int:
-        """The sweeps of this round and the earlier ones, each half as long as the next."""
-        return self.length - FIRST_LENGTH + self.walkers.done
+        return self.earlier_sweeps + self.walkers.done
 
     def export(self) -> dict[str, Any]:
-        return vars(self) | {"walkers": self.walkers._asdict(), "history": self.history._asdict()}
+        return {k: v._asdict() if k in _RECORDS else v for k, v in vars(self).items()}  # type: ignore[union-attr, unused-ignore]
 
     @classmethod
     def restore(cls, saved: dict[str, Any]) -> Self:
-        walkers, history = Walkers(**saved.pop("walkers")), History(**saved.pop("history"))
-        return cls(**saved, walkers=walkers, history=history)
+        if "modes" in saved:
+            saved = _from_one_mixture(saved)
+        return cls(**saved | {name: kind(**saved[name]) for name, kind in _RECORDS.items()})
 
 
-def _generator(rng: CounterGenerator) -> Callable[[int, int], np.random.Generator]:
-    """A function from a purpose and a sweep number to a generator of their own."""
-    key = rng.numpy().integers(2**32, size=4).tolist()
-    return lambda purpose, sweep: np.random.default_rng([*key, purpose, sweep])
+_RECORDS = {"peaks": Peaks, "mixtures": Mixtures, "walkers": Walkers, "history": History}
 
 
-def first_round(rng: CounterGenerator, evaluate: Evaluate, nwalkers: int, ndim: int) -> Round:
-    """Start every rung from prior draws whose likelihood is above zero."""
-    generator, found = _generator(rng)(_START, 0), np.empty((0, 1 + 2 * ndim))
-    for _ in range(_MOST_DRAWS // _DRAWS_AT_ONCE):
-        draws = generator.standard_normal((_DRAWS_AT_ONCE, ndim))
-        rows = np.hstack([draws, evaluate(draws)])
-        if len(found := np.vstack([found, rows[rows[:, ndim] > -np.inf]])) >= nwalkers:
-            break
-    else:
-        raise DensityError(
-            f"log_likelihood is above -inf at only {len(found)} of {_MOST_DRAWS:,} prior draws, "
-            f"and {nwalkers} walkers must start there. Narrow the prior to where it is."
+def _from_one_mixture(saved: dict[str, Any]) -> dict[str, Any]:
+    """Earlier files have one mixture for all rungs, and rounds that are never extended."""
+    positions, blobs = saved["walkers"]["positions"], saved["walkers"]["blobs"]
+    modes = saved.pop("modes")
+    return saved | {
+        "earlier_sweeps": saved["length"] - FIRST_LENGTH,
+        "jump_shares": np.full(len(positions), 0.5),
+        "measures": np.pad(saved["measures"], [(0, 0), (0, 1), (0, 0)]),
+        "peaks": Peaks.none(positions.shape[2])._asdict(),
+        "mixtures": {name: np.array([part] * len(positions)) for name, part in modes.items()},
+        "snapshots": np.dstack([blobs[..., :1], positions])[None],
+    }
+
+
+class Planner(NamedTuple):
+    """Sets up each round, on the host."""
+
+    rng: CounterGenerator
+    evaluate: Likelihood
+    nwalkers: int
+    search_draws: int
+    most_rows: int
+
+    def first_round(self) -> Round:
+        """Start every rung from prior draws whose likelihood is above zero."""
+        rng, ndim, batches = self._generator(0), self.evaluate.prior.ndim, []
+        for _ in range(_MOST_DRAWS // _DRAWS_AT_ONCE):
+            draws = rng.standard_normal((_DRAWS_AT_ONCE, ndim))
+            rows = np.hstack([draws, self.evaluate(draws)])
+            batches.extend(rows[rows[:, ndim] > -np.inf])
+            if len(batches) >= self.nwalkers:
+                break
+        else:
+            raise DensityError(
+                f"log_likelihood is above -inf at only {len(batches)} of {_MOST_DRAWS:,} prior "
+                f"draws, and {self.nwalkers} walkers must start there. Narrow the prior to where "
+                "it is."
+            )
+        points, blobs = np.hsplit(np.array(batches), [ndim])
+        betas, draws = ladder.first_ladder(blobs[:, 0]), self._draws(FIRST_LENGTH)
+        peaks = search(self.evaluate, Peaks.none(ndim), (points, blobs), draws, rng)
+        # The prior's own draws stand for both ends of a ladder, with weights that favour neither.
+        rows = np.array([np.c_[np.zeros(len(points)), points]] * 2)
+        mixtures = mixtures_for(betas, peaks, np.array([0.0, 1.0]), rows, rng)
+        chosen = np.array([rng.permutation(len(points))[: self.nwalkers] for _ in betas])
+        plan = betas, np.full(len(betas), 0.5), peaks, mixtures
+        return self._round(FIRST_LENGTH, 0, plan, points[chosen], blobs[chosen])
+
+    def next_round(self, last: Round) -> Round:
+        """A round of twice the length, with the ladder and the mixtures that `last` suggests."""
+        done, length = last.walkers.done, 2 * last.length
+        rates = last.measures[done // 2 : done, [kernels.REJECTION, kernels.JUMPED]].mean(axis=0)
+        betas, rng = ladder.tuned(last.betas, rates[0]), self._generator(length)
+        # Jumps go farthest, but only local moves free a walker from where the mixture is thin.
+        success = np.interp(betas, last.betas[1:], rates[1] / last.jump_shares[1:])
+        shares = np.clip(1.2 * np.sqrt(success), *_JUMP_SHARE_RANGE)
+        late = slice(done // last.thin // 4, done // last.thin)
+        cold = (
+            np.concatenate(last.history.positions[late]),
+            np.concatenate(last.history.blobs[late]),
         )
-    betas = ladder.first_ladder(found[:, ndim])
-    rungs = np.array([generator.permutation(found)[:nwalkers] for _ in betas])
-    modes = fit_modes(found[:, :ndim], generator)
-    return _round(FIRST_LENGTH, 1, betas, modes, rungs[..., :ndim], rungs[..., ndim:])
+        peaks = search(self.evaluate, last.peaks, cold, self._draws(length), rng)
+        mixtures = mixtures_for(betas, peaks, last.betas, np.hstack([*last.snapshots]), rng)
+        # Each rung starts from the next colder one, where no likelihood is zero.
+        source = np.searchsorted(last.betas, betas)
+        walkers = last.walkers.positions[source], last.walkers.blobs[source]
+        return self._round(length, last.sweep_count, (betas, shares, peaks, mixtures), *walkers)
 
+    def _generator(self, length: int) -> np.random.Generator:
+        return self.rng.partition(_TUNING_PURPOSE).partition(length.bit_length()).numpy()
 
-def next_round(rng: CounterGenerator, evaluate: Evaluate, last: Round, most_rows: int) -> Round:
-    """A round of twice the length, with the ladder and the modes that `last` suggests."""
-    rates = last.measures[last.length // 2 :, ladder.REJECTION].mean(axis=0)
-    betas, length = ladder.tuned(last.betas, rates), 2 * last.length
-    late, generator = slice(len(last.history.positions) // 2, None), _generator(rng)(_FIT, length)
-    modes = fit_modes(np.concatenate(last.history.positions[late]), generator)
-    # Each rung starts from the next colder one, where no likelihood is zero.
-    source = np.searchsorted(last.betas, betas)
-    positions, blobs = last.walkers.positions[source], last.walkers.blobs[source]
-    _, nwalkers, ndim = positions.shape
-    if length >= _FIRST_SEARCH:
-        # Half of the starts are from the prior, and half from round the modes at every temperature.
-        most = _MOST_START_NUMBERS / positions.size
-        count = math.ceil(min(_SEARCH_SHARE * length / calls_per_start(ndim), most) / 2)
-        jumps = Jumps(modes, betas)
-        near = np.vstack([rung for _ in range(count) for rung in jumps.draw(generator, nwalkers)])
-        starts = np.vstack([near, generator.standard_normal(near.shape)])
-        known = fit_modes(np.concatenate(last.history.blobs[late, :, 1:]), generator)
-        peaks, their_blobs = new_peaks(evaluate, known, starts, modes["means"], generator)
-        # A round may start anywhere. Walkers that are put where there is no mass soon leave.
-        count = min(len(peaks), nwalkers // 4)
-        positions[-1, :count], blobs[-1, :count] = peaks[:count], their_blobs[:count]
-    return _round(length, max(length // most_rows, 1), betas, modes, positions, blobs)
+    def _draws(self, length: int) -> int:
+        """They add up to about `search_draws` by the first round that may be the last."""
+        share = min(length, SHORTEST_LAST_ROUND) / (2 * SHORTEST_LAST_ROUND)
+        return math.ceil(self.search_draws * share)
 
-
-def _round(
-    length: int,
-    thin: int,
-    betas: HostArray,
-    modes: dict[str, HostArray],
-    positions: HostArray,
-    blobs: HostArray,
-) -> Round:
-    rows, nwalkers = length // thin, positions.shape[1]
-    require_memory(
-        rows * (positions[0].nbytes + blobs[0].nbytes + 9 * nwalkers) + 24 * length * len(betas),
-        f"A round of {length:,} sweeps of {nwalkers:,} walkers",
-        "Ask for fewer effective_samples or walkers.",
-    )
-    history = History(
-        np.zeros((rows, *positions.shape[1:])),
-        np.zeros((rows, nwalkers)),
-        np.zeros((rows, nwalkers), bool),
-        np.zeros((rows, *blobs.shape[1:])),
-        np.zeros(rows, np.int64),
-    )
-    walkers = Walkers(positions, blobs, np.full(positions.shape[:2], _UNSEEN))
-    return Round(
-        length, thin, betas, modes, walkers, history, np.zeros((length, 3, len(betas) - 1))
-    )
-
-
-class _Jump(Move):
-    """Stands for `Jumps` in the table of moves."""
-
-    kind = CUSTOM
-
-    def settings(self, ndim: int) -> tuple[float, ...]:
-        return ()
-
-
-def cycle_of_moves(nwalkers: int, ndim: int) -> MoveMixture:
-    """A jump before each of the default moves."""
-    moves = [
-        each
-        for move in default_move(nwalkers, ndim, adaptive=False).moves
-        for each in (_Jump(), move)
-    ]
-    return MoveMixture(moves, [1] * len(moves), schedule="cycle")
+    def _round(
+        self,
+        length: int,
+        earlier_sweeps: int,
+        plan: tuple[HostArray, HostArray, Peaks, Mixtures],
+        positions: HostArray,
+        blobs: HostArray,
+    ) -> Round:
+        nrungs, nwalkers, ndim = positions.shape
+        room = length * (_MOST_EXTENSION if length >= SHORTEST_LAST_ROUND else 1)
+        thin = 1 << max((room // self.most_rows).bit_length() - 1, 0)
+        points, rows = max(_POINTS_TO_FIT, _POINTS_PER_DIMENSION * ndim), room // thin
+        count = min(math.ceil(points / nwalkers), length // 2)
+        require_memory(
+            rows * (positions[0].nbytes + blobs[0].nbytes + 9 * nwalkers)
+            + 32 * room * nrungs
+            + (8 + 2 * count) * positions.nbytes,
+            f"A round of {room:,} sweeps of {nwalkers:,} walkers on each of {nrungs} rungs",
+            "Ask for fewer effective_samples or walkers.",
+        )
+        history = History(
+            np.zeros((rows, nwalkers, ndim)),
+            np.zeros((rows, nwalkers)),
+            np.zeros((rows, nwalkers), bool),
+            np.zeros((rows, *blobs.shape[1:])),
+            np.zeros(rows, np.int64),
+        )
+        walkers = Walkers(positions, blobs, np.full((nrungs, nwalkers), kernels.UNSEEN))
+        measures = np.zeros((room, kernels.NUM_MEASURES, nrungs - 1))
+        snapshots = np.zeros((count, nrungs, nwalkers, 1 + ndim))
+        return Round(length, thin, earlier_sweeps, *plan, walkers, history, measures, snapshots)
 
 
 class Sweeper:
-    """Advances a round. The rungs above the prior's are ensembles that share each batch."""
+    """Advances a round on the likelihood's device, and keeps its record on the host."""
 
-    def __init__(self, rng: CounterGenerator, evaluate: Evaluate, current: Round) -> None:
-        self._round, self._evaluate, self._generator = current, evaluate, _generator(rng)
-        self._betas, self._jumps = current.betas[1:, None], Jumps(current.modes, current.betas[1:])
-        nrungs, nwalkers, ndim = (positions := current.walkers.positions).shape
-        moves, ids = cycle_of_moves(nwalkers, ndim), np.arange(nrungs * nwalkers)
-        shared = 1 + ndim, moves.table(nwalkers, ndim), rng.stream()
-        works = [
-            allocate_workspace(backend_for(positions), walkers, own_ids, *shared)
-            for walkers, own_ids in zip(positions[1:], np.split(ids, nrungs)[1:], strict=True)
-        ]
-        self._driver = LockstepDriver(works, moves.period, current.sweep_count)
+    def __init__(self, rng: CounterGenerator, evaluate: Likelihood, current: Round) -> None:
+        self._round, self._evaluate, device = current, evaluate, evaluate.device
+        nrungs, nwalkers, ndim = current.walkers.positions.shape
+        size, trips = nrungs * nwalkers, np.zeros(nwalkers, np.int64)
+        trips[0] = current.walkers.round_trips
+
+        def place(*arrays: HostArray) -> list[Array]:
+            return [device.asarray(array.copy()) for array in arrays]
+
+        positions, blobs, headings, trips = place(*current.walkers[:3], trips)
+        clock, stream, betas = place(np.zeros(1, np.int64), rng.stream(), current.betas)
+        moves = place(current.jump_shares, *current.mixtures.for_kernels())
+        shares, noise, proposals, new_blobs, thresholds = (
+            device.empty((size, *shape), float)
+            for shape in (moves[1].shape[1:], (3, ndim), (ndim,), blobs.shape[2:], ())
+        )
+        jumps, accepted = (device.empty((nrungs, nwalkers), bool) for _ in range(2))
+        measures = device.empty(current.measures.shape[1:], float)
+        drawn, walkers = (clock, stream), (positions, blobs)
+        outputs = shares, noise, proposals, thresholds, jumps
+        proposed = proposals, new_blobs, thresholds
+        self._steps = (
+            device.prepare(kernels.propose, size, *drawn, positions, *moves, *outputs),
+            lambda: evaluate.fill(proposals, new_blobs),
+            device.prepare(kernels.accept, size, betas, *proposed, *walkers, accepted),
+            device.prepare(kernels.measure, nrungs - 1, betas, blobs, jumps, accepted, measures),
+            device.prepare(kernels.swap, nwalkers, *drawn, betas, *walkers, headings, trips),
+        )
+        self._clock, self._outcome = clock, (positions, blobs, headings, trips, accepted, measures)
 
     def sweep(self) -> None:
-        """Move every walker, swap between every second pair of rungs, and record."""
-        current, work, old = self._round, self._driver.work, self._round.walkers
-        rng, first = self._generator(_SWEEP, current.sweep_count), old.done % 2
-        work.positions[...], work.blobs[...] = old.positions[1:], old.blobs[1:]
-        work.logdensities[...] = ladder.log_density(self._betas, work.positions, work.blobs)
-        move = self._driver.sweep(lambda walkers: self._jumps.propose(rng, walkers), self._fill)
-        # The prior's rung is redrawn only for the sweeps in which it swaps.
-        hot = old.positions[0] if first else rng.standard_normal(old.positions[0].shape)
-        positions = np.concatenate([hot[None], work.positions])
-        blobs = np.concatenate([[old.blobs[0] if first else self._evaluate(hot)], work.blobs])
-        current.measures[old.done] = ladder.measure(current.betas, blobs[..., 0])
-
-        ratios = ladder.log_swap_ratios(current.betas, blobs[..., 0])[first::2]
-        pairs, columns = np.nonzero(-rng.standard_exponential(ratios.shape) < ratios)
-        lower, upper = (first + 2 * pairs, columns), (first + 2 * pairs + 1, columns)
-        headings = old.headings.copy()
-        for array in positions, blobs, headings:
-            array[lower], array[upper] = array[upper], array[lower]
-        trips = old.round_trips + int((headings[0] == _WARMING).sum())
-        headings[0], headings[-1, headings[-1] == _COOLING] = _COOLING, _WARMING
-
-        if (old.done + 1) % current.thin == 0:
-            values = ladder.log_density(1.0, positions[-1], blobs[-1])
-            latest = positions[-1], values, work.accepted[-1], blobs[-1], move
-            for rows, row in zip(current.history, latest, strict=True):
-                rows[old.done // current.thin] = row
-        current.walkers = Walkers(positions, blobs, headings, old.done + 1, trips)
-
-    def _fill(self, proposals: HostArray) -> tuple[HostArray, HostArray]:
-        blobs = self._evaluate(np.concatenate(proposals)).reshape(*proposals.shape[:2], -1)
-        return ladder.log_density(self._betas, proposals, blobs), blobs
+        current, done = self._round, self._round.walkers.done
+        with self._evaluate.device.active():
+            self._clock[0] = current.sweep_count
+            for step in self._steps:
+                step()
+            positions, blobs, headings, trips, accepted, current.measures[done] = (
+                np.array(to_numpy(array)) for array in self._outcome
+            )
+        if (done + 1) % current.thin == 0:
+            latest = positions[-1], log_density(positions[-1], blobs[-1]), accepted[-1], blobs[-1]
+            for rows, row in zip(current.history[:4], latest, strict=True):
+                rows[done // current.thin] = row
+        count = len(current.snapshots)
+        slot, rest = divmod(done + 1, max(current.length * 3 // 4 // count, 1))
+        if not rest:
+            snapshot = current.snapshots[slot % count]
+            snapshot[..., 0], snapshot[..., 1:] = blobs[..., 0], positions
+        current.walkers = Walkers(positions, blobs, headings, done + 1, int(trips.sum()))

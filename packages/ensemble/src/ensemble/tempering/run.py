@@ -1,44 +1,33 @@
 """One call from a likelihood and a prior to the posterior's modes and its evidence."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
-import numpy as np
-
 from ensemble.evaluation.evaluators import LogDensity
+from ensemble.evaluation.executors import Executor, as_executor, make_evaluator
 from ensemble.generators import CounterGenerator, as_generator
+from ensemble.run import choose_executor
 from ensemble.stopping import rows_needed
-from ensemble.storage.checkpoints import require_same
-from ensemble.tempering.results import TemperedResult, result_of
-from ensemble.tempering.rounds import (
-    FIRST_LENGTH,
-    Evaluate,
-    Round,
-    Sweeper,
-    cycle_of_moves,
-    first_round,
-    next_round,
-)
-from ensemble.warm_up import OUTSIDE
-from sequince.arrays.arguments import require_between, require_count
-from sequince.arrays.types import HostArray, Seed
-from sequince.errors import CheckpointError, ReliabilityWarning
-from sequince.model.evaluation import BatchEvaluator
+from ensemble.tempering.checkpoints import KIND, Saver
+from ensemble.tempering.likelihood import Likelihood
+from ensemble.tempering.results import Goals, TemperedResult, assess
+from ensemble.tempering.rounds import FIRST_LENGTH, SHORTEST_LAST_ROUND, Planner, Round, Sweeper
+from sequince.arrays.arguments import require_between, require_callable, require_count
+from sequince.arrays.types import Seed
+from sequince.errors import ReliabilityWarning
+from sequince.kernels import backend_for
+from sequince.model.batched import BatchedLogDensity
 from sequince.model.pools import Pool
 from sequince.model.priors import Prior
 from sequince.model.runs import running
-from sequince.progress import Reporter
+from sequince.progress import ProgressCallback, Reporter
 from sequince.storage.files import PathLike
 from sequince.storage.folders import CheckpointFolder
 from sequince.storage.journal import CallJournal
-from sequince.storage.pacing import Pacer
-from sequince.storage.rechecking import keep_outside, require_unchanged
 
-_KIND = "ensemble tempering"
-_SHORTEST_LAST_ROUND = 512
+_CHECKS_PER_LENGTH = 4
 
 
 @running()
@@ -50,16 +39,21 @@ def temper(
     vectorized: bool = False,
     effective_samples: int = 4000,
     evidence_error: float = 0.03,
-    nsweeps: int = 2**15,
+    nsweeps: int = 2**16,
     nwalkers: int | None = None,
+    search_draws: int | None = None,
+    blobs: bool = False,
+    executor: Executor | None = None,
+    like: object = None,
     pool: Pool | None = None,
     checkpoint: PathLike | None = None,
     progress: bool = True,
+    callback: ProgressCallback | None = None,
 ) -> TemperedResult:
     """Sample a posterior that may have separate modes, and compute its evidence.
 
     This is non-reversible parallel tempering (Syed and others, 2022). It runs in rounds of doubling
-    length, tunes its ladder between them, and stops after the first that meets the goals.
+    length, tunes its ladder between them, and stops once the latest meets the goals.
 
     Args:
         log_likelihood: A function from shape (d,) to a number. -inf is zero likelihood.
@@ -70,9 +64,15 @@ def temper(
         evidence_error: The goal for the standard error of log Z.
         nsweeps: A cap on the sweeps of all rounds. No round is begun that would pass it.
         nwalkers: The walkers on each rung; by default 4d, and at least 32.
+        search_draws: The prior draws from which to look for narrow modes; by default 16,000 × 2ᵈ,
+            and at most 400,000. Pass fewer for a slow likelihood whose modes are all broad.
+        blobs: `log_likelihood` returns `(value, blob)`, and the cold chain's blobs are kept.
+        executor: Where the likelihood is evaluated; by default, on the device of `like`.
+        like: An array on the device that sweeps are to run on; by default, the CPU.
         pool: Anything with a `map` method, whose workers share the calls.
         checkpoint: A folder. The run is saved there as it goes, and resumes from it if it exists.
-        progress: Show a bar, if standard error is a terminal.
+        progress: Show a bar on a terminal, and elsewhere log a long run.
+        callback: A function that is given a `sequince.Progress` now and then.
 
     Returns:
         The last round's cold chain, with the evidence. Each of its `warnings` is issued as a
@@ -89,106 +89,70 @@ def temper(
         >>> print(f"{np.mean(result['a'] < 0):.1f} {result.log_evidence:.1f}")
         0.8 -3.5
     """
-    prior, rng = (
-        prior if isinstance(prior, Prior) else Prior(prior),
-        as_generator(seed, name="seed"),
+    prior = prior if isinstance(prior, Prior) else Prior(prior)
+    rng, nsweeps = as_generator(seed, name="seed"), require_count("nsweeps", nsweeps, FIRST_LENGTH)
+    nwalkers = max(4 * prior.ndim, 32) if nwalkers is None else nwalkers
+    nwalkers = require_count("nwalkers", nwalkers, 4)
+    draws = min(16_000 * 2**prior.ndim, 400_000) if search_draws is None else search_draws
+    draws = require_count("search_draws", draws, 0)
+    goals = Goals(
+        require_count("effective_samples", effective_samples),
+        require_between("evidence_error", evidence_error, 0),
     )
-    nwalkers = max(4 * prior.ndim, 32) if nwalkers is None else require_count("nwalkers", nwalkers)
-    cycle_of_moves(nwalkers, prior.ndim).table(nwalkers, prior.ndim)  # Refuses too few walkers.
-    nsweeps = require_count("nsweeps", nsweeps, FIRST_LENGTH)
-    goals: dict[str, Any] = {
-        "effective_samples": require_count("effective_samples", effective_samples),
-        "evidence_error": require_between("evidence_error", evidence_error, 0),
-    }
-    settings = {"seed": rng.describe(), "nwalkers": nwalkers, "names": prior.names}
-    evaluator = BatchEvaluator(log_likelihood, vectorized=vectorized, pool=pool)
-    evaluate: Evaluate = partial(_blobs, evaluator.evaluate, prior)
+    require_callable("log_likelihood", log_likelihood)
+    if vectorized and not isinstance(log_likelihood, BatchedLogDensity):
+        log_likelihood = BatchedLogDensity.from_vectorized(log_likelihood)
+    executor = as_executor(choose_executor(executor, pool, like), like)
+    evaluator = make_evaluator(executor, log_likelihood, bool(blobs), 1, float)
+    evaluator.density.name = "log_likelihood"
+    evaluate = Likelihood(evaluator, prior, backend_for(like))
+    planner = Planner(rng, evaluate, nwalkers, draws, rows_needed(goals[0], nwalkers))
     with ExitStack() as stack:
+        bar = stack.enter_context(Reporter(progress, callback, unit="sweeps"))
         saver = current = None
         if checkpoint is not None:
-            folder = stack.enter_context(CheckpointFolder(checkpoint, _KIND))
-            journal = stack.enter_context(CallJournal(folder))
-            saver = _Saver(folder, journal, {"settings": settings, "goals": goals})
-            current = saver.resume(evaluate) if folder.exists() else None
-            evaluate = partial(_blobs, partial(journal.evaluate, evaluator), prior)
+            folder = stack.enter_context(CheckpointFolder(checkpoint, KIND))
+            settings = {"seed": rng.describe(), "nwalkers": nwalkers, "names": prior.names}
+            saver = Saver(folder, evaluate, settings | {"blobs": bool(blobs)}, goals)
+            current = saver.resume() if folder.exists() else None
+            evaluator.journal = stack.enter_context(CallJournal(folder))
             stack.callback(saver.save)
-        current = current or first_round(rng, evaluate, nwalkers, prior.ndim)
-        bar = stack.enter_context(Reporter(progress, unit="sweeps", initial=current.sweep_count))
-        while True:
-            sweeper = Sweeper(rng, evaluate, current)
-            while current.walkers.done < current.length:
-                sweeper.sweep()
-                bar.update()
-                if saver is not None:
-                    saver.note(current)
-            is_last = current.sweep_count + 2 * current.length > nsweeps
-            if is_last or current.length >= _SHORTEST_LAST_ROUND:
-                result = result_of(current, prior.names, **goals)
-                if is_last or not result.warnings:
-                    break
-            current = next_round(
-                rng, evaluate, current, rows_needed(effective_samples, nwalkers) // 2
-            )
+        result = _run_rounds(planner, current or planner.first_round(), goals, nsweeps, bar, saver)
         if saver is not None:
-            saver.commit()
+            saver.finish()
     for doubt in result.warnings:
         warnings.warn(doubt, ReliabilityWarning, stacklevel=3)
     return result
 
 
-def _blobs(evaluate: Callable[[HostArray], Any], prior: Prior, points: HostArray) -> HostArray:
-    parameters = prior.from_normal(points)
-    values = evaluate(parameters).values
-    return np.column_stack([np.where(values < OUTSIDE, -np.inf, values), parameters])
-
-
-class _Saver:
-    """Keeps the latest round in a folder's head. Earlier rounds are of no further use."""
-
-    def __init__(self, folder: CheckpointFolder, journal: CallJournal, run: dict[str, Any]) -> None:
-        self._folder, self._journal, self._run, self._pacer = folder, journal, run, Pacer()
-        self._unsaved: Round | None = None
-        self._outside: HostArray | None = None
-
-    def resume(self, evaluate: Evaluate) -> Round:
-        head = self._folder.read_head()
-        for name, value in self._run["settings"].items():
-            require_same(self._folder, name, head["settings"][name], value)
-        current, self._outside = Round.restore(head["round"]), head["outside"]
-        points, blobs = map(np.concatenate, current.walkers[:2])
-        cold = current.walkers.positions[-1], current.walkers.blobs[-1]
-        if not np.allclose(evaluate(cold[0])[:, 1:], cold[1][:, 1:], 1e-9, 0):
-            raise CheckpointError(
-                f"The prior has changed since {self._folder.path} was written. Restore it, or give "
-                "a new path."
+def _run_rounds(
+    planner: Planner, current: Round, goals: Goals, nsweeps: int, bar: Reporter, saver: Saver | None
+) -> TemperedResult:
+    """Decide at fixed sweeps whether to stop, go on or tune again, so that resuming is exact."""
+    evaluate, sweeper = planner.evaluate, None
+    bar.resume_at(current.sweep_count)
+    while True:
+        done, room, length = current.walkers.done, len(current.measures), current.length
+        is_due = done >= length and done % (length // _CHECKS_PER_LENGTH) == 0
+        is_capped = current.sweep_count >= nsweeps
+        can_tune = current.sweep_count + 2 * length <= nsweeps
+        must_tune = done == room
+        if is_capped or (is_due and (length >= SHORTEST_LAST_ROUND or not can_tune)):
+            result, shortfall = assess(current, evaluate.prior.names, evaluate.blob_shape, goals)
+            bar.total = min(current.earlier_sweeps + done * shortfall, nsweeps)
+            bar.describe(
+                log_evidence=result.log_evidence, log_evidence_error=result.log_evidence_error
             )
-        require_unchanged(
-            "log_likelihood", lambda x: evaluate(x)[:, 0], points, blobs[:, 0], self._outside
-        )
-        return current
-
-    def note(self, current: Round) -> None:
-        self._unsaved = current
-        # A round that has just begun has no chain for `sequince.load` to show.
-        if current.walkers.done >= 2 * current.thin and self._pacer.due():
-            self.commit()
-
-    def commit(self) -> None:
-        """Save between sweeps, when no call in the journal is still needed."""
-        self.save()
-        self._journal.clear()
-
-    def save(self) -> None:
-        if (current := self._unsaved) is None:
-            return
-        with self._pacer.saving():
-            points, blobs = map(np.concatenate, current.walkers[:2])
-            self._outside = keep_outside(self._outside, points, blobs[:, 0])
-            self._folder.write(self._run | {"round": current.export(), "outside": self._outside})
-            self._unsaved = None
-
-
-def open_folder(path: PathLike) -> TemperedResult:
-    """What `sequince.load` returns: the latest round, as far as it has been saved."""
-    head = CheckpointFolder(path, _KIND).read_head()
-    return result_of(Round.restore(head["round"]), head["settings"]["names"], **head["goals"])
+            must_tune |= done * shortfall > room
+            if is_capped or not result.warnings or (must_tune and not can_tune):
+                return result
+        if must_tune:
+            current, sweeper = planner.next_round(current), None
+        if sweeper is None:
+            sweeper = Sweeper(planner.rng, evaluate, current)
+            bar.describe(stage="tuning" if current.length < SHORTEST_LAST_ROUND else "sampling")
+        sweeper.sweep()
+        bar.describe(num_calls=evaluate.num_calls)
+        bar.update()
+        if saver is not None:
+            saver.note(current)

@@ -1,73 +1,88 @@
 """Looking for modes that the cold chain lacks.
 
 In many dimensions a narrow mode has next to no share of the hot rungs, so round trips can be many
-and still miss it. Between rounds, points therefore climb from afar. Those that are high for their
-distance from the known modes climb on, and the rest are dropped.
+and still miss it. Between rounds, prior draws therefore compete with others that are as far from
+the known modes. The highest climb, and compete again. A point on the slope of a known mode is no
+higher than its rivals, and one on the slope of another is.
 """
 
-from collections.abc import Callable
+import math
 
 import numpy as np
 
-from ensemble.tempering.ladder import log_density
+from ensemble.tempering.likelihood import BATCH, Likelihood, log_density
+from ensemble.tempering.peaks import Peaks
 from sequince.arrays.types import HostArray
+from sequince.model.priors import Prior
+from sequince.statistics.covariance import cholesky
 
-_KEPT_SHARE, _FINALISTS, _LAST_STEPS_PER_DIMENSION = 4, 16, 30
-_GROWTH, _DECAY = 1.5, 1.5**-0.25
-"""A climber's step is then steady when one in five succeeds."""
-
-
-def calls_per_start(ndim: int) -> float:
-    """About what `new_peaks` costs, as a quarter go on to each stage of twice the length."""
-    return 1 + ndim / 2
+_FIRST_RIVALS, _RIVALS, _FINALISTS, _MOST_PASSES = 32, 6, 12, 8
+_FIRST_STEP, _GROWTH, _RETREAT = 0.1, 2.0, -0.4
 
 
-def new_peaks(
-    evaluate: Callable[[HostArray], HostArray],
-    known: dict[str, HostArray],
-    points: HostArray,
-    centres: HostArray,
+def search(
+    evaluate: Likelihood,
+    peaks: Peaks,
+    cold: tuple[HostArray, HostArray],
+    size: int,
     rng: np.random.Generator,
-) -> tuple[HostArray, HostArray]:
-    """The points and blobs at which climbs end outside the known modes, the highest first.
+) -> Peaks:
+    """`peaks`, with those that are found from `size` draws.
 
-    Args:
-        evaluate: From points to their blobs: the log likelihood, and then the parameters.
-        known: The modes, fitted to the parameters. The prior's map would distort far distances.
-        points: Where the climbs start, shape (n, d).
-        centres: Points in the known modes. The distance to the nearest sets a first step.
-        rng: The source of the steps.
+    `cold` is the positions and blobs of samples from the cold chain.
     """
-    ndim, blobs = points.shape[1], evaluate(points)
-    nearest = np.min([np.linalg.norm(points - centre, axis=1) for centre in centres], axis=0)
-    steps, nsteps = nearest / (2 * ndim + 4), ndim
+    # The best of the cold chain leads to any mode that only the swaps have found.
+    best = log_density(*cold).argmax()
+    ndim, starts = evaluate.prior.ndim, [np.r_[cold[0][best], cold[1][best]][None]]
+    prior_itself = Peaks(np.zeros((1, ndim)), np.eye(ndim)[None], np.zeros(1))
+    known = _in_parameters(peaks if len(peaks.means) else prior_itself, evaluate.prior)
+
+    def winners(blobs: HostArray, rivals: int) -> HostArray:
+        falls = known.squared_distances(blobs[:, 1 : 1 + ndim]) / 2
+        order = np.argsort((known.heights[:, None] - falls).max(axis=0), kind="stable")
+        count = max(len(order) // rivals, min(_FINALISTS, len(order)))
+        groups = order[np.linspace(0, len(order) - 1, count * -(-len(order) // count), dtype=int)]
+        groups = groups.reshape(count, -1)
+        return groups[np.arange(count), blobs[groups, 0].argmax(axis=1)]
+
+    for count in np.diff(np.linspace(0, size, math.ceil(size / BATCH) + 1, dtype=int)):
+        draws = rng.standard_normal((count, ndim))
+        # Most priors are wider than they need be, so half of the draws keep to the middle.
+        draws[::2] /= 2
+        rows = np.hstack([draws, blobs := evaluate(draws)])[winners(blobs, _FIRST_RIVALS)]
+        starts.append(rows[rows[:, ndim] > -np.inf])
+    points, blobs = np.hsplit(np.vstack(starts), [ndim])
+    steps, passes = rng.choice([-_FIRST_STEP, _FIRST_STEP], points.shape), 2
     while len(points) > _FINALISTS:
-        scores = _ranks(blobs[:, 0]) + _ranks(_squared_distances(known, blobs[:, 1:]))
-        order = np.argsort(np.where(blobs[:, 0] > -np.inf, -scores, 1), kind="stable")
-        kept = order[: max(len(points) // _KEPT_SHARE, _FINALISTS)]
+        _climb(evaluate, points, blobs, steps, passes)
+        kept, passes = winners(blobs, _RIVALS), min(2 * passes, _MOST_PASSES)
         points, blobs, steps = points[kept], blobs[kept], steps[kept]
-        for _ in range(nsteps if len(kept) > _FINALISTS else _LAST_STEPS_PER_DIMENSION * ndim):
-            trials = points + steps[:, None] * rng.standard_normal(points.shape)
-            found = evaluate(trials)
-            better = log_density(1.0, trials, found) > log_density(1.0, points, blobs)
-            points[better], blobs[better] = trials[better], found[better]
-            steps *= np.where(better, _GROWTH, _DECAY)
-        nsteps *= 2
-    is_new = (_squared_distances(known, blobs[:, 1:]) > 5 * ndim + 25) & (blobs[:, 0] > -np.inf)
-    rows = np.flatnonzero(is_new)[np.argsort(-blobs[is_new, 0], kind="stable")]
-    return points[rows], blobs[rows]
+    _climb(evaluate, points, blobs, steps, _MOST_PASSES)
+    order = np.argsort(-log_density(points, blobs), kind="stable")
+    return peaks.including(evaluate, points[order], steps[order])
 
 
-def _ranks(values: HostArray) -> HostArray:
-    return np.argsort(np.argsort(values, kind="stable"))
+def _climb(
+    evaluate: Likelihood, points: HostArray, blobs: HostArray, steps: HostArray, passes: int
+) -> None:
+    """Try a step along each coordinate in turn. Each has its own, since widths differ widely."""
+    for axis in [*range(points.shape[1])] * passes:
+        trials = points.copy()
+        trials[:, axis] += steps[:, axis]
+        found = evaluate(trials)
+        better = log_density(trials, found) > log_density(points, blobs)
+        points[better], blobs[better] = trials[better], found[better]
+        steps[:, axis] = np.clip(steps[:, axis] * np.where(better, _GROWTH, _RETREAT), -1, 1)
 
 
-def _squared_distances(modes: dict[str, HostArray], points: HostArray) -> HostArray:
-    """The Mahalanobis distance to the nearest component."""
-    units = np.sqrt(modes["covariances"].diagonal(axis1=1, axis2=2))
-    correlations = modes["covariances"] / units[:, None] / units[..., None]
-    precisions, nearest = np.linalg.pinv(correlations, hermitian=True), np.inf
-    for mean, unit, precision in zip(modes["means"], units, precisions, strict=True):
-        offsets = (points - mean) / unit
-        nearest = np.minimum(nearest, np.einsum("ni,ni->n", offsets @ precision, offsets))
-    return np.asarray(nearest)
+def _in_parameters(peaks: Peaks, prior: Prior) -> Peaks:
+    """The peaks in the user's own coordinates. The prior's map would distort far distances."""
+    centres, axes = peaks.means[:, None], peaks.factors.mT
+    ahead, behind = (
+        prior.from_normal(np.concatenate(ends)).reshape(axes.shape)
+        for ends in (centres + axes, centres - axes)
+    )
+    covariances = (ahead - behind).mT @ (ahead - behind) / 4
+    # A parameter that does not change, as a discrete one may not, counts in its own units.
+    covariances += np.eye(prior.ndim) * (np.linalg.diagonal(covariances) == 0)[:, None]
+    return Peaks(prior.from_normal(peaks.means), cholesky(covariances), peaks.heights)
