@@ -132,22 +132,6 @@ def overheads(quick):
     print_table("Saving, threads and start-up", ("measure", "figure"), rows)
 
 
-def tempering(quick):
-    if find_spec("eryn") is None:
-        print("\nFor tempering, add --with eryn to uv run.")
-        return
-    cases = [(2, 3, 1000)] + [(5, 2, 2000)] * (not quick)
-    found = run_worker("bench_ensemble.worker_tempering", ["modes", cases])
-    rows = [
-        [*case[:2], row[0], row[3], verdict(row[1] / row[4], 10), verdict(row[2] / row[5], 2)]
-        for case, row in zip(cases, found, strict=True)
-    ]
-    header = "d", "width ratio", "mass", "Eryn's", "a CPU second", "a call"
-    print_table("Effective samples of the mode indicator, over Eryn's", header, rows)
-    rows = run_worker("bench_ensemble.worker_tempering", ["evidence", [[]]])
-    print_table("log Z of a cycle", ("temper", "error", "sequince_ns", "error"), rows)
-
-
 def main(quick):
     speed(quick)
     usage(quick)
@@ -155,4 +139,3 @@ def main(quick):
     per_second(quick)
     recovery(quick)
     overheads(quick)
-    tempering(quick)

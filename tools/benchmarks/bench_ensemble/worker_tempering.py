@@ -78,14 +78,14 @@ def beside_eryn(ndim, ratio, peer_sweeps, seed):
 
 
 def accuracy(ndim, ratio, seed):
-    """The errors of the mass and of log Z, its error bar, the calls and the CPU seconds."""
-    target, started = TwoModes(ndim, ratio, seed), time.process_time()
+    """The errors of the mass and of log Z, its error bar, and the calls."""
+    target = TwoModes(ndim, ratio, seed)
     result = ensemble.temper(target, target.prior, seed=seed, vectorized=True)
     errors = (
         target.is_narrow(result.samples()).mean() - 0.3,
         result.log_evidence - target.log_evidence,
     )
-    return [*errors, result.log_evidence_error, target.calls, time.process_time() - started]
+    return [*errors, result.log_evidence_error, target.calls]
 
 
 def evidence():

@@ -282,5 +282,8 @@ def _result(state: EnsembleState, chain: NamedChain, goal: int | None) -> Result
         warnings.warn(doubt, ReliabilityWarning, stacklevel=4)
     with np.errstate(invalid="ignore"):
         rates = to_numpy(work.acceptances) / to_numpy(work.attempts)
-    moves = {"moves": tuple(map(str, state.mixture.moves)), "acceptance_rates": rates}
+    moves: dict[str, Any] = {
+        "moves": tuple(map(str, state.mixture.moves)),
+        "acceptance_rates": rates,
+    }
     return Result(**vars(chain) | vars(diagnostics) | moves, state=state)

@@ -80,7 +80,7 @@ def propose(
 
 
 def _draw_normals(stream: Array, lane: Any, block: Any, out: Array) -> None:
-    last = np.int64(len(out)) - 1
+    last = int(out.size) - 1
     for pair in range((last >> 1) + 1):
         w0, w1, _w2, _w3 = random_words(stream, lane, block + pair)
         first, second = normal_pair(w0, w1)

@@ -86,7 +86,7 @@ def _fitted(
             )
         for step in range(_LATER_STEPS if fits else _FIRST_STEPS):
             if step < (1 if fits else _FIRST_STEPS - _LATER_STEPS):
-                parts, _ = mixture.reassign_spare(parts, rng.standard_normal(ndim))
+                parts, _ = mixture.reassign_spare(parts, rng.standard_normal((ndim,)))
             parts = mixture.refine(parts, columns, weights, max(distinct, 1))
         fits.append(parts)
     # The prior's rung needs none.

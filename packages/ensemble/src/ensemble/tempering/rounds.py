@@ -64,7 +64,7 @@ class Round:
         return self.earlier_sweeps + self.walkers.done
 
     def export(self) -> dict[str, Any]:
-        return {k: v._asdict() if k in _RECORDS else v for k, v in vars(self).items()}  # type: ignore[union-attr, unused-ignore]
+        return vars(self) | {name: getattr(self, name)._asdict() for name in _RECORDS}
 
     @classmethod
     def restore(cls, saved: dict[str, Any]) -> Self:
@@ -101,22 +101,23 @@ class Planner(NamedTuple):
 
     def first_round(self) -> Round:
         """Start every rung from prior draws whose likelihood is above zero."""
-        rng, ndim, batches = self._generator(0), self.evaluate.prior.ndim, []
+        rng, ndim = self._generator(0), self.evaluate.prior.ndim
+        found: list[HostArray] = []
         for _ in range(_MOST_DRAWS // _DRAWS_AT_ONCE):
             draws = rng.standard_normal((_DRAWS_AT_ONCE, ndim))
             rows = np.hstack([draws, self.evaluate(draws)])
-            batches.extend(rows[rows[:, ndim] > -np.inf])
-            if len(batches) >= self.nwalkers:
+            found.extend(rows[rows[:, ndim] > -np.inf])
+            if len(found) >= self.nwalkers:
                 break
         else:
             raise DensityError(
-                f"log_likelihood is above -inf at only {len(batches)} of {_MOST_DRAWS:,} prior "
+                f"log_likelihood is above -inf at only {len(found)} of {_MOST_DRAWS:,} prior "
                 f"draws, and {self.nwalkers} walkers must start there. Narrow the prior to where "
                 "it is."
             )
-        points, blobs = np.hsplit(np.array(batches), [ndim])
-        betas, draws = ladder.first_ladder(blobs[:, 0]), self._draws(FIRST_LENGTH)
-        peaks = search(self.evaluate, Peaks.none(ndim), (points, blobs), draws, rng)
+        points, blobs = np.hsplit(np.array(found), [ndim])
+        betas, size = ladder.first_ladder(blobs[:, 0]), self._draws(FIRST_LENGTH)
+        peaks = search(self.evaluate, Peaks.none(ndim), (points, blobs), size, rng)
         # The prior's own draws stand for both ends of a ladder, with weights that favour neither.
         rows = np.array([np.c_[np.zeros(len(points)), points]] * 2)
         mixtures = mixtures_for(betas, peaks, np.array([0.0, 1.0]), rows, rng)
