@@ -1,5 +1,6 @@
 """Printing results as a line for each field, in place of their arrays."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,6 +33,20 @@ def brief(tree: Any) -> str:
 
     text = " ".join(repr(jax.tree.map(lambda leaf: _Label(_label(leaf)), tree)).split())
     return text if len(text) <= _LONGEST_LINE else f"{text[: _LONGEST_LINE - 3]}..."
+
+
+def estimates_table(
+    names: Sequence[str], estimates: Iterable[float], errors: Iterable[float]
+) -> str:
+    """A line for each parameter, with its estimate and standard error."""
+    width = max(map(len, names))
+    rows = [f"{'':{width}}  {'estimate':>17}  standard error"]
+    for name, estimate, error in zip(names, estimates, errors, strict=True):
+        # An estimate far from zero needs more digits, to show three of its error.
+        ratio = abs(estimate) / error if 0 < error < np.inf else 1
+        digits = int(np.clip(4 + np.log10(max(ratio, 1)), 7, 16))
+        rows.append(f"{name:{width}}  {estimate:17.{digits}g}  {error:14.4g}")
+    return "\n".join(rows)
 
 
 class _Label(str):

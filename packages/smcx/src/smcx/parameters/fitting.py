@@ -12,18 +12,15 @@ from jax import lax
 from sequince.arrays.arguments import choose, require_callable, require_memory
 from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
-from smcx.display import brief
+from smcx.display import brief, estimates_table
 from smcx.parameters import pytrees
-from smcx.parameters.maximizing import maximize
 from smcx.parameters.posteriors import STATIC, Saved, announced
+from smcx.parameters.probing import maximize
 from smcx.tracing import precision, staging
 from smcx.tracing.returns import as_arrays
 from smcx.tracing.staging import Callback, PyTree, compiled, describe, stage
 
-_MOST_DIFFERENCED = 24
-"""Up to this many parameters, differences of the compiled function beat its reverse-mode gradient,
-which takes none of the Kalman filter's shortcuts and four times as long to compile."""
-_BATCH = 32
+_BATCH = 8
 
 
 @jax.tree_util.register_dataclass
@@ -57,15 +54,8 @@ class FitResult(Saved):
 
     def table(self) -> str:
         """The estimate and standard error of each parameter, as text."""
-        columns = self.names, pytrees.flatten(self.params), pytrees.flatten(self.standard_errors)
-        width = max(map(len, self.names))
-        rows = [f"{'':{width}}  {'estimate':>17}  standard error"]
-        for name, estimate, error in zip(*columns, strict=True):
-            # An estimate far from zero needs more digits, to show three of its error.
-            ratio = abs(estimate) / error if 0 < error < np.inf else 1
-            digits = int(np.clip(4 + np.log10(max(ratio, 1)), 7, 16))
-            rows.append(f"{name:{width}}  {estimate:17.{digits}g}  {error:14.4g}")
-        return "\n".join(rows)
+        columns = pytrees.flatten(self.params), pytrees.flatten(self.standard_errors)
+        return estimates_table(self.names, *columns)
 
     def __repr__(self) -> str:
         verdict = "converged" if self.converged else "NOT converged"
@@ -138,9 +128,23 @@ def _search(
     of_point: Callable[[Any], Any], start: HostArray, start_text: str
 ) -> tuple[HostArray, float, HostArray | None]:
     """Compile the function and `maximize` it, refusing one whose maximum would mean nothing."""
-    function = jax.device_put(
-        stage("log_likelihood_fn", of_point, staging.spec(start), check=_one_number)
-    )
+    dtypes = []
+
+    def value_of(point: jax.Array) -> jax.Array:
+        value = _one_number("log_likelihood_fn", of_point(point))
+        dtypes.append(value.dtype)
+        return value
+
+    def with_gradient(point: jax.Array) -> jax.Array:
+        value, gradient = jax.value_and_grad(value_of)(point)
+        return jnp.append(value.astype(float), gradient)
+
+    try:
+        function = stage("log_likelihood_fn", with_gradient, staging.spec(start))
+    except Exception:
+        # JAX cannot differentiate a while loop or a callback. Any other fault is raised again here.
+        function = stage("log_likelihood_fn", lambda x: value_of(x)[None], staging.spec(start))
+    function = jax.device_put(function)
     room, is_constant = np.empty((_BATCH, start.size)), True
 
     def values(points: HostArray, function: Callback = function) -> HostArray:
@@ -151,28 +155,29 @@ def _search(
         room[:count] = points
         return np.asarray(_values(function, room, count))[:count]
 
-    def watched(points: HostArray) -> HostArray:
+    def watched(points: HostArray) -> tuple[HostArray, HostArray]:
         nonlocal is_constant
-        found = values(points)
+        both = values(points).astype(float)
+        found = both[:, 0]
         is_constant = is_constant and np.allclose(found[np.isfinite(found)], first, 1e-12, 0)
-        return found
+        return found, both[:, -start.size :]
 
-    if not np.isfinite(first := values(start[None])[0]):
+    if not np.isfinite(first := values(start[None])[0, 0]):
         # Called plainly, a filter names the argument at fault.
         of_point(start)
         raise ArgumentError(
             f"log_likelihood_fn is {first} at initial_params, {start_text}. Start where it "
             "is finite."
         )
-    gradient = _gradient(function) if start.size > _MOST_DIFFERENCED else None
-    point, value, errors = maximize(watched, gradient, start, float(jnp.finfo(first.dtype).eps))
+    has_gradient = function.output.size > 1
+    point, value, errors = maximize(watched, start, float(jnp.finfo(dtypes[0]).eps), has_gradient)
     if is_constant:
         raise ArgumentError(
             f"log_likelihood_fn is {first} wherever it is finite, so there is nothing to fit. "
             "Check that the data are not all missing, and that the function uses its argument."
         )
     if precision.has_float32(function):
-        after = values(point[None], precision.nudged(function)).astype(float)
+        after = values(point[None], precision.nudged(function))[:, 0].astype(float)
         if precision.is_unresolved(jnp.array([value]), jnp.asarray(after), jnp.ones(1)):
             raise precision.unresolved_error("at the maximum")
     return point, value, errors
@@ -199,17 +204,11 @@ def _one_number(name: str, returned: Any) -> jax.Array:
     return value.reshape(())
 
 
-def _gradient(function: Callback) -> Callable[[HostArray], HostArray]:
-    # It is compiled anew, since callbacks that are equal may differ in their custom derivatives.
-    slope = jax.jit(jax.grad(lambda point: function(point)))
-    return lambda point: np.asarray(slope(point))
-
-
 @compiled()
 def _values(function: Callback, points: HostArray, count: int) -> jax.Array:
     # JAX prunes unread results inside a scan, but not inside a loop of traced length.
     def value(entry: tuple[jax.Array, jax.Array]) -> jax.Array:
-        blank = jnp.zeros((), function.output.dtype)
+        blank = jnp.zeros(function.output.shape, function.output.dtype)
         return lax.cond(entry[0] < count, lambda point: function(point), lambda _: blank, entry[1])
 
     return lax.map(value, (jnp.arange(len(points)), points))
