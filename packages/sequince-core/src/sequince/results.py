@@ -1,20 +1,36 @@
 """What the result of every sampler offers."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 from sequince import export
 from sequince.arrays.arguments import choose
 from sequince.arrays.types import HostArray, Seed
-from sequince.errors import ResultError
+from sequince.errors import ReliabilityWarning, ResultError
 from sequince.statistics.samples import Samples
 from sequince.storage.files import PathLike, read_tree, write_tree
 
 SAMPLES_KIND = "samples"
 """The kind of file that `Result.save` writes."""
+
+
+class _Doubted(Protocol):
+    @property
+    def warnings(self) -> tuple[str, ...]: ...
+
+
+_AnyDoubted = TypeVar("_AnyDoubted", bound=_Doubted)
+
+
+def announced(result: _AnyDoubted) -> _AnyDoubted:
+    """Raise the result's warnings at the line that called the sampler."""
+    for doubt in result.warnings:
+        warnings.warn(doubt, ReliabilityWarning, stacklevel=3)
+    return result
 
 
 class Result(ABC):
