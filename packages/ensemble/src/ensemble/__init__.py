@@ -2,6 +2,7 @@
 
 from ensemble.arrays import validate_positions
 from ensemble.diagnostics import Diagnostics, autocorrelation_time, diagnose
+from ensemble.emcee import EnsembleSampler, State, autocorr, backends
 from ensemble.errors import InvalidStateError
 from ensemble.evaluation.executors import (
     KernelExecutor,
@@ -49,6 +50,7 @@ __all__ = [
     "DEMove",
     "DESnookerMove",
     "Diagnostics",
+    "EnsembleSampler",
     "EnsembleState",
     "GaussianReplacementMove",
     "HamiltonianMove",
@@ -60,11 +62,14 @@ __all__ = [
     "PoolExecutor",
     "Result",
     "SerialExecutor",
+    "State",
     "StretchMove",
     "TemperedResult",
     "ThreadedExecutor",
     "Threefry",
+    "autocorr",
     "autocorrelation_time",
+    "backends",
     "current_state",
     "default_move",
     "diagnose",
