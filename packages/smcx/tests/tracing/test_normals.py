@@ -61,11 +61,9 @@ def test_a_function_of_the_same_name_is_left_alone():
 
 def test_the_logarithm_and_the_sine_are_accurate(x64):
     values = np.geomspace(2.0**-43, 1 - 2.0**-43, 10_001)
-    assert_allclose(normals._log(values), np.log(values), rtol=1e-14)
+    assert_allclose(normals.log(values), np.log(values), rtol=1e-14)
     fractions = np.linspace(0, 1, 1001)
-    assert_allclose(
-        normals._box_muller(-0.5, fractions, 10), -np.cos(np.pi * fractions), atol=2e-15
-    )
+    assert_allclose(normals.box_muller(-0.5, fractions, 10), -np.cos(np.pi * fractions), atol=2e-15)
 
 
 def test_a_uniform_that_rounds_to_one_gives_no_exact_zero():

@@ -20,7 +20,7 @@ from jax.extend import core
 from sequince.errors import ConfigurationError
 from smcx.tracing.staging import Callback, PyTree
 
-_STEPS = frozenset({"floor", "ceil", "round", "sign", "rem"})
+_STEPS = frozenset({"floor", "ceil", "round", "sign", "rem", "random_count"})
 _ALMOST_CONSTANT = frozenset({"eq", "ne", "is_finite"})
 _RANDOM = 1
 """The bit that marks a value as depending on the key. Each other input has a higher bit."""

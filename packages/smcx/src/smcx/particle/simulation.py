@@ -1,4 +1,4 @@
-"""Drawing a series from a state-space model."""
+"""Running a model forward without data: a whole series, or the step before the first emission."""
 
 from collections.abc import Callable
 
@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from sequince.arrays.arguments import require_count
+from sequince.arrays.arguments import require_callable, require_count
+from sequince.arrays.xla.counts import fast_counts
 from smcx.data import ArrayLike, as_inputs, with_series
 from smcx.tracing import keys
 from smcx.tracing.keys import Seed
-from smcx.tracing.returns import matching
+from smcx.tracing.returns import cloud_of, matching
 from smcx.tracing.staging import Callback, PyTree, compiled, num_bytes, require_room, row_spec
 
 
@@ -62,6 +63,38 @@ def simulate(
         return _simulate(*given, length=length)
 
     return with_series(run, as_inputs(inputs, length))
+
+
+def start_before(
+    initial_sampler: Callable[..., PyTree], transition_sampler: Callable[..., PyTree]
+) -> Callable[..., PyTree]:
+    """Let a model start one step before its first emission, as an epidemic does on day zero.
+
+    Args:
+        initial_sampler: `(key, count)` to that many states, a step before the first emission.
+        transition_sampler: `(key, state)` to the next state.
+
+    Returns:
+        An `initial_sampler` for any filter, stream, sampler or `simulate`, which draws those states
+        and moves each once. With `inputs`, both callbacks get the first row.
+
+    Examples:
+        >>> import jax.numpy as jnp, smcx
+        >>> grow = lambda key, state: 2 * state
+        >>> initial = smcx.start_before(lambda key, count: jnp.ones(count), grow)
+        >>> smcx.simulate(0, initial, grow, grow, 3)[0]
+        array([2., 4., 8.])
+    """
+    require_callable("initial_sampler", initial_sampler)
+    require_callable("transition_sampler", transition_sampler)
+
+    def moved(key: Array, count: int, *input_0: Array) -> PyTree:
+        each = jax.random.split(key, count + 1)
+        with fast_counts(initial_sampler), fast_counts(transition_sampler):
+            cloud = cloud_of(count)("initial_sampler", initial_sampler(each[0], count, *input_0))
+            return jax.vmap(lambda *own: transition_sampler(*own, *input_0))(each[1:], cloud)
+
+    return moved
 
 
 @compiled("length")

@@ -13,6 +13,7 @@ import numpy as np
 
 from sequince import random
 from sequince.arrays.arguments import require_callable
+from sequince.arrays.xla.counts import fast_counts
 from sequince.errors import ArgumentError
 from smcx.tracing.returns import as_arrays, cloud_of
 from smcx.tracing.staging import Callback, PyTree, describe, stage
@@ -92,14 +93,15 @@ def stage_sampler(
             key, rest = jax.random.wrap_key_data(words, impl=implementation), list(given)
             if bound is not None:
                 rest.insert(*bound)
-            return sampler(*rest, key) if key_last else sampler(key, *rest)
+            with fast_counts(sampler):
+                return sampler(*rest, key) if key_last else sampler(key, *rest)
 
         return stage(name, keyed, WORDS, *examples, check=check)
 
     try:
         return stage_with(_fastest())
     except NotImplementedError:
-        # jax.random.poisson takes no other kind.
+        # JAX's own Poisson sampler, kept under another name, takes no other kind.
         return stage_with("threefry2x32")
 
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-_GOLDEN = 0x9E3779B97F4A7C15
+GOLDEN = 0x9E3779B97F4A7C15
 
 
 def normal(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
@@ -30,10 +30,27 @@ def normal(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     if size == 1:
         return _by_philox(high, low)[0].reshape(shape)
     # Particles differ in the low word, so coordinates differ in the high one.
-    highs = high + jnp.arange((size + 1) // 2, dtype=jnp.uint32) * jnp.uint32(_GOLDEN >> 32)
+    highs = high + jnp.arange((size + 1) // 2, dtype=jnp.uint32) * jnp.uint32(GOLDEN >> 32)
     # A loop has one result, so a complex number is the way to get two draws from one hash.
     pairs = _flat(lambda *words: lax.complex(*_by_philox(*words)))(highs, jnp.full_like(highs, low))
     return jnp.concatenate([pairs.real, pairs.imag])[:size].reshape(shape)
+
+
+def split(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """New keys. They need only a light hash, since each is hashed again when it is drawn from."""
+    high, low = jax.random.key_data(key)
+    highs = high + jnp.arange(1, math.prod(shape) + 1, dtype=jnp.uint32) * jnp.uint32(GOLDEN >> 32)
+    words = jnp.stack(_flat(_feistel)(highs, jnp.full_like(highs, low)), axis=-1)
+    return jax.random.wrap_key_data(words.reshape(*shape, 2), impl=jax.random.key_impl(key))
+
+
+def _feistel(high: jax.Array, low: jax.Array) -> tuple[jax.Array, jax.Array]:
+    for _ in range(3):
+        # The finaliser of MurmurHash3.
+        mixed = (high ^ (high >> 16)) * jnp.uint32(0x85EBCA6B)
+        mixed = (mixed ^ (mixed >> 13)) * jnp.uint32(0xC2B2AE35)
+        high, low = low ^ mixed ^ (mixed >> 16), high
+    return high, low
 
 
 def picks_and_chances(words: jax.Array, count: int, limit: int) -> tuple[jax.Array, jax.Array]:
@@ -42,9 +59,9 @@ def picks_and_chances(words: jax.Array, count: int, limit: int) -> tuple[jax.Arr
     One random word makes both, as a point of a golden-ratio lattice that fills the square evenly.
     """
     counters = jnp.full(count, words[0]), words[1] + jnp.arange(count, dtype=jnp.uint32)
-    draws = _flat(lambda *counters: _philox(*counters)[1])(*counters)
+    draws = _flat(lambda *counters: philox(*counters)[1])(*counters)
     picks = _mulhi(draws, jnp.full_like(draws, limit)).astype(jnp.int32)
-    return picks, _midpoint(draws * jnp.uint32(_GOLDEN >> 32) >> 1, 31, jnp.float32)
+    return picks, midpoint(draws * jnp.uint32(GOLDEN >> 32) >> 1, 31, jnp.float32)
 
 
 def kept_apart(function: Callable[..., Any], *arrays: jax.Array) -> Any:
@@ -72,11 +89,13 @@ def _flat(function: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
-def _philox(high: jax.Array, low: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Philox2x32-10, with a key of zero."""
+def philox(
+    high: jax.Array, low: jax.Array, stream: jax.Array | int = 0
+) -> tuple[jax.Array, jax.Array]:
+    """Philox2x32-10, with `stream` as its key."""
     multiplier = lax.full_like(low, 0xD256D193)
     for turn in range(10):
-        key = np.uint32(turn * (_GOLDEN >> 32) % 2**32)
+        key = stream + np.uint32(turn * (GOLDEN >> 32) % 2**32)
         low, high = (
             lax.bitwise_xor(_mulhi(low, multiplier), key) ^ high,
             lax.mul(low, multiplier),
@@ -95,43 +114,54 @@ def _mulhi(left: jax.Array, right: jax.Array) -> jax.Array:
 
 def _by_philox(high: jax.Array, low: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Two independent draws in float32. They reach 6.7."""
-    high, low = _philox(high, low)
-    uniform, angle = _midpoint(low >> 1, 31, jnp.float32), _midpoint(high >> 9, 23, jnp.float32)
+    high, low = philox(high, low)
+    uniform, angle = midpoint(low >> 1, 31, jnp.float32), midpoint(high >> 9, 23, jnp.float32)
     # Rounding up to one would give an exact zero, which a model may divide by.
-    draw = partial(_box_muller, jnp.log(jnp.minimum(uniform, 1 - 2.0**-24)), terms=6)
+    draw = partial(box_muller, jnp.log(jnp.minimum(uniform, 1 - 2.0**-24)), terms=6)
     # The cosine is the sine of the complement, and a spare bit gives it a sign.
     cosine = draw(1 - jnp.abs(angle - 0.5))
     return draw(angle), jnp.where(high & 1 == 1, cosine, -cosine)
 
 
-def _by_splitmix(positions: jax.Array) -> jax.Array:
-    """Draws in float64, from SplitMix64. They reach 7.7."""
-    bits = positions * jnp.uint64(_GOLDEN)
+def splitmix(positions: jax.Array) -> jax.Array:
+    """The 64 bits at each of these places in the SplitMix64 sequence."""
+    bits = positions * jnp.uint64(GOLDEN)
     bits = (bits ^ (bits >> 30)) * jnp.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> 27)) * jnp.uint64(0x94D049BB133111EB)
-    bits ^= bits >> 31
-    uniform = _midpoint(bits >> 22, 42, jnp.float64)
-    return _box_muller(_log(uniform), _midpoint(bits & (2**22 - 1), 22, jnp.float64), terms=10)
+    return bits ^ (bits >> 31)
 
 
-def _midpoint(cell: jax.Array, width: int, dtype: Any) -> jax.Array:
+def _by_splitmix(positions: jax.Array) -> jax.Array:
+    """Draws in float64. They reach 7.7."""
+    bits = splitmix(positions)
+    uniform = midpoint(bits >> 22, 42, jnp.float64)
+    return box_muller(log(uniform), midpoint(bits & (2**22 - 1), 22, jnp.float64), terms=10)
+
+
+def midpoint(cell: jax.Array, width: int, dtype: Any) -> jax.Array:
     """The middle of one of 2^width equal cells of the unit interval."""
     return (cell.astype(f"int{8 * cell.itemsize}").astype(dtype) + 0.5) * 2.0**-width
 
 
-def _box_muller(log_uniform: jax.Array, fraction: jax.Array, terms: int) -> jax.Array:
+def box_muller(log_uniform: jax.Array, fraction: jax.Array, terms: int) -> jax.Array:
     """√(-2 log u) sin θ, where half a turn of θ gives every value of the sine."""
     angle = math.pi * (fraction - 0.5)
     taylor = [(-1) ** k / math.factorial(2 * k + 1) for k in range(terms)]
     return jnp.sqrt(-2 * log_uniform) * angle * _series(angle * angle, taylor)
 
 
-def _log(value: jax.Array) -> jax.Array:
-    """The logarithm of a positive float64, as k log 2 + 2 artanh(s) with |s| < 0.172."""
+def log(value: jax.Array, less_one: jax.Array | None = None) -> jax.Array:
+    """The logarithm of a positive number. Near one, `less_one` may give its lost digits.
+
+    In float64 it is k log 2 + 2 artanh(s), with |s| < 0.172.
+    """
+    if value.dtype != jnp.float64:
+        return jnp.log(value) if less_one is None else jnp.log1p(less_one)
     bits = lax.bitcast_convert_type(value, jnp.int64)
     exponent = (lax.bitcast_convert_type(value * math.sqrt(2), jnp.int64) >> 52) - 1023
     mantissa = lax.bitcast_convert_type(bits - (exponent << 52), jnp.float64)
-    ratio = (mantissa - 1) / (mantissa + 1)
+    excess = mantissa - 1 if less_one is None else jnp.where(exponent == 0, less_one, mantissa - 1)
+    ratio = excess / (mantissa + 1)
     artanh = ratio * _series(ratio * ratio, [1 / (2 * k + 1) for k in range(10)])
     return exponent.astype(jnp.float64) * math.log(2) + 2 * artanh
 

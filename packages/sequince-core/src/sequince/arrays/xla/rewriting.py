@@ -1,8 +1,8 @@
-"""Swapping two operations in a traced function for forms that are fast over a whole cloud.
+"""Swapping a few operations in a traced function for forms that are fast over a whole cloud.
 
-One is the normal draw; see `normals`. The other is a sum over a few coordinates, which XLA hands to
-a library that spends some 10 ns on each particle's row. Written out term by term, it joins the loop
-that computes its terms.
+They are the normal and gamma draws and the splitting of keys (see `normals` and `rejection`), and a
+sum over a few coordinates, which XLA hands to a library that spends some 10 ns on each particle's
+row. Written out term by term, it joins the loop that computes its terms.
 """
 
 import functools
@@ -15,7 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from sequince.arrays.xla.normals import normal
+from sequince.arrays.xla.counts import is_philox
+from sequince.arrays.xla.normals import normal, split
+from sequince.arrays.xla.rejection import log_gamma
 
 _BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 _MOST_TERMS = 16
@@ -47,14 +49,34 @@ def _swapped(equation: Any, draws: bool) -> Any:
         return core.ClosedJaxpr(rewritten(inner.jaxpr, draws=draws), inner.consts)
 
     if _is_short_sum(equation):
-        add_up = partial(_term_by_term, shape=equation.outvars[0].aval.shape)
-        (call,) = jax.make_jaxpr(add_up)(equation.invars[0].aval).eqns
-        return call.replace(invars=equation.invars, outvars=equation.outvars)
+        return _as_call(equation, partial(_term_by_term, shape=equation.outvars[0].aval.shape))
+    if (
+        draws
+        and (draw := _DRAWS.get(equation.primitive.name))
+        and is_philox(equation.invars[0].aval)
+    ):
+        draw = partial(draw, **equation.params)
+        for _ in equation.invars[0].aval.shape:
+            draw = jax.vmap(draw)
+        return _as_call(equation, jax.jit(draw))
     if (name := _BODIES.get(equation.primitive.name)) is None:
         return equation
     inner = equation.params[name]
     inner = _traced_draw(normal, equation) if draws and _is_normal(equation) else within(inner)
     return equation.replace(params=equation.params | {name: inner})
+
+
+def _as_call(equation: core.JaxprEqn, jitted: Callable[..., jax.Array]) -> core.JaxprEqn:
+    (call,) = jax.make_jaxpr(jitted)(*(variable.aval for variable in equation.invars)).eqns
+    return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+
+def _gamma(key: jax.Array, shape: jax.Array, log_space: bool) -> jax.Array:
+    logs = log_gamma(key, shape.astype(float))
+    return (logs if log_space else jnp.exp(logs)).astype(shape.dtype)
+
+
+_DRAWS: dict[str, Callable[..., jax.Array]] = {"random_gamma": _gamma, "random_split": split}
 
 
 @partial(jax.jit, static_argnames="shape")
@@ -87,7 +109,7 @@ def _is_normal(equation: Any) -> bool:
     if equation.params.get("name") != "_normal" or len(variables) != 2:
         return False
     key, result = (variable.aval for variable in variables)
-    if str(key.dtype) != "key<phx4>" or result.dtype not in (jnp.float32, jnp.float64):
+    if not is_philox(key) or result.dtype not in (jnp.float32, jnp.float64):
         return False
     # The caller may have a function of the same name, but only JAX's comes from this source line.
     genuine = _traced_draw(jax.random.normal, equation).eqns
