@@ -13,7 +13,7 @@ START, RECOVERY, STEPS = np.array([762.0, 1, 0]), 512 / 1540, 12
 
 
 def model(params: Any) -> Any:
-    """The callbacks of smcx's bootstrap filter, with a plain `jax.random.binomial` for each flow."""
+    """The bootstrap filter's callbacks, with a plain `jax.random.binomial` for each flow."""
     import jax
     import jax.numpy as jnp
     import jax.random as jr
@@ -57,3 +57,11 @@ def by_numpy(rng: Any, count: int) -> float:
         chosen = running.searchsorted((rng.random() + np.arange(count)) * running[-1] / count)
         well, ill, bed = well[chosen], ill[chosen], bed[chosen]
     return total
+
+
+def log_prior(params: Any) -> Any:
+    """Uniform, and many times wider than the posterior."""
+    from jax.scipy.stats import uniform
+
+    tops = {"beta": 0.02, "to_bed": 6.0, "reported": 1.0}
+    return sum(uniform.logpdf(params[name], 0, top) for name, top in tops.items())

@@ -21,6 +21,8 @@ _LOADERS = {
     "ensemble tempering": "ensemble.tempering.checkpoints:open_folder",
     "ensemble tempering result": "ensemble:TemperedResult.load",
     "fit result": "smcx:FitResult.load",
+    "likelihood estimate": "smcx:LikelihoodEstimate.load",
+    "iterated filter result": "smcx:IteratedFilterResult.load",
     "PMMH result": "smcx:PMMHPosterior.load",
     "PMMH checkpoint": "smcx.parameters.pmmh:load_checkpoint",
     "SMC2 result": "smcx:SMC2Posterior.load",

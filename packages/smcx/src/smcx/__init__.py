@@ -25,11 +25,14 @@ if TYPE_CHECKING:
         GaussianSmootherPosterior,
     )
     from smcx.gaussian.stationary import stationary_start
+    from smcx.parameters.estimating import LikelihoodEstimate, log_likelihood
     from smcx.parameters.fitting import FitResult, fit
+    from smcx.parameters.iterated import IteratedFilterResult, iterated_filter
     from smcx.parameters.pmmh import pmmh
     from smcx.parameters.posteriors import PMMHPosterior, SMC2Posterior, TemperedPosterior
     from smcx.parameters.smc2 import smc2
     from smcx.parameters.tempering import temper
+    from smcx.particle.counts import euler_multinomial, negative_binomial
     from smcx.particle.custom import run_particle_filter
     from smcx.particle.diagnosis import ParticleDiagnosis, diagnose
     from smcx.particle.filters import (
@@ -53,7 +56,7 @@ if TYPE_CHECKING:
         stratified,
         systematic,
     )
-    from smcx.particle.simulation import simulate
+    from smcx.particle.simulation import simulate, start_before
     from smcx.particle.smoothing import (
         ParticleSmootherPosterior,
         ancestral_smoother,
@@ -79,10 +82,13 @@ _HOMES = {
     "gaussian.posterior": ("GaussianFilterPosterior GaussianForecast GaussianSmootherPosterior"),
     "gaussian.stationary": ("stationary_start"),
     "parameters.fitting": ("FitResult fit"),
+    "parameters.estimating": ("LikelihoodEstimate log_likelihood"),
+    "parameters.iterated": ("IteratedFilterResult iterated_filter"),
     "parameters.pmmh": ("pmmh"),
     "parameters.posteriors": ("PMMHPosterior SMC2Posterior TemperedPosterior"),
     "parameters.smc2": ("smc2"),
     "parameters.tempering": ("temper"),
+    "particle.counts": ("euler_multinomial negative_binomial"),
     "particle.custom": ("run_particle_filter"),
     "particle.diagnosis": ("ParticleDiagnosis diagnose"),
     "particle.filters": ("auxiliary_filter bootstrap_filter guided_filter liu_west_filter"),
@@ -91,7 +97,7 @@ _HOMES = {
     "particle.resampling": (
         "ess log_normalize multinomial normalize residual stratified systematic"
     ),
-    "particle.simulation": ("simulate"),
+    "particle.simulation": ("simulate start_before"),
     "particle.smoothing": ("ParticleSmootherPosterior ancestral_smoother backward_smoother"),
     "particle.streams": (
         "auxiliary_stream bootstrap_stream guided_stream liu_west_stream particle_stream"
@@ -120,6 +126,8 @@ __all__ = [
     "GaussianFilterPosterior",
     "GaussianForecast",
     "GaussianSmootherPosterior",
+    "IteratedFilterResult",
+    "LikelihoodEstimate",
     "LiuWestPosterior",
     "PMMHPosterior",
     "ParticleDiagnosis",
@@ -139,6 +147,7 @@ __all__ = [
     "bootstrap_stream",
     "diagnose",
     "ess",
+    "euler_multinomial",
     "extended_kalman_filter",
     "extended_kalman_forecast",
     "extended_kalman_smoother",
@@ -146,14 +155,17 @@ __all__ = [
     "fit",
     "guided_filter",
     "guided_stream",
+    "iterated_filter",
     "kalman_filter",
     "kalman_forecast",
     "kalman_smoother",
     "kalman_stream",
     "liu_west_filter",
     "liu_west_stream",
+    "log_likelihood",
     "log_normalize",
     "multinomial",
+    "negative_binomial",
     "normalize",
     "particle_forecast",
     "particle_stream",
@@ -162,6 +174,7 @@ __all__ = [
     "run_particle_filter",
     "simulate",
     "smc2",
+    "start_before",
     "stationary_start",
     "stratified",
     "systematic",

@@ -62,7 +62,11 @@ class SavedStream:
 
     @classmethod
     def read(cls, folder: CheckpointFolder) -> "SavedStream":
-        return cls(**folder.read_head(from_format_1=_from_format_1))
+        saved = cls(**folder.read_head(from_format_1=_from_format_1))
+        if "loglik_variance" in saved.state:
+            # Earlier files of particle filters lack this figure.
+            saved.state.setdefault("takeover", np.zeros_like(saved.state["loglik_variance"]))
+        return saved
 
 
 def load(path: PathLike) -> SavedStream:

@@ -3,7 +3,6 @@
 import itertools
 import math
 import uuid
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -19,11 +18,11 @@ from sequince.errors import (
     CollapseError,
     ConfigurationError,
     DensityError,
-    ReliabilityWarning,
 )
 from sequince.model.runs import running
 from sequince.pipelines.observations import checksum, unseen_observations
 from sequince.progress import ProgressCallback, Reporter
+from sequince.results import announced
 from sequince.smc import (
     Callback,
     CheckpointWriter,
@@ -129,7 +128,7 @@ class SequentialMonteCarlo:
         ):
             iteration = self.functional_iteration
             result = self._drive(*begun, iteration, observations, limit, progress, callback)
-        return _announce(result) if warn else result
+        return announced(result) if warn else result
 
     def run_functional(
         self,
@@ -151,7 +150,7 @@ class SequentialMonteCarlo:
         iteration = iteration or self.functional_iteration
         with self._begin(state, random_state, metadata, runtime, functional=True) as begun:
             result = self._drive(*begun, iteration, observations, limit, progress)
-        return _announce(result), result.random_state
+        return announced(result), result.random_state
 
     def functional_iteration(
         self, state: ParticleState, context: StepContext, key: Key
@@ -349,12 +348,6 @@ class SequentialMonteCarlo:
 
 def _iteration_limit(num_steps: int | None) -> int | None:
     return None if num_steps is None else require_count("num_steps", num_steps, minimum=0)
-
-
-def _announce(result: SMCResult) -> SMCResult:
-    for doubt in result.warnings:
-        warnings.warn(doubt, ReliabilityWarning, stacklevel=3)
-    return result
 
 
 def _numeric(metadata: Any, like: Array, where: str = "metadata") -> Any:

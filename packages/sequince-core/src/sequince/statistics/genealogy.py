@@ -38,13 +38,15 @@ class Genealogy(NamedTuple):
         variance = errors @ (own_total + 2 * self.family_errors)
         return Genealogy(self.families, self.family_errors + own_total), variance
 
-    def resampled(self, ancestors: Array, *, restart: bool = False) -> "Genealogy":
-        """The genealogy of the offspring. It starts again if few families remain, or on request."""
+    def resampled(
+        self, ancestors: Array, *, restart: bool = False, fewest: float | None = None
+    ) -> "Genealogy":
+        """That of the offspring. It starts again on request, or below the `fewest` families."""
         xp, size = backend.namespace(ancestors), ancestors.shape[0]
         fresh = Genealogy.start(size, self.family_errors)
         if restart:
             return fresh
         kept = [backend.take_rows(array, ancestors) for array in self]
         shares = backend.sum_by_label(kept[0], fresh.family_errors + 1 / size, size)
-        are_few = (shares @ shares) * (_FEWEST_FAMILIES * size) > 1
+        are_few = (shares @ shares) * (fewest or _FEWEST_FAMILIES * size) > 1
         return Genealogy(*(xp.where(are_few, *pair) for pair in zip(fresh, kept, strict=True)))

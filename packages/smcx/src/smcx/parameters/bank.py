@@ -1,9 +1,9 @@
 """A particle filter for each of many parameter vectors, run by one compiled function."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,18 +20,24 @@ from smcx.data import with_series
 from smcx.display import brief
 from smcx.parameters import pytrees
 from smcx.particle import filters, loop, plans
+from smcx.particle.feynman_kac import Criterion
 from smcx.particle.loop import Observation, Progress
+from smcx.particle.plans import Filter
 from smcx.particle.posterior import ParticleFilterRecord
+from smcx.particle.resampling import ResamplingFn
 from smcx.tracing import keys
 from smcx.tracing.precision import has_float32, is_finite_unchecked
 from smcx.tracing.returns import log_density
 from smcx.tracing.staging import Callback, PyTree, compiled, num_bytes, row_spec, stage
 
+ModelFn: TypeAlias = Callable[[PyTree], Sequence[plans.Sampler]]
+"""From parameters to the callbacks of a filter, in order."""
+
 FEWEST_PARTICLES = 128
 MOST_PARTICLES = 2**13
 """The limits on a number of state particles that is chosen for the caller."""
 
-_MODELS: dict[Any, Callable[..., Any]] = {
+_MODELS: dict[Filter, plans.Builder] = {
     filters.bootstrap_filter: plans.bootstrap,
     filters.auxiliary_filter: plans.auxiliary,
     filters.guided_filter: plans.guided,
@@ -40,6 +46,24 @@ _MOST_UNDEFINED = 4096
 _NOISE_PAIRS = 100
 _UPPER_QUARTILE = 1.1503
 """That of the absolute value of a standard normal draw."""
+
+
+def _model_of(filter_fn: Filter) -> plans.Builder:
+    if not callable(filter_fn) or filter_fn not in _MODELS:
+        raise ArgumentError(
+            "filter_fn must be smcx.bootstrap_filter, smcx.auxiliary_filter or "
+            f"smcx.guided_filter; got {filter_fn!r}."
+        )
+    return _MODELS[filter_fn]
+
+
+def require_callbacks(demand: str, callbacks: object, filter_fn: Filter) -> None:
+    names = plans.argument_names(_model_of(filter_fn))
+    if not isinstance(callbacks, tuple | list) or len(callbacks) != len(names):
+        raise ArgumentError(
+            f"{demand} the callbacks of {filter_fn.__name__}, ({', '.join(names)}); "
+            f"got {callbacks!r:.200}."
+        )
 
 
 class Filters(NamedTuple):
@@ -53,7 +77,7 @@ class Filters(NamedTuple):
     """The log likelihood of the last emission, given the earlier ones."""
     is_undefined: HostArray
     """Whether the filter gave NaN, which counts as zero likelihood. See `overflow`."""
-    cloud: dict[str, Any]
+    cloud: dict[str, PyTree]
     """The leaves of the last "particles", their "log_weights" and their "ess"."""
 
     def log_likelihood(self, power: float = 1.0) -> HostArray:
@@ -83,21 +107,18 @@ class Bank:
 
     def __init__(
         self,
-        model_fn: Callable[[PyTree], Any],
-        log_prior_fn: Callable[[PyTree], Any],
+        model_fn: ModelFn,
+        log_prior_fn: plans.LogDensity,
         example: PyTree,
         num_filters: int,
         data: tuple[HostArray, HostArray | None],
-        filter_fn: Callable[..., Any],
-        *resampling: Any,
+        filter_fn: Filter,
+        resampling_fn: ResamplingFn | str,
+        threshold: Criterion | float,
     ) -> None:
         require_callable("model_fn", model_fn)
         require_callable("log_prior_fn", log_prior_fn)
-        if not callable(filter_fn) or filter_fn not in _MODELS:
-            raise ArgumentError(
-                "filter_fn must be smcx.bootstrap_filter, smcx.auxiliary_filter or "
-                f"smcx.guided_filter; got {filter_fn!r}."
-            )
+        self._model = _model_of(filter_fn)
         self.params = partial(pytrees.unflatten, example)
         size = len(pytrees.flatten(example))
         self._position = position = jax.ShapeDtypeStruct((size,), jnp.result_type(float))
@@ -106,7 +127,11 @@ class Bank:
         )
         # Constants that stayed on the host would be copied at every call.
         self.log_prior = jax.device_put(prior)
-        self._model_fn, self._filter_fn, self._resampling = model_fn, filter_fn, resampling
+        self._model_fn, self._filter_fn, self._resampling = (
+            model_fn,
+            filter_fn,
+            (resampling_fn, threshold),
+        )
         self.data = {"emissions": data[0], "inputs": data[1]}
         self.length, self.num_filters, self.num_particles = len(data[0]), num_filters, 0
         self.undefined: HostArray = np.empty((0, size))
@@ -120,25 +145,21 @@ class Bank:
         """Prepare to run filters with this many particles."""
         if num_particles == self.num_particles:
             return
-        model = _MODELS[self._filter_fn]
-        names = plans.argument_names(model)
 
         def prepare(*series: jax.Array) -> tuple[Callback, Observation]:
-            def kernel_at(position: HostArray) -> Any:
+            def kernel_at(position: HostArray) -> loop.Algorithm:
                 callbacks = self._model_fn(self.params(position))
-                if not isinstance(callbacks, tuple | list) or len(callbacks) != len(names):
-                    raise ArgumentError(
-                        f"model_fn must return the callbacks of {self._filter_fn.__name__}, "
-                        f"({', '.join(names)}); got {callbacks!r:.200}."
-                    )
-                plan = plans.built_in(model, tuple(callbacks), num_particles, *self._resampling)
+                require_callbacks("model_fn must return", callbacks, self._filter_fn)
+                plan = plans.built_in(
+                    self._model, tuple(callbacks), num_particles, *self._resampling
+                )
                 kernel, self._record = plan(*row_spec(series))
                 return kernel
 
             # A kernel is a PyTree, so the function that builds it can itself be staged.
             return jax.device_put(stage("model_fn", kernel_at, self._position)), _observe(*series)
 
-        self._kernel_at, self._observations = with_series(prepare, *self.data.values())
+        self.kernel_at, self.observations = with_series(prepare, *self.data.values())
         self.state = row_spec(self._record.particles)
         require_memory(
             8 * self.num_filters * num_bytes(self._record),
@@ -184,7 +205,7 @@ class Bank:
         )
         is_needed = np.isfinite(positions).all(axis=1) & is_alive
         span, rows = np.array([start, stop], np.int32), (positions, words, is_needed, cloud)
-        figures, cloud = _run_each(self._kernel_at, self.log_prior, self._observations, span, rows)
+        figures, cloud = _run_each(self.kernel_at, self.log_prior, self.observations, span, rows)
         log_prior, earlier, error, latest = np.asarray(figures, float).T
         if not (is_valid := log_prior < np.inf).all():
             params = brief(self.params(positions[is_valid.argmin()]))
@@ -231,14 +252,14 @@ class Bank:
         def again() -> float:
             return np.nan if self.run(None, position[None], self.length).is_undefined[0] else 0.0
 
-        is_narrow = has_float32((self._kernel_at, self._record, self._position))
+        is_narrow = has_float32((self.kernel_at, self._record, self._position))
         return is_narrow and is_finite_unchecked(again)
 
 
 _observe = compiled()(loop.observe)
 
 
-def _cloud(progress: Progress) -> dict[str, Any]:
+def _cloud(progress: Progress) -> dict[str, PyTree]:
     particles, log_weights = progress.record[:2]
     return {
         "particles": jax.tree.leaves(particles),
@@ -249,7 +270,11 @@ def _cloud(progress: Progress) -> dict[str, Any]:
 
 @compiled()
 def _run_each(
-    kernel_at: Callback, log_prior: Callback, observations: Observation, span: HostArray, rows: Any
+    kernel_at: Callback,
+    log_prior: Callback,
+    observations: Observation,
+    span: HostArray,
+    rows: PyTree,
 ) -> tuple[jax.Array, PyTree]:
     start, stop = span
 
@@ -258,7 +283,7 @@ def _run_each(
         zero = jnp.zeros_like(cloud["ess"])
         prior = jnp.where(is_needed, log_prior(position).astype(zero.dtype), -jnp.inf)
 
-        def keep(held: Any, row: jax.Array, progress: Progress) -> Any:
+        def keep(held: PyTree, row: jax.Array, progress: Progress) -> PyTree:
             return likelihood.add(*held), progress.record.log_evidence_increment
 
         def run() -> tuple[jax.Array, PyTree]:

@@ -18,6 +18,7 @@ _NEGLIGIBLE = 10.0
 """How far the log posterior must fall below its typical value."""
 _MOST_CHECKED = 8
 _HALVINGS = 12
+_USE_PRIOR = "Wherever the model is not defined, log_prior_fn must return -inf."
 
 
 def require_harmless(rng: Generator, bank: Bank, typical: Filters, spread: HostArray) -> None:
@@ -41,11 +42,8 @@ def require_harmless(rng: Generator, bank: Bank, typical: Filters, spread: HostA
         raise undefined_at(bank, outer[0])
 
 
-def undefined_at(bank: Bank, position: HostArray) -> SequinceError:
+def undefined_at(bank: Bank, position: HostArray, remedy: str = _USE_PRIOR) -> SequinceError:
     where = f"at params = {brief(bank.params(position))}"
     if bank.is_unresolved(position):
         return unresolved_error(where)
-    return DensityError(
-        f"A log density of the model was NaN or +inf {where}. "
-        "Wherever the model is not defined, log_prior_fn must return -inf."
-    )
+    return DensityError(f"A log density of the model was NaN or +inf {where}. {remedy}")

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from sequince import CheckpointWriter, ParticleState, SequentialMonteCarlo, SMCResult, StepContext
 from sequince.arrays.types import HostArray
 from sequince.errors import CheckpointError
+from sequince.progress import ProgressCallback
 from sequince.steps import SMCStep, Step, StepResult
 from sequince.storage.files import PathLike
 from sequince.storage.pacing import Pacer
@@ -29,6 +31,7 @@ def run_pipeline(
     bank: Bank | None = None,
     *,
     progress: bool = False,
+    callback: ProgressCallback | None = None,
 ) -> SMCResult:
     """Run from the state and metadata that `start` gives, or go on from the checkpoint.
 
@@ -40,10 +43,11 @@ def run_pipeline(
         bank.is_watched, steps = True, [*steps, _WatchModel(bank)]
         settings = settings | {name: _checksum(part) for name, part in bank.data.items()}
     smc = SequentialMonteCarlo(steps, checkpoint_writers=writers)
+    run = partial(smc.run, progress=progress, callback=callback, warn=False)
     if not (writers and writers[0].exists()):
         state, metadata = start()
         metadata |= {"settings": settings}
-        return smc.run(state, rng=settings["key"], metadata=metadata, progress=progress, warn=False)
+        return run(state, rng=settings["key"], metadata=metadata)
     saved = smc.resume_from(writers[0])
     before = saved.context.metadata["settings"]
     if changed := [name for name in settings if before[name] != settings[name]]:
@@ -51,7 +55,7 @@ def run_pipeline(
             f"{writers[0].path} was written with another value of {' and '.join(changed)}. Resume "
             "with the same arguments, or give a new path."
         )
-    return smc.run(runtime=saved, progress=progress, warn=False)
+    return run(runtime=saved)
 
 
 def _checksum(data: HostArray | None) -> int | None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -12,7 +12,8 @@ from sequince import ParticleState, SMCResult, StepContext, random, read_checkpo
 from sequince.arrays.arguments import require_count, require_memory
 from sequince.arrays.types import HostArray, Seed
 from sequince.errors import ArgumentError, CollapseError, ResultError
-from sequince.progress import Reporter
+from sequince.progress import ProgressCallback, Reporter
+from sequince.results import announced
 from sequince.statistics.autocorrelation import summed_autocovariance
 from sequince.steps import SMCStep, StepResult
 from sequince.storage.files import PathLike
@@ -21,7 +22,7 @@ from smcx.display import brief
 from smcx.parameters import overflow, pytrees, warm_up
 from smcx.parameters.bank import FEWEST_PARTICLES, Bank
 from smcx.parameters.pipelines import run_pipeline
-from smcx.parameters.posteriors import PMMHPosterior, announced, noise_warnings
+from smcx.parameters.posteriors import PMMHPosterior, noise_warnings
 from smcx.parameters.warm_up import Chains
 from smcx.particle.feynman_kac import Criterion
 from smcx.particle.filters import bootstrap_filter
@@ -50,6 +51,7 @@ def pmmh(
     resampling_threshold: float | Criterion = 0.5,
     checkpoint: PathLike | None = None,
     progress: bool = True,
+    callback: ProgressCallback | None = None,
 ) -> PMMHPosterior:
     """Sample the posterior of a state-space model's parameters, with chains that tune themselves.
 
@@ -72,7 +74,8 @@ def pmmh(
         resampling_threshold: As for the filter.
         checkpoint: A folder to save the run in. The same call goes on from it, and one with a
             larger `num_samples` lengthens the chains.
-        progress: Whether to show a bar on a terminal.
+        progress: Show a bar on a terminal, and elsewhere log a long run.
+        callback: A function that is given a `sequince.Progress` now and then.
 
     Returns:
         The chains. The leaves of `params` have shape (num_chains, num_samples, ...).
@@ -114,7 +117,7 @@ def pmmh(
             metadata = {"chains": chains.to_plain(), "examples": pytrees.to_plain((example, state))}
             return ParticleState(chains.filters.positions), metadata
 
-        with Reporter(progress, unit="steps", total=edges[-1] + length) as bar:
+        with Reporter(progress, callback, unit="steps", total=edges[-1] + length) as bar:
             steps = [_Sample(bank, edges[-1] + length, bar)]
             found = run_pipeline(steps, start, settings, checkpoint, "PMMH checkpoint", bank=bank)
         return _posterior(found, example, bank.state, length)
@@ -127,7 +130,11 @@ def load_checkpoint(path: PathLike) -> PMMHPosterior:
     found = read_checkpoint(path)
     if not any(found.records("moved")):
         raise ResultError(f"The chains in {path} are still warming up, and have no samples yet.")
-    return _posterior(found, *pytrees.from_plain(found.context.metadata["examples"]))
+    chains = _posterior(found, *pytrees.from_plain(found.context.metadata["examples"]))
+    if found.complete:
+        return chains
+    doubt = f"The run is not finished: each chain has {chains.log_likelihoods.shape[1]:,} samples."
+    return replace(chains, complete=False, warnings=(doubt, *chains.warnings))
 
 
 def _start(bank: Bank, point: HostArray) -> Chains:
@@ -153,7 +160,7 @@ class _Sample(SMCStep):
 
     bank: Bank = field(compare=False)
     end: int = field(compare=False)
-    bar: Any = field(compare=False)
+    bar: Reporter = field(compare=False)
 
     def initialize_functional_state_and_context(
         self, state: ParticleState, context: StepContext
@@ -172,6 +179,7 @@ class _Sample(SMCStep):
         while chains.step < stop and time.monotonic() < deadline:
             chains, draw = _step(self.bank, chains, context.metadata["settings"])
             draws += [draw] if draw else []
+            self.bar.describe(stage="sampling" if draw else "warming up")
             self.bar.update()
         if chains.step == self.end:
             _require_sound(key, self.bank, chains)

@@ -1,16 +1,14 @@
 """What `pmmh`, `smc2` and `temper` return, and how a result is saved."""
 
 import math
-import warnings
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 
 from sequince import Result, Samples
 from sequince.arrays.types import HostArray
-from sequince.errors import ReliabilityWarning
 from sequince.results import Curves
 from sequince.storage.files import PathLike, read_tree, write_tree
 from smcx.display import summarized
@@ -41,16 +39,6 @@ class Saved:
         """Open a file that `save` wrote."""
         fields = read_tree(path, cls.kind)
         return cls(**{name: pytrees.from_plain(part) for name, part in fields.items()})
-
-
-AnySaved = TypeVar("AnySaved", bound=Saved)
-
-
-def announced(result: AnySaved) -> AnySaved:
-    """Raise the result's warnings at the line that called the sampler."""
-    for doubt in result.warnings:
-        warnings.warn(doubt, ReliabilityWarning, stacklevel=3)
-    return result
 
 
 def noise_warnings(variance: float, num_particles: int) -> list[str]:
@@ -96,6 +84,8 @@ class PMMHPosterior(Saved, Result):
     loglik_variance: float
     """The variance of one filter's log likelihood, at typical parameters."""
     names: tuple[str, ...] = field(metadata=STATIC)
+    complete: bool = field(default=True, metadata=STATIC)
+    """False if it was read from the checkpoint of a run that had not finished."""
 
     @property
     def particles(self) -> PyTree:

@@ -11,13 +11,15 @@ from sequince import SMCResult, random, read_checkpoint
 from sequince.arrays.arguments import require_count
 from sequince.arrays.types import HostArray, Seed
 from sequince.errors import ArgumentError
+from sequince.progress import ProgressCallback
+from sequince.results import announced
 from sequince.steps import When
 from sequince.storage.files import PathLike
 from smcx.data import ArrayLike, as_data
 from smcx.parameters import pytrees
 from smcx.parameters.bank import FEWEST_PARTICLES, Bank
 from smcx.parameters.pipelines import run_pipeline
-from smcx.parameters.posteriors import SMC2Posterior, announced, noise_warnings
+from smcx.parameters.posteriors import SMC2Posterior, noise_warnings
 from smcx.parameters.smc2_steps import Assimilate, ResampleMove, Supervise, is_uneven
 from smcx.particle.feynman_kac import Criterion
 from smcx.particle.filters import bootstrap_filter
@@ -49,6 +51,7 @@ def smc2(
     resampling_threshold: float | Criterion = 0.5,
     checkpoint: PathLike | None = None,
     progress: bool = True,
+    callback: ProgressCallback | None = None,
 ) -> SMC2Posterior:
     """Estimate the evidence of a state-space model, and the posterior of its parameters.
 
@@ -69,7 +72,8 @@ def smc2(
         resampling_fn: As for the filter.
         resampling_threshold: As for the filter.
         checkpoint: A folder to save the run in. The same call goes on from it.
-        progress: Whether to show a bar on a terminal.
+        progress: Show a bar on a terminal, and elsewhere log a long run.
+        callback: A function that is given a `sequince.Progress` now and then.
 
     Returns:
         The weighted `params`, with leaves of shape (num_samples, ...), and the `log_evidence`.
@@ -112,7 +116,9 @@ def smc2(
 
         settings = {"key": seed, "names": names, "num_samples": count, "num_particles": size}
         pipeline = [Assimilate(bank), When(is_uneven, moves), supervise]
-        found = run_pipeline(pipeline, start, settings, checkpoint, _KIND, bank, progress=progress)
+        found = run_pipeline(
+            pipeline, start, settings, checkpoint, _KIND, bank, progress=progress, callback=callback
+        )
         posterior = _posterior(found, example)
         # The metadata holds plain data, without the caller's own classes.
         states = pytrees.with_leaves(bank.state, jax.tree.leaves(posterior.final_states))

@@ -12,12 +12,14 @@ from sequince import ParticleState, SMCResult, random, read_checkpoint
 from sequince.arrays.arguments import require_between, require_count, require_memory
 from sequince.arrays.types import Seed
 from sequince.errors import ArgumentError
+from sequince.progress import ProgressCallback
 from sequince.proposals.moves import EnsembleMove
+from sequince.results import announced
 from sequince.steps import Step
 from sequince.storage.files import PathLike
 from smcx.parameters import pytrees
 from smcx.parameters.pipelines import draw, run_pipeline
-from smcx.parameters.posteriors import TemperedPosterior, announced
+from smcx.parameters.posteriors import TemperedPosterior
 from smcx.parameters.tempering_pipeline import Densities, Recipe, compiled_steps, entry
 from smcx.particle.resampling import ResamplingFn, stage_resampler, systematic
 from smcx.tracing import keys, precision, staging
@@ -42,6 +44,7 @@ def temper(
     mutation_step_fn: Callable[..., tuple[PyTree, PyTree]] | None = None,
     checkpoint: PathLike | None = None,
     progress: bool = True,
+    callback: ProgressCallback | None = None,
 ) -> TemperedPosterior:
     """Move draws from the prior to the posterior, and estimate the evidence.
 
@@ -64,7 +67,8 @@ def temper(
         mutation_step_fn: Takes `(key, state, logdensity_fn)`, and returns the next state and an
             object that has an `acceptance_rate`.
         checkpoint: A folder to save the run in. The same call goes on from it.
-        progress: Whether to show a bar on a terminal.
+        progress: Show a bar on a terminal, and elsewhere log a long run.
+        callback: A function that is given a `sequince.Progress` now and then.
 
     Returns:
         The `particles`, shape (num_particles, d), the `log_evidence` and each stage's figures.
@@ -115,7 +119,9 @@ def temper(
 
         settings = {"key": seed, "num_particles": count, "initial_sampler": describe(position)}
         pipeline = compiled_steps(recipe, position)
-        found = run_pipeline(pipeline, start, settings, checkpoint, _KIND, progress=progress)
+        found = run_pipeline(
+            pipeline, start, settings, checkpoint, _KIND, progress=progress, callback=callback
+        )
         particles: Any = found.state.particles
         if precision.has_float32((densities, particles)) and _is_unresolved(densities, particles):
             raise precision.unresolved_error("at the posterior")

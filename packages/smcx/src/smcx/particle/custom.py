@@ -90,8 +90,8 @@ class _Custom(NamedTuple):
         given = before.private, now.time, now.emission, now.input
         return gradients.sample("step", remedy, self.step, words, *given)
 
-    def variance(self, progress: Progress) -> None:
-        return None
+    def noise(self, progress: Progress) -> tuple[None, None]:
+        return None, None
 
 
 def _checked(name: str, returned: Any) -> tuple[PyTree, ParticleFilterRecord]:

@@ -86,9 +86,9 @@ class FeynmanKac(NamedTuple):
             increment = jnp.where(now.is_missing, derivative_only(increment), increment)
         return lineage, ParticleFilterRecord(particles, log_weights, ancestors, increment)
 
-    def variance(self, progress: Progress) -> Array:
-        final = lax.stop_gradient(jnp.exp(progress.record.log_weights))
-        return progress.private.total_variance(final)
+    def noise(self, progress: Progress) -> tuple[Array, Array]:
+        lineage = progress.private.settled(lax.stop_gradient(jnp.exp(progress.record.log_weights)))
+        return jnp.maximum(lineage.variance, 0), lineage.takeover
 
     def _checked(
         self, scores: Array, now: Observation, particles: PyTree, draw: Callable[[Model], PyTree]

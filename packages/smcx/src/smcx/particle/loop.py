@@ -57,8 +57,8 @@ class Algorithm(Protocol):
         self, words: Array, now: Observation, before: Progress
     ) -> tuple[PyTree, ParticleFilterRecord]: ...
 
-    def variance(self, progress: Progress) -> Array | None:
-        """The variance of the log likelihood so far, or None."""
+    def noise(self, progress: Progress) -> tuple[Array, Array] | tuple[None, None]:
+        """The variance of the log likelihood so far and the largest takeover, if it knows them."""
 
 
 Plan: TypeAlias = Callable[[PyTree, PyTree], tuple[Algorithm, ParticleFilterRecord]]
@@ -267,5 +267,5 @@ def _recorded(
         ess,
         increments,
         summaries,
-        algorithm.variance(last),
+        *algorithm.noise(last),
     )

@@ -3,10 +3,11 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from sequince.arrays.arguments import require_between, require_callable, require_count
 from sequince.errors import ArgumentError
@@ -14,14 +15,17 @@ from smcx.particle import feynman_kac
 from smcx.particle.feynman_kac import Criterion
 from smcx.particle.loop import Algorithm, Plan
 from smcx.particle.models import LiuWest, Markov, Proposal, StateAndParams, Transition
-from smcx.particle.posterior import ParticleFilterRecord
+from smcx.particle.posterior import ParticleFilterPosterior, ParticleFilterRecord
 from smcx.particle.resampling import ResamplingFn
 from smcx.tracing.keys import stage_cloud, stage_sampler, stage_vectors
 from smcx.tracing.returns import log_density, matching
 from smcx.tracing.staging import Callback, PyTree, row_spec, stage
 
 Sampler: TypeAlias = Callable[..., PyTree]
-LogDensity: TypeAlias = Callable[..., Any]
+LogDensity: TypeAlias = Callable[..., ArrayLike]
+Filter: TypeAlias = Callable[..., ParticleFilterPosterior]
+Builder: TypeAlias = Callable[..., tuple[Markov | LiuWest, PyTree]]
+"""One of the models below, each of which returns the shapes of its cloud too."""
 
 
 @dataclass(frozen=True)
@@ -47,13 +51,12 @@ class Shapes:
 
 
 def built_in(
-    model: Callable[..., tuple[Any, PyTree]],
-    callbacks: tuple[Any, ...],
+    model: Builder,
+    callbacks: tuple[object, ...],
     num_particles: int,
     resampling_fn: ResamplingFn | str,
     resampling_threshold: float | Criterion,
 ) -> Plan:
-    """The plan for one of the models below, each of which returns the shapes of its cloud too."""
     count = require_count("num_particles", num_particles)
 
     def plan(emission: PyTree, input_t: PyTree) -> tuple[Algorithm, ParticleFilterRecord]:
@@ -64,7 +67,7 @@ def built_in(
     return plan
 
 
-def argument_names(model: Callable[..., Any]) -> list[str]:
+def argument_names(model: Builder) -> list[str]:
     """Those of the arguments that one of the models below takes from its filter."""
     return list(inspect.signature(model).parameters)[1:]
 
@@ -139,7 +142,7 @@ def liu_west(
     ), cloud
 
 
-def _as_shrinkage(value: Any) -> Any:
+def _as_shrinkage(value: float | jax.Array) -> float | jax.Array:
     if isinstance(value, jax.core.Tracer):
         return jnp.where((value >= 0) & (value <= 1), value, jnp.nan)
     return require_between("shrinkage", value, 0, 1, closed=True)

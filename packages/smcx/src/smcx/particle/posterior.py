@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from sequince.arrays.types import HostArray
 from smcx.data import Array
 from smcx.display import summarized
 from smcx.likelihood import Evidence
@@ -44,6 +45,7 @@ class _Fields(NamedTuple):
     log_evidence_increments: Array
     summaries: PyTree = None
     marginal_loglik_variance: Array = None
+    takeover: Array = None
 
 
 class _LiuWestFields(NamedTuple):
@@ -55,7 +57,13 @@ class _LiuWestFields(NamedTuple):
     log_evidence_increments: Array
     summaries: PyTree
     marginal_loglik_variance: Array
+    takeover: Array
     filtered_params: Array
+
+
+def is_taken_over(run: "ParticleFilterPosterior") -> HostArray:
+    """Whether the error bar is in doubt. The benchmark suite `error_bars` measures this rule."""
+    return np.asarray(run.takeover) > 0.02 + 1.5 * np.asarray(run.marginal_loglik_variance) ** 2
 
 
 class _Estimate(Evidence):
@@ -77,7 +85,13 @@ class _Estimate(Evidence):
                 "estimates there are rough and the error bar may be too small. Look for an "
                 "outlier, or use a guided filter or more particles."
             )
-        if (error := np.asarray(self.log_evidence_error).max()) > _LARGEST_ERROR:
+        if self.takeover is not None and np.any(is_taken_over(self)):
+            found.append(
+                "The descendants of one particle took over, as when the data pull the state far "
+                "into the cloud's tail. The log likelihood is then often several error bars too "
+                "low. smcx.log_likelihood finds it with enough particles."
+            )
+        elif (error := np.asarray(self.log_evidence_error).max()) > _LARGEST_ERROR:
             found.append(
                 f"The log likelihood is noisy, and low by about {error**2 / 2:.2g}. Some "
                 f"{count * error**2:,.0f} particles would bring its error to 1."
@@ -98,6 +112,7 @@ class ParticleFilterPosterior(_Fields, _Estimate):
         log_evidence_increments: Each time's term of the log likelihood, shape (T,).
         summaries: What `summary_fn` returned, stacked over time.
         marginal_loglik_variance: Its Monte Carlo variance, estimated from this run alone.
+        takeover: How abruptly one family gained weight. `warnings` says if that was too abrupt.
 
     Examples:
         >>> import jax.random as jr, smcx

@@ -144,7 +144,8 @@ def _parts(carry: Carry) -> dict[str, PyTree]:
         parts["particles"], parts["params"] = record.particles
     if not isinstance(private, Lineage):
         return parts | {"carried": private}
-    return parts | dict(zip(("families", "family_errors", "loglik_variance"), private, strict=True))
+    names = "families", "family_errors", "loglik_variance", "takeover"
+    return parts | dict(zip(names, private, strict=True))
 
 
 class _Feeder:

@@ -1,4 +1,4 @@
-"""Putting the draws of `rejection` in place of JAX's binomial and Poisson, while a sampler is traced.
+"""Putting `rejection` in place of JAX's binomial and Poisson draws, while a sampler is traced.
 
 `rewriting` cannot do it afterwards: JAX inlines its binomial sampler, which leaves no call to swap,
 and refuses to trace its Poisson sampler with a Philox key. So the two public names are rebound

@@ -115,7 +115,8 @@ def _search(start: Array, mean: Array, chance: Array) -> Array:
     """Invert the distribution function, from `start`, a uniform draw over the chance of zero.
 
     An entry holds what is left of its uniform, in units of the next count's probability, and then
-    minus its result. One that rounding carries past all the mass (up to 1e-5 in float32) gets the mean.
+    minus its result. One that rounding carries past all the mass gets the mean. In float32 the
+    chance of that is up to 1e-5.
     """
     odds = chance / (1 - chance)
     slope = mean / (1 - chance) + odds
