@@ -138,21 +138,6 @@ class SavedResult(Result):
         return float(self.samples.figures[name])
 
 
-class _Doubted(Protocol):
-    @property
-    def warnings(self) -> tuple[str, ...]: ...
-
-
-AnyResult = TypeVar("AnyResult", bound=_Doubted)
-
-
-def announced(result: AnyResult) -> AnyResult:
-    """Raise the result's warnings at the line that called the sampler, and return it."""
-    for doubt in result.warnings:
-        warnings.warn(doubt, ReliabilityWarning, stacklevel=3)
-    return result
-
-
 class Curves(NamedTuple):
     """Quantities over the course of a run. A NaN breaks the line.
 

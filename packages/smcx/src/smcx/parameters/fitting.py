@@ -12,9 +12,10 @@ from jax import lax
 from sequince.arrays.arguments import choose, require_callable, require_memory
 from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
+from sequince.results import announced
 from smcx.display import brief, estimates_table
 from smcx.parameters import pytrees
-from smcx.parameters.posteriors import STATIC, Saved, announced
+from smcx.parameters.posteriors import STATIC, Saved
 from smcx.parameters.probing import maximize
 from smcx.tracing import precision, staging
 from smcx.tracing.returns import as_arrays
