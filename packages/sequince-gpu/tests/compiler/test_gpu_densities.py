@@ -256,6 +256,28 @@ def test_the_vectorisable_functions_are_numpys_to_rounding(name):
         np.testing.assert_allclose(found, getattr(np, name)(x), rtol=4.5e-16, atol=5e-324)
 
 
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_the_cpus_own_waves_are_within_two_units_of_the_last_place(name):
+    rng = np.random.default_rng(0)
+    zeros = np.pi / 2 * rng.integers(0, 10**9, 1000)
+    x = np.r_[rng.uniform(0, 7, 3000), 10 ** rng.uniform(-20, 15, 3000), zeros, 0, np.inf, np.nan]
+    x = np.r_[x, -x]
+    with np.errstate(invalid="ignore"):
+        found = [getattr(simd, name)(value) for value in x]
+        np.testing.assert_allclose(found, getattr(np, name)(x), rtol=4.5e-16)
+    assert simd.sin(1e300) ** 2 + simd.cos(1e300) ** 2 == 1
+
+
+def test_the_cpus_own_power_has_numpys_values_and_special_cases():
+    rng = np.random.default_rng(0)
+    special = np.outer([-1, 1], [0, 5e-324, 0.5, 1, 2, 3, 2.5, 1e308, np.inf, np.nan]).ravel()
+    x = np.r_[10 ** rng.uniform(-30, 30, 5000), special.repeat(20)]
+    y = np.r_[rng.uniform(-10, 10, 5000), np.tile(special, 20)]
+    with np.errstate(all="ignore"):
+        found = list(map(simd.power, x, y))
+        np.testing.assert_allclose(found, np.power(x, y), rtol=4.5e-16, atol=5e-324)
+
+
 def test_an_integer_beyond_64_bits_is_an_error_and_not_a_wrapped_value():
     def log_factorial(x):
         product = 1

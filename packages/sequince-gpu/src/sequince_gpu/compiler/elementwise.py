@@ -108,7 +108,13 @@ def power(program: Program, base: Any, exponent: Any) -> Any:
     # As a literal, an exponent such as 0.5 lets the compiler choose a quicker function.
     if isinstance(exponent, int | float) and exponent in (-1, 0.5):
         return formula(f"{{0}} ** {float(exponent)}")(program, base)
-    return formula("{0} ** {1}")(program, base, exponent)
+
+    def of_numbers(first: Number, second: Number) -> Number:
+        # A power of whole numbers may serve as a count, so it must be exact.
+        is_whole = FLOAT not in (first.kind, second.kind)
+        return formula("{0} ** {1}" if is_whole else "simd.power({0}, {1})")(program, first, second)
+
+    return broadcast(program, of_numbers, base, exponent)
 
 
 def where(program: Program, condition: Any, chosen: Any, other: Any) -> Any:

@@ -87,7 +87,7 @@ def _interp(program: Program, x: Any, xp: Any, fp: Any, left: Any = None, right:
     return broadcast(program, lambda at: program.inline(routines.interp, (at, *table), {}), x)
 
 
-_SAME_IN_MATH = "expm1 log2 log10 sqrt sin cos tan sinh cosh tanh asin acos atan"
+_SAME_IN_MATH = "expm1 log2 log10 sqrt tan sinh cosh tanh asin acos atan"
 _COMPARISONS = {
     np.less: "<",
     np.less_equal: "<=",
@@ -110,7 +110,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{
         getattr(module, name): formula(f"simd.{name}({{0}})")
         for module in (np, math)
-        for name in ("exp", "log", "log1p")
+        for name in ("exp", "log", "log1p", "sin", "cos")
     },
     **{ufunc: formula(f"{{0}} {sign} {{1}}", INT, BOOL) for ufunc, sign in _COMPARISONS.items()},
     **dict.fromkeys((np.atan2, math.atan2), formula("np.arctan2({0}, {1})")),

@@ -45,7 +45,7 @@ class Translation(NamedTuple):
     inputs: Inputs
 
     def kernel(self, simd: ModuleType = np) -> Kernel:
-        """The kernel, which takes `exp`, `log`, `log1p` and the `add` of long sums from `simd`."""
+        """The kernel, which takes some elementary functions and long sums from `simd`."""
         return _define_kernel(self.source, simd)
 
 
