@@ -76,6 +76,20 @@ def test_a_map_that_blocks_gets_a_little_slow_work_at_a_time(monkeypatch):
     assert 5 * np.diff([0, *done]).max() < 60
 
 
+def test_quick_work_goes_as_one_task_but_not_after_one_quick_batch(monkeypatch):
+    clock, counts = [0.0], []
+    monkeypatch.setattr(time, "perf_counter", lambda: sum(clock))
+
+    def send(function, tasks):
+        counts.append(len(tasks))
+        return map(function, tasks)
+
+    evaluator = BatchEvaluator(lambda x: clock.append(x[0]) or 0.0, pool=SimpleNamespace(map=send))
+    for seconds in 1e-6, 1e-6, 1e-2, 1e-6, 1e-2:
+        evaluator(np.full((2, 1), seconds))
+    assert counts == [2, 1, 1, 2, 2]
+
+
 def test_the_function_is_not_sent_with_each_task(processes):
     pool = CountingPool(processes)
     evaluator = BatchEvaluator(lambda x: x[0], pool=pool)

@@ -15,6 +15,8 @@ from sequince.model import forks, tasks
 from sequince.model.tasks import Reply, Task
 
 _SECONDS_PER_TASK = 0.02
+_SECONDS_TO_SEND = 1e-4
+"""About what a task costs the calling process, on the quickest pools."""
 _SECONDS_PER_ROUND = 15.0
 _SECONDS_BETWEEN_ROLL_CALLS = 0.5
 _DELIVERIES = 2
@@ -72,12 +74,17 @@ class Workers:
             # whole rounds of the workers seen so far, so that none of them stands idle.
             rounds = min(size * self._seconds_each / (_SECONDS_PER_TASK * workers), size)
             count = min(size, max(math.ceil(rounds), 1) * workers)
+            # With k tasks a batch takes k sendings and a kth of its work, so more would be slower.
+            best = math.sqrt(size * self._seconds_each / _SECONDS_TO_SEND)
+            count = max(round(min(count, best)), 1)
             chunks = [items[k * size // count : (k + 1) * size // count] for k in range(count)]
             seconds = 0.0
             for reply in self._replies(chunks):
                 seconds += reply.seconds
                 yield reply.result
-            self._seconds_each, items = seconds / size, items[size:]
+            # One batch may be quick only because it was all outside the support.
+            earlier = self._seconds_each / 4 if self._seconds_each < math.inf else 0.0
+            self._seconds_each, items = max(seconds / size, earlier), items[size:]
 
     def _replies(self, chunks: list[Any], attempt: int = 0) -> Iterator[Reply]:
         # A pool cannot be told which worker gets a task. If deliveries keep missing one, as when
