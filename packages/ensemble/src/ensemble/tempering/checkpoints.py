@@ -50,10 +50,11 @@ class Saver:
         return current
 
     def note(self, current: Round) -> None:
-        self._unsaved = current
-        # A round that has just begun has no chain for `sequince.load` to show.
-        if current.walkers.done >= 2 * current.thin and self._pacer.due():
-            self._commit(complete=False)
+        # A round that has just begun has no chain for `sequince.load` to show, so the last stays.
+        if current.walkers.done >= 2 * current.thin:
+            self._unsaved = current
+            if self._pacer.due():
+                self._commit(complete=False)
 
     def finish(self) -> None:
         self._commit(complete=True)

@@ -15,7 +15,7 @@ from sequince.arrays.types import HostArray
 from sequince.proposals import mixture
 from sequince.statistics.covariance import cholesky, weighted_moments
 
-_MOST_COMPONENTS, _FIRST_STEPS, _LATER_STEPS = 6, 10, 2
+_MOST_COMPONENTS, _POINTS_PER_COMPONENT, _FIRST_STEPS, _LATER_STEPS = 16, 150, 10, 2
 _PEAKS_SHARE, _EVEN_SHARE = 0.3, 0.2
 
 
@@ -78,7 +78,9 @@ def _fitted(
         ndim, columns = points.shape[1], points.T.copy()
         distinct = len(np.unique(points[:, 0])) / (len(points) * (weights @ weights))
         if not fits:
-            size = int(np.clip(distinct // (10 * ndim**1.5), 1, _MOST_COMPONENTS))
+            size = int(
+                np.clip(distinct // max(_POINTS_PER_COMPONENT, 10 * ndim**1.5), 1, _MOST_COMPONENTS)
+            )
             spread = weighted_moments(points, weights)[1] + 1e-24 * np.eye(ndim)
             centres = rng.choice(points, size, p=weights)
             parts = mixture.from_moments(

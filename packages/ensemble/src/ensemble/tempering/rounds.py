@@ -22,7 +22,7 @@ from sequince.errors import DensityError
 FIRST_LENGTH, SHORTEST_LAST_ROUND = 16, 256
 _MOST_EXTENSION = 4
 _DRAWS_AT_ONCE, _MOST_DRAWS = 512, 2**20
-_POINTS_TO_FIT, _POINTS_PER_DIMENSION = 768, 150
+_POINTS_PER_SWEEP, _POINTS_RANGE, _POINTS_PER_DIMENSION = 8, (768, 6144), 150
 _JUMP_SHARE_RANGE = 0.2, 0.9
 _TUNING_PURPOSE = 6
 
@@ -164,8 +164,11 @@ class Planner(NamedTuple):
         nrungs, nwalkers, ndim = positions.shape
         room = length * (_MOST_EXTENSION if length >= SHORTEST_LAST_ROUND else 1)
         thin = 1 << max((room // self.most_rows).bit_length() - 1, 0)
-        points, rows = max(_POINTS_TO_FIT, _POINTS_PER_DIMENSION * ndim), room // thin
-        count = min(math.ceil(points / nwalkers), length // 2)
+        # A posterior that needs long rounds has a shape that is worth a finer fit.
+        points = max(
+            np.clip(_POINTS_PER_SWEEP * length, *_POINTS_RANGE), _POINTS_PER_DIMENSION * ndim
+        )
+        rows, count = room // thin, min(math.ceil(points / nwalkers), length // 2)
         require_memory(
             rows * (positions[0].nbytes + blobs[0].nbytes + 9 * nwalkers)
             + 32 * room * nrungs

@@ -7,6 +7,7 @@ higher than its rivals, and one on the slope of another is.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -35,11 +36,10 @@ def search(
     best = log_density(*cold).argmax()
     ndim, starts = evaluate.prior.ndim, [np.r_[cold[0][best], cold[1][best]][None]]
     prior_itself = Peaks(np.zeros((1, ndim)), np.eye(ndim)[None], np.zeros(1))
-    known = _in_parameters(peaks if len(peaks.means) else prior_itself, evaluate.prior)
+    predict = _prediction(peaks if len(peaks.means) else prior_itself, evaluate.prior)
 
     def winners(blobs: HostArray, rivals: int) -> HostArray:
-        falls = known.squared_distances(blobs[:, 1 : 1 + ndim]) / 2
-        order = np.argsort((known.heights[:, None] - falls).max(axis=0), kind="stable")
+        order = np.argsort(predict(blobs[:, 1 : 1 + ndim]), kind="stable")
         count = max(len(order) // rivals, min(_FINALISTS, len(order)))
         groups = order[np.linspace(0, len(order) - 1, count * -(-len(order) // count), dtype=int)]
         groups = groups.reshape(count, -1)
@@ -75,14 +75,17 @@ def _climb(
         steps[:, axis] = np.clip(steps[:, axis] * np.where(better, _GROWTH, _RETREAT), -1, 1)
 
 
-def _in_parameters(peaks: Peaks, prior: Prior) -> Peaks:
-    """The peaks in the user's own coordinates. The prior's map would distort far distances."""
+def _prediction(peaks: Peaks, prior: Prior) -> Callable[[HostArray], HostArray]:
+    """From parameters to the height that the peaks would give them, were each a Gaussian in the
+    parameters. The prior's map would distort far distances."""
     centres, axes = peaks.means[:, None], peaks.factors.mT
     ahead, behind = (
         prior.from_normal(np.concatenate(ends)).reshape(axes.shape)
         for ends in (centres + axes, centres - axes)
     )
-    covariances = (ahead - behind).mT @ (ahead - behind) / 4
-    # A parameter that does not change, as a discrete one may not, counts in its own units.
+    # A parameter may not change, if it is discrete.
+    units = np.where((spans := abs(ahead - behind).max(axis=(0, 1))) > 0, spans, 1)
+    covariances = (axes := (ahead - behind) / (2 * units)).mT @ axes
     covariances += np.eye(prior.ndim) * (np.linalg.diagonal(covariances) == 0)[:, None]
-    return Peaks(prior.from_normal(peaks.means), cholesky(covariances), peaks.heights)
+    known = Peaks(prior.from_normal(peaks.means) / units, cholesky(covariances), peaks.heights)
+    return lambda x: (peaks.heights[:, None] - known.squared_distances(x / units) / 2).max(axis=0)
