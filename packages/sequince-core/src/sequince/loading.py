@@ -23,6 +23,7 @@ _LOADERS = {
     "fit result": "smcx:FitResult.load",
     "likelihood estimate": "smcx:LikelihoodEstimate.load",
     "iterated filter result": "smcx:IteratedFilterResult.load",
+    "series fit": "smcx.series.components:load_fit",
     "PMMH result": "smcx:PMMHPosterior.load",
     "PMMH checkpoint": "smcx.parameters.pmmh:load_checkpoint",
     "SMC2 result": "smcx:SMC2Posterior.load",

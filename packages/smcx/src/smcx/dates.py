@@ -78,7 +78,7 @@ def calendar(dates: Any) -> Any:
             f"span {length:,} periods. If that is meant, add the gaps by .asfreq(). {BY_POSITION}"
         )
     absent = np.setdiff1d(np.arange(counts[0], counts[-1], step), counts)
-    return dates.append(to_dates(absent)).sort_values()
+    return dates.append(to_dates(absent)).sort_values().rename(dates.name)
 
 
 def _counted(dates: Any) -> tuple[NDArray[np.int64], Any]:
@@ -131,3 +131,18 @@ def _daily_wall_times(dates: Any) -> Any:
 def _are_trading_days(dates: Any) -> bool:
     wall = _daily_wall_times(dates.to_timestamp() if hasattr(dates, "to_timestamp") else dates)
     return wall is not None and wall.dayofweek.max() < 5 and np.diff(wall).min() == _DAY
+
+
+def following(dates: Any, count: int) -> Any:
+    """The next `count` dates of a `calendar`. Trading days go on with no holidays."""
+    pandas = sys.modules["pandas"]
+    if isinstance(dates, pandas.PeriodIndex):
+        if (np.diff(dates.asi8) == dates.freq.n).all():
+            return pandas.period_range(dates[-1] + 1, periods=count)
+        return following(dates.to_timestamp(), count).to_period(dates.freq)
+    frequency = dates.freq or dates.inferred_freq or ("B" if _are_trading_days(dates) else None)
+    if frequency is not None:
+        spaced = pandas.timedelta_range if dates.dtype.kind == "m" else pandas.date_range
+        return spaced(dates[-1], periods=count + 1, freq=frequency, unit=dates.unit)[1:]
+    counts, to_dates = _counted(dates)
+    return to_dates(counts[-1] + np.diff(counts).min() * np.arange(1, count + 1))

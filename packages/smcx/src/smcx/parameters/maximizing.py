@@ -67,18 +67,29 @@ def differenced(values: Callable[[HostArray], HostArray], step: float) -> Functi
     return function
 
 
-def climb(function: Function, starts: HostArray, noise: float) -> Maximum:
+def climb(function: Function, starts: HostArray, is_squared: HostArray, noise: float) -> Maximum:
     """The highest point that BFGS reaches from any of the `starts`. Values are good to `noise`."""
-    ascents = [_ascent(start, _tolerance(noise)) for start in starts]
+    ends, record, leader = [], -math.inf, starts[0]
+
+    def is_beaten(point: HostArray, value: float, slope: HostArray, gain: float) -> bool:
+        """Whether an ascent is near a lower peak, or on the same parabola as the highest point."""
+        if not (deficit := record - value) > 0:
+            return False
+        # On a parabola, the slope along the way to the top promises twice the rise.
+        way = np.where(is_squared, np.copysign(leader, point), leader) - point
+        is_near = gain / 3 < deficit < 3
+        return 100 * gain < deficit or (is_near and abs(way @ slope / deficit - 2) < 0.5)
+
+    ascents = [_ascent(start, _tolerance(noise), is_beaten) for start in starts]
     wanted = {ascent: next(ascent) for ascent in ascents}
-    ends, record = [], -math.inf
     while wanted:
-        values, slopes = function(np.array(list(wanted.values())))
-        for ascent, value, slope in zip(list(wanted), values.tolist(), slopes, strict=True):
-            value = value if value < math.inf else -math.inf
-            record = max(record, value)
+        values, slopes = function(points := np.array(list(wanted.values())))
+        heights = [value if value < math.inf else -math.inf for value in values.tolist()]
+        if (highest := max(heights)) > record:
+            record, leader = highest, points[heights.index(highest)]
+        for ascent, value, slope in zip(list(wanted), heights, slopes, strict=True):
             try:
-                wanted[ascent] = ascent.send((value, slope, record))
+                wanted[ascent] = ascent.send((value, slope))
             except StopIteration as stop:
                 ends.append(stop.value)
                 del wanted[ascent]
@@ -88,22 +99,23 @@ def climb(function: Function, starts: HostArray, noise: float) -> Maximum:
 
 
 def _ascent(
-    point: HostArray, tolerance: float
-) -> Generator[HostArray, tuple[float, HostArray, float], tuple[HostArray, float, HostArray]]:
+    point: HostArray, tolerance: float, is_beaten: Callable[..., bool]
+) -> Generator[HostArray, tuple[float, HostArray], tuple[HostArray, float, HostArray]]:
     """Yield each point to evaluate. Return the last, its value and its inverse curvature."""
-    value, slope, record = yield point
+    value, slope = yield point
     inverse, radius = np.eye(size := len(point)), 4.0
     for iteration in range(200 + 20 * size):
         step = inverse @ slope
         gain = float(step @ slope)
-        is_beaten = iteration > 2 * size and value + 100 * gain < record
-        if is_beaten or not (tolerance < gain < math.inf and value > -math.inf):
+        if not (tolerance < gain < math.inf and value > -math.inf):
+            break
+        if iteration > 1 and is_beaten(point, value, slope, gain):
             break
         reach = math.hypot(*step.tolist())
         share = min(1, radius / reach)
         while True:
             trial = point + share * step
-            new_value, new_slope, record = yield trial
+            new_value, new_slope = yield trial
             if (rise := (new_value - value) / (share * gain)) > 1e-4:
                 break
             share *= max(0.5 / (1 - rise), 0.1)
@@ -123,8 +135,11 @@ def _ascent(
     return point, value, inverse
 
 
-def finish(function: Function, found: Maximum, noise: float) -> Maximum:
-    """Take Newton steps, until they prove a maximum or fail to."""
+def finish(function: Function, found: Maximum, noise: float, slack: float = 0) -> Maximum:
+    """Take Newton steps, until they prove a maximum or fail to.
+
+    An approximate function's values may depart by `slack` from what its gradients imply.
+    """
     point, value, basis, _ = found
     size, distance, widenings = len(point), max(0.01, math.sqrt(300 * noise)), 0
     for _ in range(12):
@@ -138,17 +153,20 @@ def finish(function: Function, found: Maximum, noise: float) -> Maximum:
         # Values show the curvature that slopes do on a parabola, twice it at a kink, and half of it
         # on the tangent of a curved ridge.
         own = curvature.diagonal()
-        is_quadratic = np.abs(drops - own) <= 0.2 * np.abs(own)
-        is_kink = (drops > 1.5 * own) & (drops > 0.1)
+        is_quadratic = np.abs(drops - own) <= 0.2 * np.abs(own) + slack / distance**2
+        is_kink = ~is_quadratic & (drops > np.maximum(1.5 * own, 0.1))
         bends, axes = np.linalg.eigh((curvature + curvature.T) / 2)
         basis, slope, is_plain = basis @ axes, slopes[0] @ axes, is_quadratic @ axes**2 > 0.5
         is_peak, is_dip = is_plain & (bends > NEGLIGIBLE), is_plain & (bends < -NEGLIGIBLE)
         sizes = np.maximum(np.abs(bends), NEGLIGIBLE)
         step = np.where(is_dip, np.copysign(1, slope), (slope / sizes).clip(-30, 30))
         is_top = not is_dip.any() and step @ slope < _tolerance(noise)
+        if is_top and is_quadratic.all() and bends[0] > 0.01:
+            rise = float(step @ slope) / 2
+            return Maximum(point + basis @ step, value + rise, basis / np.sqrt(bends), ~is_peak)
         for share in (1, 1 / 4, 1 / 16, 1 / 64, 1 / 256):
             trial = point + basis @ (share * step)
-            if value - noise <= (new_value := function(trial[None])[0].item()) < math.inf:
+            if value - noise - slack <= (new_value := function(trial[None])[0].item()) < math.inf:
                 point, value = trial, new_value
                 break
         else:

@@ -221,7 +221,7 @@ class _Search:
         noise = min(self._noise, 0.01)
         by_differences = differenced(lambda points: exact(points)[0], noise ** (1 / 3))
         function = exact if self.has_gradient else by_differences
-        found = finish(function, climb(function, start[None], noise), noise)
+        found = finish(function, climb(function, start[None], is_squared, noise), noise)
         top = np.where(found.on_edge(is_squared), 0, found.point)
         is_taken = self._take(placed(top), max(NEGLIGIBLE, 10 * noise))
         self._top, self.errors = (self.point, self.value), None

@@ -1,0 +1,159 @@
+"""Maximum likelihood for a model of one series."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from sequince.arrays.types import HostArray
+from sequince.errors import ArgumentError
+from smcx.parameters.maximizing import Function, Maximum, climb, differenced, finish
+from smcx.series.families import FAMILIES
+from smcx.series.laplace import LaplaceLikelihood
+from smcx.series.likelihood import GaussianLikelihood, Specification
+from smcx.series.observations import Observations
+from smcx.series.system import System, with_jacobians
+
+DRAWS = 256
+_TOLERABLE_ERROR = 0.25
+_SLACK = 0.05
+"""The gradient of the approximation is not quite exact where a parabola had to be given a bend."""
+
+
+class Estimate(NamedTuple):
+    """Plain data, for a file or a pool."""
+
+    names: tuple[str, ...]
+    values: HostArray
+    errors: HostArray
+    converged: bool
+    log_likelihood: float = math.nan
+    log_likelihood_error: float = 0.0
+    num_observations: int = 0
+
+    def on(self, likelihood: GaussianLikelihood, used: int, start_terms: float) -> "Estimate":
+        """With the likelihood of these data, whose `start` is given."""
+        value, error = likelihood.with_errors(likelihood.system.entries(self.values[None]))
+        return self._replace(
+            log_likelihood=value.item() - start_terms,
+            log_likelihood_error=error.item(),
+            num_observations=int(likelihood.is_seen.sum()) - used,
+        )
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        doubts = []
+        if not self.converged:
+            doubts.append(
+                "The search could not prove that it ended at a maximum, so there are no standard "
+                "errors. The model may have more parameters than the data can tell apart."
+            )
+        if self.log_likelihood_error > _TOLERABLE_ERROR:
+            doubts.append(
+                "A few draws carry the importance sampling, so the log likelihood may be several "
+                "units too low. The Gaussian approximation suits these data poorly."
+            )
+        return tuple(doubts)
+
+
+def likelihood_of(
+    model: Specification, data: Observations, family: str, draws: int = DRAWS
+) -> GaussianLikelihood:
+    system = System(model._blocks(data, distribution := FAMILIES[family]))
+    if distribution is None:
+        return GaussianLikelihood(system, data)
+    return LaplaceLikelihood(system, data, distribution, draws)
+
+
+def smallest_likelihood(
+    model: Specification, data: Observations, family: str, draws: int = DRAWS
+) -> GaussianLikelihood:
+    """The same likelihood as `likelihood_of`, from as few states and rows as will give it."""
+    data = data.trimmed()
+    if np.isnan(data.values).all():
+        raise ArgumentError("y has no observations: all its values are missing.")
+    if FAMILIES[family] is None:
+        model, data = model._reduced(data)
+    return likelihood_of(model, data, family, draws)
+
+
+@np.errstate(all="ignore")
+def estimate(model: Specification, data: Observations, family: str) -> Estimate:
+    likelihood = smallest_likelihood(model, data, family)
+    names = likelihood.system.names
+    used, start_terms = likelihood.checked_start(spare=len(names) + 1)
+    if names:
+        values, errors, converged = _search(likelihood, int(likelihood.is_seen.sum()) - used)
+    elif isinstance(likelihood, LaplaceLikelihood):
+        values, errors, converged = np.empty(0), np.empty(0), True
+    else:
+        raise ArgumentError("This model has nothing random in it. Add Noise().")
+    found = Estimate(names, values, errors, converged).on(likelihood, used, start_terms)
+    if not math.isfinite(found.log_likelihood):
+        raise _no_likelihood()
+    return found
+
+
+def _search(likelihood: GaussianLikelihood, count: int) -> tuple[HostArray, HostArray, bool]:
+    """The parameters, their standard errors, and whether they are a proven maximum."""
+    system, series = likelihood.system, likelihood.series[likelihood.is_seen]
+    is_exact, scale = not isinstance(likelihood, LaplaceLikelihood), math.sqrt(count)
+    changes = np.diff(series)
+    unit = float(np.abs(changes - changes.mean()).mean() or np.abs(changes).mean() or 1)
+    starts, is_variance = scale * likelihood.starts(), system.is_variance
+    if is_exact:
+        # The slope along a common factor of all variances gives that factor's best value.
+        values, slopes = system.by_coordinates(likelihood.gradient, unit, scale)(starts)
+        factors = 1 + (starts * slopes) @ is_variance / count
+        if not (is_usable := factors > 1e-13).any():
+            raise _no_likelihood()
+        values = values + count / 2 * (factors - 1 - np.log(factors))
+        ranked = np.argsort(np.where(is_usable, -values, np.inf))[: is_usable.sum()]
+        unit *= math.sqrt(factors[ranked[0]])
+        starts = starts * np.sqrt(factors / factors[ranked[0]])[:, None] ** is_variance
+        starts = starts[ranked]
+    else:
+        unit = float(np.quantile(np.abs(changes - np.median(changes)), 0.6) or unit) / 2
+    function = system.by_coordinates(likelihood.gradient, unit, scale)
+    rounding = np.finfo(float).eps * scale * np.abs(series).max() / unit
+    if rounding > 1:
+        raise _no_likelihood()
+    noise = min(max(1e-7 if is_exact else 1e-5, rounding), 0.01)
+    slack = 0 if is_exact else _SLACK
+
+    def canonical(found: Maximum) -> Maximum:
+        parts = [block.canonical(found.point[part] / scale) for block, part in system.parts]
+        return found._replace(point=scale * np.concatenate(parts))
+
+    def parameters(points: HostArray) -> HostArray:
+        return system.parameters(points / scale, unit)
+
+    found = canonical(
+        finish(function, canonical(climb(function, starts, system.has_edge, noise)), noise, slack)
+    )
+    if not is_exact and found.is_flat is not None:
+        correct = differenced(lambda x: likelihood.values(system.entries(parameters(x))), 1)
+        found = _corrected(function, correct, found, noise)
+    top = np.where(found.on_edge(system.has_edge), 0, found.point)
+    (values,), (jacobian,) = parameters(top[None]), with_jacobians(parameters, top[None])[1]
+    errors = found.standard_errors(jacobian.T, system.has_edge)
+    return values, errors, found.is_flat is not None
+
+
+def _corrected(approximate: Function, correct: Function, found: Maximum, noise: float) -> Maximum:
+    """The maximum of the approximation plus its correction, which is nearly linear."""
+    tilt = correct(found.point[None])[1][0] - approximate(found.point[None])[1][0]
+
+    def tilted(points: HostArray) -> tuple[HostArray, HostArray]:
+        values, slopes = approximate(points)
+        return values + (points - found.point) @ tilt, slopes + tilt
+
+    moved = finish(tilted, found, noise, _SLACK)
+    return found if moved.is_flat is None else moved
+
+
+def _no_likelihood() -> ArgumentError:
+    return ArgumentError(
+        "The likelihood has no maximum: the model can reproduce y exactly, as it can a constant "
+        "series or a straight line."
+    )
