@@ -24,6 +24,7 @@ PUBLIC_MODULES = [
     "sequince.weights",
     "sequince_ns",
     "smcx",
+    "smcx.series",
     "sequince_gpu",
 ]
 

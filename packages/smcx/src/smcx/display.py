@@ -65,7 +65,7 @@ def _label(leaf: Any) -> str:
     if not hasattr(leaf, "shape") or not hasattr(leaf, "dtype"):
         return repr(leaf)
     is_readable = isinstance(leaf, np.ndarray | np.generic | jax.Array) and not (
-        isinstance(leaf, jax.core.Tracer) or jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        isinstance(leaf, jax.core.Tracer) or jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     )
     if not is_readable or len(leaf.shape) > 1 or leaf.size > _MOST_VALUES:
         return f"{leaf.dtype}[{', '.join(map(str, leaf.shape))}]"

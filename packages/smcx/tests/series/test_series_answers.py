@@ -7,6 +7,7 @@ import statsmodels.api as sm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy import linalg, signal, stats
 from statsmodels.stats.diagnostic import acorr_ljungbox
 from statsmodels.tsa.statespace.tests.results import results_sarimax
 
@@ -18,6 +19,9 @@ FLOW = sm.datasets.nile.load_pandas().data["volume"].to_numpy()
 RNG = np.random.default_rng(0)
 INPUTS = np.column_stack([RNG.normal(size=144), np.arange(144) >= 100])
 GAPPY = np.where(RNG.random(144) < 0.1, np.nan, PASSENGERS + INPUTS @ [0.02, 0.3])
+SHOCKS = np.random.default_rng(1).normal(size=(4, 600))
+DAMPED = (signal.lfilter([1], [1, -0.9], SHOCKS[0]) + 2 * SHOCKS[1]).cumsum() + 2 * SHOCKS[2]
+DAMPED += signal.lfilter([1], [1, -1.2, 0.9], SHOCKS[3])
 
 
 def test_the_airline_model_gives_statas_values():
@@ -114,7 +118,7 @@ def test_everything_agrees_with_statsmodels_at_our_estimates(model, peer_of, y):
     ("model", "y"),
     [
         (ARIMA((2, 0, 2), constant=True), sm.datasets.sunspots.load().data["SUNACTIVITY"]),
-        (Trend(damped=True) + Cycle() + Noise(), PASSENGERS[:100] + RNG.normal(0, 0.05, 100)),
+        (Trend(damped=True) + Cycle() + Noise(), DAMPED),
         (
             Regression(drifting=True) + Noise(),
             INPUTS[:, 0] * FLOW.repeat(2)[:144] + RNG.normal(0, 30, 144),
@@ -137,8 +141,6 @@ def test_estimates_are_a_peak_of_the_density_with_its_curvature(model, y):
 
 
 def test_damped_states_have_the_covariances_that_define_them():
-    from scipy import linalg, stats
-
     lags, y = np.arange(30), RNG.normal(size=30)
     cycle = linalg.toeplitz(2 / (1 - 0.8**2) * 0.8**lags * np.cos(2 * np.pi * lags / 7))
     density = (Cycle() + Noise()).log_likelihood(y)

@@ -40,9 +40,9 @@ class Block:
     entries: Map = lambda params: params
     parameters: Map = np.square
     """A variance is in units of the data's scale squared."""
-    starts: Callable[[HostArray], Sequence[Sequence[float]]] | None = None
+    starts: Callable[[HostArray], Sequence[Sequence[float]] | HostArray] | None = None
     """From the data, coordinates to start at, the likeliest first. By default, ones."""
-    is_valid: Map = lambda params: (params >= 0).all(axis=1)
+    is_valid: Callable[[HostArray], HostArray | np.bool] = lambda params: (params >= 0).all(axis=1)
     is_variance: Sequence[bool] | bool = True
     has_edge: Sequence[bool] | bool = True
     """Whether a parameter reaches the end of its range where its coordinate is zero."""

@@ -22,8 +22,6 @@ from smcx.series.families import FAMILIES, Family
 from smcx.series.observations import Observations
 from smcx.series.results import SeriesFit, sizes_for
 
-_component = dataclass(frozen=True, repr=False)
-
 
 class Model:
     """A component, or a sum of them. It holds no data, and never changes.
@@ -145,7 +143,7 @@ class Model:
     def _reduced(self, data: Observations) -> tuple["Model", Observations]:
         """ARIMA with fixed regressors and no gaps is ARMA on differences, with half the states."""
         fixed = [term for term in self._terms if isinstance(term, Regression) and not term.drifting]
-        term, *others = [term for term in self._terms if term not in fixed] or [None]
+        term, *others = [term for term in self._terms if term not in fixed] or fixed
         if others or not isinstance(term, ARIMA) or np.isnan(data.values).any():
             return self, data
         (p, _, q), (seasonal_p, _, seasonal_q, period) = orders = term._orders
@@ -162,7 +160,7 @@ class Model:
         return [(type(term).__name__, dict(vars(term))) for term in self._terms]
 
 
-@_component
+@dataclass(frozen=True, repr=False)
 class _Sum(Model):
     terms: tuple[Model, ...]
 
@@ -176,7 +174,7 @@ class _Sum(Model):
         return self.terms
 
 
-@_component
+@dataclass(frozen=True, repr=False)
 class Level(Model):
     """A random walk. Its parameter is `level_variance`.
 
@@ -190,7 +188,7 @@ class Level(Model):
         return blocks.level(label)
 
 
-@_component
+@dataclass(frozen=True, repr=False)
 class Trend(Model):
     """A level and its slope, both random walks, with `level_variance` and `slope_variance`.
 
@@ -212,7 +210,7 @@ class Trend(Model):
         return blocks.trend(self.damped)
 
 
-@_component
+@dataclass(frozen=True, repr=False)
 class Season(Model):
     """A pattern that sums to zero over a period, and drifts by `season_variance`.
 
@@ -246,7 +244,7 @@ class Season(Model):
         return blocks.season(label, self.period, self.harmonics)
 
 
-@_component
+@dataclass(frozen=True, repr=False)
 class Cycle(Model):
     """A damped wave of unknown period: `cycle_variance`, `cycle_damping` and `cycle_period`.
 
@@ -262,7 +260,7 @@ class Cycle(Model):
         return blocks.cycle(label)
 
 
-@_component
+@dataclass(frozen=True, repr=False)
 class Regression(Model):
     """The `inputs` times coefficients, which take their names. It has no intercept.
 
@@ -294,7 +292,7 @@ class Regression(Model):
         return blocks.regression(label, names, inputs, self.drifting)
 
 
-@_component
+@dataclass(frozen=True, repr=False)
 class ARIMA(Model):
     """An ARMA process in the differences: `ar1`, `ma1`, `seasonal_ar1`, ... and `arima_variance`.
 
@@ -333,7 +331,7 @@ class ARIMA(Model):
         return arima.arima(label, *self._orders, self.constant, signal)
 
 
-@_component
+@dataclass(frozen=True, repr=False)
 class Noise(Model):
     """Independent errors, with `noise_variance`. For counts they are added to the log mean.
 

@@ -15,6 +15,7 @@ from smcx.series.observations import Observations
 from smcx.series.system import System, with_jacobians
 
 DRAWS = 256
+_SEARCH_DRAWS = 1024
 _TOLERABLE_ERROR = 0.25
 _SLACK = 0.05
 """The gradient of the approximation is not quite exact where a parabola had to be given a bend."""
@@ -79,7 +80,7 @@ def smallest_likelihood(
 
 @np.errstate(all="ignore")
 def estimate(model: Specification, data: Observations, family: str) -> Estimate:
-    likelihood = smallest_likelihood(model, data, family)
+    likelihood = smallest_likelihood(model, data, family, _SEARCH_DRAWS)
     names = likelihood.system.names
     used, start_terms = likelihood.checked_start(spare=len(names) + 1)
     if names:

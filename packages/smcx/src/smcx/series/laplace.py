@@ -122,6 +122,7 @@ class LaplaceLikelihood(GaussianLikelihood):
         for _ in range(_MOST_ITERATIONS):
             model = model._replace(observation_covariance=variances[..., None, None])
             value, by_model = engine.gradient(model, pseudo[..., None], self.system.columns)
+            assert by_model.observation_bias is not None
             # The derivatives by an observation's bias and variance hold the smoothed signal.
             z, v, pull = pseudo[:, seen], variances[:, seen], by_model.observation_bias[:, seen, 0]
             information = pull**2 - 2 * by_model.observation_covariance[:, seen, 0, 0]
@@ -167,7 +168,7 @@ class LaplaceLikelihood(GaussianLikelihood):
     ) -> tuple[HostArray, HostArray]:
         """Antithetic pairs of signals at the last `steps`, and each block's log weight."""
         batch, own = self.system.model(entries[None])
-        model = engine.Model(*(term if term is None else term[0] for term in batch))
+        model = batch._make(term if term is None else term[0] for term in batch)
         model = model._replace(observation_covariance=found.pseudo_variances[:, None, None])
         times = np.flatnonzero(self.is_seen)
         firsts = np.linspace(0, len(times), -(-len(times) // _BLOCK), endpoint=False).astype(int)

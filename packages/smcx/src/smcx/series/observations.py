@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -154,7 +155,7 @@ class Observations:
     def table(self, columns: Mapping[str, HostArray]) -> Table:
         """Columns with a row for each time, under the labels if there are any."""
         if self.labels is None:
-            return np.rec.fromarrays(list(columns.values()), names=list(columns))
+            return np.rec.fromarrays(list(columns.values()), [(name, float) for name in columns])
         return sys.modules["pandas"].DataFrame(columns, index=self.labels)
 
     def to_tree(self) -> dict[str, Any]:
@@ -178,7 +179,7 @@ class Observations:
     def from_tree(cls, tree: dict[str, Any]) -> "Observations":
         if (saved := tree["labels"]) is None:
             return cls(**tree)
-        import pandas
+        pandas = import_module("pandas")
 
         if str(saved["dtype"]).startswith("period"):
             freq = pandas.PeriodDtype(saved["dtype"]).freq

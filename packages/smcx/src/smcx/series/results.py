@@ -212,7 +212,9 @@ class SeriesFit:
         Args:
             forecast: What `forecast` returned, or a number of steps, to draw after the data.
         """
-        forecast = self.forecast(forecast) if isinstance(forecast, int | np.integer) else forecast
+        forecast = (
+            self.forecast(int(forecast)) if isinstance(forecast, int | np.integer) else forecast
+        )
         parts = self._components(False), self._components(True)
         return plotting.plot(self._data, *parts, self._residuals, forecast)
 
