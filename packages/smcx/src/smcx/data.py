@@ -1,36 +1,31 @@
 """Turning what people have into arrays, with time along the first axis."""
 
-import itertools
 import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from sequince.arrays.conversion import as_float_array, dates_of
-from sequince.errors import ArgumentError, DensityError
+from sequince.errors import ArgumentError
 from smcx import dates
-from smcx.tracing.precision import in_precision
+from smcx.tracing.calls import is_jax_array, is_traced
 
 Array: TypeAlias = Any
 """A JAX or NumPy array."""
 ArrayLike: TypeAlias = Any
 """An array, a number, nested lists or a pandas object."""
-R = TypeVar("R")
 
 
 def as_array(name: str, value: ArrayLike) -> Array:
     """A real array. Floats are float32 or float64, and every kind of gap is NaN."""
-    if isinstance(value, list | tuple) and any(
-        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)
-    ):
-        value = jnp.asarray(value)
+    if type(value) is np.ndarray and value.dtype == np.float64:
+        return value
+    if isinstance(value, list | tuple) and is_traced(value):
+        value = sys.modules["jax"].numpy.asarray(value)
     if value is None:
         raise ArgumentError(f"{name} must be an array of numbers; got None.")
     try:
-        if not isinstance(value, np.ndarray | jax.Array):
+        if not isinstance(value, np.ndarray) and not is_jax_array(value):
             value = np.asarray(_with_gaps_marked(value))
         # Only a program that has imported pandas can hold its markers for a gap.
         pandas = sys.modules.get("pandas")
@@ -39,7 +34,7 @@ def as_array(name: str, value: ArrayLike) -> Array:
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"{name} must be a rectangular array of numbers: {error}") from error
     is_usable = value.dtype.kind in "biu" or value.dtype in (np.float32, np.float64)
-    if is_usable and (type(value) is np.ndarray or isinstance(value, jax.Array)):
+    if is_usable and (type(value) is np.ndarray or is_jax_array(value)):
         return value
     return as_float_array(value, name)
 
@@ -178,31 +173,3 @@ def _is_reordered(index: Any, labels: Any) -> bool:
 def as_data(emissions: ArrayLike, inputs: ArrayLike = None) -> tuple[Array, Array]:
     """The emissions and inputs (or None) of a model of callbacks, with a row for each time."""
     return Timeline.of(emissions, inputs).data(emissions, inputs)
-
-
-def with_series(run: Callable[..., R], *series: Array, like: Any = None) -> R:
-    """Call `run` on the series as JAX arrays, in the precision of `like` or else the first series.
-
-    Whole numbers become floats, since squaring a count of 50,000 overflows an int32 in silence. A
-    series that the model cannot be traced with that way, such as one of indices, stays whole.
-    """
-
-    def forms(part: Array) -> list[Array]:
-        if part is None or part.dtype.kind == "f":
-            return [None if part is None else jnp.asarray(part)]
-        floats, whole = jnp.asarray(part, float), jnp.asarray(part)
-        has_wrapped = isinstance(part, np.ndarray) and np.any(part.astype(whole.dtype) != part)
-        return [floats] if has_wrapped else [floats, whole]
-
-    def first_that_traces() -> R:
-        *preferred, last = itertools.product(*map(forms, series))
-        for choice in preferred:
-            try:
-                return run(*choice)
-            except DensityError:
-                raise
-            except (TypeError, IndexError, ValueError):
-                continue
-        return run(*last)
-
-    return in_precision(first_that_traces, series[0] if like is None else like)

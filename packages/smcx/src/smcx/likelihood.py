@@ -1,11 +1,10 @@
 """Adding up a log likelihood, and reporting the step at which it failed."""
 
+import math
 import warnings
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from sequince.errors import ReliabilityWarning
 from smcx.data import Array
@@ -50,14 +49,20 @@ def accumulate(increments: Array, start: tuple[Array, Array] | None = None) -> t
     zero = increments.dtype.type(0)
     total, error = start or (zero, zero)
     if isinstance(increments, np.ndarray):
+        if len(increments) == 1 and math.isfinite(total + increments[0]):
+            return total + increments[0], error + _lost(total, increments[0])
         with np.errstate(invalid="ignore", over="ignore"):
             sums = np.cumsum(np.append(total, increments))
             return sums[-1], np.cumsum(np.append(error, _lost(sums[:-1], increments)))[-1]
+    from jax import lax
+
     return lax.scan(lambda held, term: (add(held, term), None), (total, error), increments)[0]
 
 
 def add(running: tuple[Array, Array], term: Array) -> tuple[Array, Array]:
     """One step of `accumulate`."""
+    from jax import lax
+
     return running[0] + term, running[1] + lax.stop_gradient(_lost(running[0], term))
 
 
@@ -70,8 +75,7 @@ def _lost(first: Array, second: Array) -> Array:
 
 def value_of(running: tuple[Array, Array]) -> Array:
     """The sum that `accumulate` holds."""
-    xp = np if isinstance(running[0], np.generic) else jnp
-    return running[0] + xp.nan_to_num(running[1])
+    return running[0] + running[0].__array_namespace__().nan_to_num(running[1])
 
 
 def total(increments: Array) -> Array:
@@ -81,7 +85,7 @@ def total(increments: Array) -> Array:
 
 def collapse_step(increments: Array) -> Array:
     """The first time whose log evidence increment is -inf, or -1 if there is none."""
-    xp = np if isinstance(increments, np.ndarray) else jnp
+    xp = increments.__array_namespace__()
     collapsed = increments == -np.inf
     return xp.where(collapsed.any(axis=-1), collapsed.argmax(axis=-1), -1)
 

@@ -38,7 +38,7 @@ _FORMAT_1_LIU_WEST_NAMES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class SavedStream:
     """Where a stream has got to. `sequince.load` returns one, and `Stream.restore` goes on."""
 
@@ -66,6 +66,8 @@ class SavedStream:
         if "loglik_variance" in saved.state:
             # Earlier files of particle filters lack this figure.
             saved.state.setdefault("takeover", np.zeros_like(saved.state["loglik_variance"]))
+        if "steady_steps" in saved.state:
+            saved.state = _from_factored_filter(saved.state, saved.filter == "Kalman filter")
         return saved
 
 
@@ -86,3 +88,29 @@ def _from_format_1(head: dict[str, Any]) -> dict[str, Any]:
 
     state = {renamed(path): np.asarray(array) for path, array in head.pop("carry").items()}
     return head | {"state": state, "recent_dates": None, "may_be_narrow": "random_words" in state}
+
+
+def _from_factored_filter(state: dict[str, Any], is_linear: bool) -> dict[str, Any]:
+    """The first Gaussian streams all held factors, and a watch for a steady state."""
+    if not is_linear:
+        names = "is_first", "mean", "covariance_loadings", "covariance_variances"
+        return {name: state[name] for name in names}
+    wide = {name: np.asarray(array, float) for name, array in state.items()}
+    loadings, size = wide["covariance_loadings"], len(wide["mean"])
+    covariance = loadings.T * wide["covariance_variances"] @ loadings
+    found = {"mean": wide["mean"], "covariance": (covariance + covariance.T) / 2}
+    found |= {
+        "scales": np.diag(covariance),
+        "diffuse_log_volume": wide.get("diffuse_log_volume", 0.0),
+    }
+    count = len(wide["diffuse_values"]) if np.any(wide.get("diffuse_effects", 0)) else 0
+    for name in ("effects", "slopes", "values", "weights", "norms", "units"):
+        whole = np.zeros((size, size) if name in ("effects", "slopes") else size)
+        if count:
+            part = wide[f"diffuse_{name}"]
+            whole[tuple(map(slice, part.shape))] = part
+        found[f"diffuse_{name}"] = whole
+    if state["mean"].dtype == np.float32:
+        found["diffuse_weights"][found["diffuse_weights"] <= 1e-21] = 1e-140
+    # A count of -1 says that the covariance may still hold a vague prior.
+    return found | {"diffuse_count": float(count or -1)}

@@ -1,11 +1,11 @@
 """Feeding any filter its data piece by piece, and saving where it has got to."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
-import jax
 import numpy as np
 
 from sequince.errors import ArgumentError, CheckpointError
@@ -15,14 +15,16 @@ from smcx import likelihood
 from smcx.data import Array, ArrayLike, Timeline, as_array
 from smcx.display import brief
 from smcx.stream_files import KIND, SavedStream
-from smcx.tracing.staging import PyTree, require_plain_call
+from smcx.tracing.calls import require_plain_call
 
+PyTree: TypeAlias = Any
 Start: TypeAlias = Callable[[Array, Array], PyTree]
 """From one row of emissions and of inputs (or None), each with its time axis, to the carry before
 any data. The rows are there for their shapes and dtypes."""
-Advance: TypeAlias = Callable[[PyTree, int, Array, Array], tuple[PyTree, Any]]
+Advance: TypeAlias = Callable[..., tuple[PyTree, Any]]
 """From the carry, the time of a chunk's first row, and its emissions and inputs (or None), to the
-next carry, of the same shapes and dtypes, and a result that has `log_evidence_increments`."""
+next carry, of the same shapes and dtypes, and a result that has `log_evidence_increments`. The
+terms that `update` was given come as keywords."""
 Restart: TypeAlias = Callable[[PyTree, PyTree, Array], PyTree]
 """For a filter whose leading gaps depend on its first emission. From a new carry, the one after
 those gaps (or None) and that emission, to the carry with which to run the gaps again."""
@@ -76,20 +78,20 @@ class Stream:
 
     log_evidence = marginal_loglik
 
-    def update(self, emission: ArrayLike, input_t: ArrayLike = None) -> Any:
+    def update(self, emission: ArrayLike, input_t: ArrayLike = None, **terms: ArrayLike) -> Any:
         """Filter one time.
 
         Args:
             emission: One row of emissions. None or NaN is a gap.
             input_t: That time's inputs, if the model has any.
+            **terms: For a Gaussian filter, matrices, covariances and biases for this step alone, by
+                the filter's names. The transition is the one that leads into this emission.
 
         Returns:
             The result of `extend`, with one time.
         """
-        rows = None if input_t is None else as_array("input_t", input_t)[None]
-        return self.extend(
-            as_array("emission", np.nan if emission is None else emission)[None], rows
-        )
+        inputs = None if input_t is None else _as_rows("input_t", input_t)
+        return self._feed(_as_rows("emission", emission), inputs, None, terms)
 
     def extend(self, emissions: ArrayLike, inputs: ArrayLike = None) -> Any:
         """Filter several times.
@@ -102,12 +104,16 @@ class Stream:
             The filter's result for these times, and for any periods absent before them. It is None
             for leading gaps, if the callbacks cannot be traced until a row has shown its shape.
         """
+        timeline = self._timeline(emissions, inputs, after=self._past.recent_dates)
+        return self._feed(*timeline.data(emissions, inputs), timeline.recent, {})
+
+    def _feed(
+        self, emissions: Array, inputs: Array, dates: Array, terms: dict[str, ArrayLike]
+    ) -> Any:
         require_plain_call("A stream changes as it is fed")
         past, carry, result = self._past, self.carry, None
-        timeline = self._timeline(emissions, inputs, after=past.recent_dates)
-        emissions, inputs = timeline.data(emissions, inputs)
         shape = self._row_shape if past.first_rows is None else past.first_rows[0].shape[1:]
-        is_bare_gap = emissions.shape[1:] == (1,) and np.isnan(emissions).all()
+        is_bare_gap = emissions.shape[1:] == (1,) and all(map(math.isnan, emissions[:, 0]))
         if is_bare_gap and shape is not None:
             emissions = np.full((len(emissions), *shape), np.nan, emissions.dtype)
         if past.first_rows is None or past.leading_gaps is not None:
@@ -116,17 +122,16 @@ class Stream:
         _require_like("emissions", emissions, past.first_rows[0])
         _require_like("inputs", inputs, past.first_rows[1])
         if carry is not None:
-            carry, result = self._advance(carry, past.num_steps, emissions, inputs)
-            past = replace(past, total=_added(result, past.total))
-        num_steps = past.num_steps + len(emissions)
-        self._past = replace(past, num_steps=num_steps, recent_dates=timeline.recent)
-        self.carry = carry
+            carry, result = self._advance(carry, past.num_steps, emissions, inputs, **terms)
+            past.total = _added(result, past.total)
+        past.num_steps, past.recent_dates = past.num_steps + len(emissions), dates
+        self._past, self.carry = past, carry
         return result
 
     def _begin(self, emissions: Array, inputs: Array, is_bare_gap: bool) -> tuple[Any, PyTree]:
         """The past and the carry before a chunk, when no emission has been seen yet."""
         past, gaps = self._past, self._past.leading_gaps
-        first_rows = jax.tree.map(lambda rows: np.array(rows[:1]), (emissions, inputs))
+        first_rows = np.array(emissions[:1]), None if inputs is None else np.array(inputs[:1])
         if self._restart is None:
             return replace(past, first_rows=first_rows), self._start(*first_rows)
         is_seen = ~np.isnan(emissions).reshape(len(emissions), -1).all(axis=1)
@@ -139,7 +144,8 @@ class Stream:
             first_rows = first_rows[0].astype(dtype), first_rows[1]
         if not is_seen.any():
             chunks = [chunk for chunk in (gaps, (emissions, inputs)) if chunk]
-            so_far = jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
+            seen, given = zip(*chunks, strict=True)
+            so_far = np.concatenate(seen), None if inputs is None else np.concatenate(given)
             past = replace(past, leading_gaps=so_far)
             if self.carry is not None and first_rows[0].shape == past.first_rows[0].shape:  # type: ignore[index]
                 return past, self.carry
@@ -168,7 +174,7 @@ class Stream:
                 "stream.restore(path), or use a new path."
             )
         folder = self._folders.get(folder.path, folder) if folder.exists() else folder
-        state = {name: np.asarray(leaf) for name, leaf in self._named(self.carry).items()}
+        state = {name: np.asarray(leaf) for name, leaf in self._arrays(self.carry).items()}
         folder.write(vars(replace(self._past, state=state)))
         self._folders[folder.path] = folder
 
@@ -190,7 +196,7 @@ class Stream:
             blank = self._start(*saved.first_rows) if saved.first_rows and saved.state else None
         except (ArgumentError, TypeError, IndexError) as error:
             raise CheckpointError(f"{folder.path} is from another model: {error}") from error
-        expected, state = self._named(blank), dict(saved.state)
+        expected, state = self._arrays(blank), dict(saved.state)
         for name in expected | state:
             if saved.may_be_narrow and name in expected and name in state:
                 wide = np.asarray(expected[name]).dtype
@@ -201,22 +207,33 @@ class Stream:
                     f"{folder.path} is from a model of another shape or precision: its {name} is "
                     f"{theirs}, and this stream's is {ours}."
                 )
-        structure: Any = jax.tree.structure(blank)
-        places = self._named(structure.unflatten(range(structure.num_leaves)))
-        self.carry = structure.unflatten(
-            state[name] for name in sorted(places, key=places.__getitem__)
-        )
+        self.carry = None if blank is None else self._rebuilt(blank, state)
         self._past = replace(saved, state={}, may_be_narrow=False)
         self._folders[folder.path] = folder
         return self
 
-    def _named(self, carry: PyTree) -> dict[str, Any]:
+    def _arrays(self, carry: PyTree) -> dict[str, Array]:
+        return {} if carry is None else self._named(carry)
+
+    def _named(self, carry: PyTree) -> dict[str, Array]:
         """The carry's arrays under the names that files use."""
+        import jax
+
         return {
             name + jax.tree_util.keystr(path): leaf
-            for name, part in ({} if carry is None else self._parts(carry)).items()
+            for name, part in self._parts(carry).items()
             for path, leaf in jax.tree.leaves_with_path(part)
         }
+
+    def _rebuilt(self, blank: PyTree, state: dict[str, Array]) -> PyTree:
+        """The inverse of `_named`, given a carry of the same form."""
+        import jax
+
+        structure = jax.tree.structure(blank)
+        places = self._named(jax.tree.unflatten(structure, range(len(jax.tree.leaves(blank)))))
+        return jax.tree.unflatten(
+            structure, [state[n] for n in sorted(places, key=places.__getitem__)]
+        )
 
     def __repr__(self) -> str:
         return (
@@ -225,15 +242,20 @@ class Stream:
         )
 
 
+def _as_rows(name: str, row: ArrayLike) -> Array:
+    array = as_array(name, np.nan if row is None else row)
+    return array[None] if array.ndim else array[None, None]
+
+
 def _added(result: Any, total: tuple[Array, Array] | None) -> tuple[Array, Array]:
     return likelihood.accumulate(np.asarray(result.log_evidence_increments), total)
 
 
 def _require_like(name: str, rows: Array, first: Array) -> None:
-    given, expected = (
-        "None" if part is None else f"rows of shape {part.shape[1:]}" for part in (rows, first)
-    )
-    if given != expected:
+    if rows is not first and (rows is None or first is None or rows.shape[1:] != first.shape[1:]):
+        given, expected = (
+            "None" if part is None else f"rows of shape {part.shape[1:]}" for part in (rows, first)
+        )
         raise ArgumentError(
             f"{name} must be {expected}, as at this stream's first step; got {given}. update takes "
             "one time, and extend takes several."

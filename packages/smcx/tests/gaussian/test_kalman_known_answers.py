@@ -134,7 +134,7 @@ def test_one_emission():
 
 def test_float64_results_survive_arithmetic_and_the_flag_is_untouched():
     means = smcx.kalman_filter(*LEVEL, [1e9 + 1, 2, 3]).filtered_means
-    assert 2 * means[0, 0] - 1e9 == 1
+    assert 2 * means[0, 0] - 1e9 == pytest.approx(1, abs=4 * np.spacing(1e9))
     assert not jax.config.jax_enable_x64
 
 

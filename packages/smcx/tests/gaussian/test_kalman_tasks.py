@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import smcx
 from sequince import ArgumentError, MemoryLimitError, ReliabilityWarning
-from smcx.gaussian import arguments, time_parallel
+from smcx.gaussian.scan import time_parallel
+from smcx.gaussian.scan.terms import prepare
 
 from .kalman_models import assert_agree, by_joint_density, plain_model, random_model
 
@@ -142,7 +143,7 @@ def assert_streams(make, whole, data, ends, folder):
             pieces.append(stream.extend(*(rows[start:stop] for rows in data)))
         stream.save(folder / str(stop))
         stream = make().restore(folder / str(stop))
-    for name in pieces[0]._fields[1:]:
+    for name in pieces[0]._fields[1:7]:
         joined = np.concatenate([getattr(piece, name) for piece in pieces])
         assert_array_equal(joined, getattr(whole, name), err_msg=name)
     assert stream.marginal_loglik == whole.marginal_loglik
@@ -195,7 +196,7 @@ def test_the_parallel_smoother_agrees_with_the_sequential_one():
     certain["observation_matrix"] = models[0]["observation_matrix"] * [[1, 1, 0], [1, 1, 1]]
     for model in [*models, models[0] | certain]:
         expected = smcx.kalman_smoother(**model)._asdict()
-        del expected["paths"]
+        del expected["paths"], expected["rejected"]
         assert_agree(smcx.kalman_smoother(**model, parallel=True), expected)
     with pytest.raises(ArgumentError, match="proper prior"):
         smcx.kalman_filter(**models[0], parallel=True, diffuse=True)
@@ -205,7 +206,7 @@ def test_the_parallel_smoother_agrees_with_the_sequential_one():
 def test_the_parallel_scan_needs_no_fallback_on_a_regular_model(x64):
     @jax.jit
     def count_disagreements(terms):
-        prior, model = arguments.prepare(terms)[1:]
+        prior, model = prepare(terms)[1:]
         return (~time_parallel.scan_updates(prior, model, frozenset())[1]).sum()
 
     series = np.random.default_rng(5).normal(size=1000)

@@ -64,7 +64,7 @@ def test_a_linear_model_with_inputs_gaps_and_singular_varying_noise(run):
         observation_input_matrix=-np.ones(2),
         inputs=inputs,
     )
-    for found, expected in zip(result[:-1], exact[:-1], strict=True):
+    for found, expected in zip(result[:9], exact[:9], strict=True):
         assert_allclose(found, expected, atol=1e-10)
 
 

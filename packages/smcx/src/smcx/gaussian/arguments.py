@@ -1,24 +1,17 @@
-"""The arguments of the Gaussian filters: their precision, their shapes and their values.
+"""The arguments of the Gaussian filters: their precision, their shapes and their times."""
 
-Values are checked in compiled code, which turns every result of a bad model into NaN. A plain call
-that sees NaN then goes back to find the argument at fault.
-"""
-
+import sys
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, Literal, NamedTuple, TypeAlias
+from contextlib import nullcontext
+from types import ModuleType
+from typing import Any, Literal, TypeAlias
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
 from sequince.errors import ArgumentError
 from smcx.data import Array, ArrayLike, Timeline, as_array, as_inputs, as_series, in_date_order
-from smcx.gaussian.factors import Factor, factorize, symmetric
-from smcx.gaussian.rules import pinned
-from smcx.likelihood import first_invalid_step, warn_of_collapse
-from smcx.tracing import precision
-from smcx.tracing.staging import compiled, is_plain_call
+from smcx.tracing.calls import is_plain_call, is_traced
 
 Terms: TypeAlias = dict[str, Array]
 """A filter's array arguments by name. Those that vary in time have an extra leading axis."""
@@ -42,6 +35,9 @@ def gather(
     if inputs is not None:
         terms["inputs"] = as_inputs(inputs, length)
     arrays = model_arrays(given)
+    for name, function in model_functions(given).items():
+        skipped = name.startswith("transition") and span == "series"
+        arrays[name] = at_inputs(name, function, terms.get("inputs"), skipped)
     size = max(arrays["initial_mean"].size, 1)
     basis = f" initial_mean has size {size}, and emissions have shape {(length, count)}."
     for name, array in arrays.items():
@@ -64,7 +60,7 @@ def gather(
     )
     dtype = np.dtype(np.float32 if is_narrow else float)
     if not is_plain_call():
-        dtype = jax.dtypes.canonicalize_dtype(dtype)
+        dtype = sys.modules["jax"].dtypes.canonicalize_dtype(dtype)
     return {name: _cast(term, dtype) for name, term in terms.items()}
 
 
@@ -73,6 +69,7 @@ def timeline(
 ) -> Timeline:
     """That of the emissions. A linear model's inputs need not reach its transition."""
     inputs_move = "transition_matrix" not in given or given["transition_input_matrix"] is not None
+    inputs_move |= any(name.startswith("transition") for name in model_functions(given))
     return Timeline.of(emissions, inputs, inputs_move=inputs_move, **options)
 
 
@@ -109,8 +106,37 @@ def model_arrays(given: Mapping[str, Any]) -> Terms:
         name: as_array(name, value)
         for name, value in given.items()
         if name.endswith(("_mean", "_covariance", "_matrix", "_bias"))
+        and not _is_function(name, value)
         and (value is not None or not name.endswith(("bias", "input_matrix")))
     }
+
+
+def model_functions(given: Mapping[str, Any]) -> dict[str, Callable[[Array], ArrayLike]]:
+    """The terms that are given as functions of the input."""
+    return {name: value for name, value in given.items() if _is_function(name, value)}
+
+
+def _is_function(name: str, value: object) -> bool:
+    is_term = name.endswith(("_covariance", "_matrix", "_bias")) and not name.startswith("initial")
+    return is_term and callable(value)
+
+
+def at_inputs(
+    name: str, function: Callable[[Array], ArrayLike], inputs: Array, skipped: int
+) -> Array:
+    """A term for each row of `inputs` after the first `skipped`."""
+    if inputs is None:
+        raise ArgumentError(f"{name} is a function, so it needs inputs to be called on.")
+    # A term that no step reads must still have its shape.
+    rows, jax = inputs[min(skipped, len(inputs) - 1) :], sys.modules.get("jax")
+    if jax and not is_plain_call():
+        values = jax.vmap(lambda row: as_array(name, function(row)))(rows)
+    else:
+        with jax.enable_x64(True) if jax else nullcontext():
+            values = as_array(
+                f"What {name} returns", [function(row) for row in np.asarray(rows, float)]
+            )
+    return values[: len(inputs) - skipped]
 
 
 def is_varying(name: str, term: Array) -> bool:
@@ -118,9 +144,9 @@ def is_varying(name: str, term: Array) -> bool:
     return term.ndim > (2 if name.endswith(("matrix", "covariance")) else 1)
 
 
-def namespace(*arrays: Array) -> Any:
-    """NumPy where possible, because JAX would narrow float64 outside `evaluate`."""
-    return jnp if any(isinstance(array, jax.core.Tracer) for array in arrays) else np
+def namespace(*arrays: Array) -> ModuleType:
+    """NumPy where possible, because JAX would narrow float64."""
+    return sys.modules["jax.numpy"] if any(map(is_traced, arrays)) else np
 
 
 def as_mask(diffuse: ArrayLike, size: int) -> Array:
@@ -146,10 +172,8 @@ def _needs_float64(given: ArrayLike, term: Array) -> bool:
     return bool(np.any((sizes < 1e-30) | (sizes > 1e30)))
 
 
-def _cast(array: Array, dtype: Any) -> Array:
-    if array.dtype == dtype:
-        return array
-    return array.astype(dtype) if isinstance(array, jax.core.Tracer) else np.asarray(array, dtype)
+def _cast(array: Array, dtype: DTypeLike) -> Array:
+    return array.astype(dtype) if is_traced(array) else np.asarray(array, dtype)
 
 
 def _as_table(name: str, series: Array) -> Array:
@@ -175,125 +199,28 @@ def _long_axes(shape: tuple[int, ...]) -> list[int]:
     return [length for length in shape if length != 1]
 
 
-def evaluate(
-    run: Callable[[Terms], Fields], given: Mapping[str, Any], terms: Terms, start: int
-) -> Fields:
-    """Call `run` on `terms` in their precision. Their first row is step `start`."""
-
-    def run_on(terms: Terms) -> Fields:
-        return precision.in_precision(partial(run, terms), terms["emissions"])
-
-    fields = run_on(terms)
-    if not is_plain_call():
-        return fields
-    if not np.isfinite(loglik := np.asarray(fields["marginal_loglik"])):
-        increments = fields["log_evidence_increments"]
-        _explain(terms, increments, start, lambda: run_on(terms)["log_evidence_increments"])
-    elif rounded := _nudged_terms(given, terms):
-        change = abs(np.asarray(run_on(terms | rounded)["marginal_loglik"]) - loglik)
-        if not change <= precision.TOLERANCE * (1 + abs(loglik)) ** 0.5:
-            raise precision.unresolved_error(f"in {', '.join(rounded)}")
-    return fields
+def with_inputs_folded(terms: Terms, is_start: bool) -> Terms:
+    """A linear model's terms, with the effects of its inputs in its biases."""
+    folded = {name: term for name, term in terms.items() if "input" not in name}
+    for stage, skipped in (("transition", int(is_start)), ("observation", 0)):
+        if (matrix := terms.get(f"{stage}_input_matrix")) is not None:
+            # A library's product could round a row differently in a stream and in one pass.
+            matrix = matrix if matrix.ndim == 3 else matrix[None]
+            bias = (matrix * terms["inputs"][skipped:, None]).sum(axis=-1)
+            if (own := terms.get(f"{stage}_bias")) is not None:
+                bias = bias + (own if own.ndim == 2 else own[None])
+            folded[f"{stage}_bias"] = bias
+    return folded
 
 
-def _nudged_terms(given: Mapping[str, Any], terms: Terms) -> Terms:
-    """The float32 means and matrices of a float64 model a step away, if that step could matter."""
-    narrow = [name for name in terms if getattr(given.get(name), "dtype", None) == np.float32]
-    narrow = [name for name in narrow if name.endswith(("mean", "bias", "matrix"))]
-    if not narrow or terms["emissions"].dtype == np.float32:
-        return {}
-    blur = np.finfo(np.float32).eps * np.nan_to_num(np.abs(terms["emissions"])).max(axis=0)
-    noise = np.sqrt(np.diagonal(terms["observation_covariance"], 0, -2, -1))
-    if np.all(blur <= precision.TOLERANCE**2 * noise):
-        return {}
-    moved = {name: precision.nudged(terms[name].astype(np.float32)) for name in narrow}
-    return {name: term.astype(float) for name, term in moved.items() if (term != terms[name]).any()}
+def is_half_turn_residue(transition: Array) -> Array:
+    """The entries that are the sin π of a seasonal model's last harmonic.
 
-
-def _explain(terms: Terms, increments: Array, start: int, again: Callable[[], Array]) -> None:
-    if (step := first_invalid_step(increments)) is None:
-        cause = "the model, being free of noise there, rules it out"
-        return warn_of_collapse(increments, cause, start)
-    require_valid(terms)
-    if precision.is_finite_unchecked(lambda: np.asarray(again())[step]):
-        alpha = " In an unscented filter, a small alpha magnifies rounding by 1 / alpha²."
-        hint = "" if "transition_matrix" in terms else alpha
-        raise precision.unresolved_error(f"at step {start + step}", increments.dtype, hint)
-    raise ArgumentError(
-        f"The filter broke down at step {start + step}. A callback returned NaN or infinity, sigma "
-        "points of negative weight gave a negative variance, or the state overflowed "
-        f"{increments.dtype}."
-    )
-
-
-def require_valid(terms: Terms) -> None:
-    """Name the first term with a bad value, if there is one."""
-    for name, term in terms.items():
-        values = np.asarray(term)
-        is_bad = np.isinf(values) if name == "emissions" else ~np.isfinite(values)
-        if is_bad.any():
-            where = np.argwhere(is_bad)[0].tolist()
-            raise ArgumentError(
-                f"{name} must be finite; entry {where} is {values[tuple(where)]}. "
-                "Only emissions may have gaps, marked by NaN."
-            )
-        if not name.endswith("covariance"):
-            continue
-        valid = np.asarray(precision.in_precision(partial(_factorize, term), term)[1])
-        if not valid.all():
-            time = "" if valid.ndim == 0 else f"[{valid.argmin()}]"
-            matrix = values if valid.ndim == 0 else values[valid.argmin()]
-            raise ArgumentError(
-                f"{name}{time} must be symmetric and positive semidefinite, with no negative "
-                f"variance; got {np.array2string(matrix, threshold=36)}."
-            )
-
-
-@compiled()
-def _factorize(covariance: Array) -> tuple[Factor, Array, Array]:
-    """Also returns the covariance without the rounding that its factor drops."""
-    if covariance.ndim == 3:
-        return jax.vmap(_factorize)(covariance)
-    factor, is_valid = factorize(covariance)
-    return factor, is_valid, pinned(factor.covariance(), symmetric(covariance))
-
-
-class Model(NamedTuple):
-    """Terms, and each covariance's factor as its "noise". At one time they are `fixed | row`."""
-
-    fixed: dict[str, Any]
-    varying: dict[str, Any]
-    """Each has a row for each emission. "observed" marks the entries that are not gaps."""
-
-
-def prepare(terms: Terms, start: tuple[Array, Factor] | None = None) -> tuple[Array, Factor, Model]:
-    """The mean and factor of `start` or the prior, which are NaN for a bad model, and the rest."""
-    emissions, model = terms["emissions"], Model({}, {})
-    is_model_valid, are_values_valid = jnp.asarray(True), ~jnp.isinf(emissions).any()
-    for name, term in terms.items():
-        parts = {name: term}
-        if name != "emissions":
-            are_values_valid &= jnp.isfinite(term).all()
-        if name.endswith("covariance"):
-            parts[name.replace("covariance", "noise")], is_valid, parts[name] = _factorize(term)
-            is_model_valid &= is_valid.all()
-        if not is_varying(name, term):
-            model.fixed.update(parts)
-        else:
-            # No transition leads into the start of a series.
-            model.varying.update(parts if len(term) == len(emissions) else _delayed(parts))
-    model.varying["observed"] = ~jnp.isnan(emissions)
-    prior = model.fixed.pop("initial_mean"), model.fixed.pop("initial_noise")
-    mean, factor = start or prior
-    # The covariances must not depend on the data, or series in a batch could not share them.
-    factor = factor._replace(variances=factor.variances * poison(is_model_valid, mean))
-    return mean * poison(is_model_valid & are_values_valid, mean), factor, model
-
-
-def poison(is_valid: Array, like: Array) -> Array:
-    """One or NaN. As a factor, it spoils the derivatives of a bad value too."""
-    return jnp.where(is_valid, jnp.ones((), like.dtype), jnp.nan)
-
-
-def _delayed(term: Any) -> Any:
-    return jax.tree.map(lambda part: jnp.pad(part, [(1, 0)] + [(0, 0)] * (part.ndim - 1)), term)
+    Small entries count, since units may explain them. But these are rounding, and would let the
+    emissions determine a diffuse state that they never see.
+    """
+    xp, diagonal = namespace(transition), transition.diagonal(0, -2, -1)[..., None]
+    # jax.numpy may have taken that sine in float32, whatever the matrix has become since.
+    narrow, own = (float(np.finfo(dtype).eps) for dtype in (np.float32, transition.dtype))
+    is_slight = abs(transition) <= 16 * xp.maximum(-narrow * diagonal, own * diagonal)
+    return is_slight & is_slight.mT & (transition == -transition.mT)

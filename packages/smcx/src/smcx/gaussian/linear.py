@@ -1,22 +1,27 @@
 """The Kalman filter, smoother, forecast and stream."""
 
-from typing import Any
+import sys
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-import jax.numpy as jnp
+import numpy as np
 
 from sequince.errors import ArgumentError
-from smcx.data import ArrayLike
-from smcx.gaussian import dispatch, tasks
-from smcx.gaussian.arguments import Fields, Terms
+from smcx.data import Array, ArrayLike
+from smcx.gaussian import failures, on_host, tasks
+from smcx.gaussian.arguments import Fields, Terms, namespace, with_inputs_folded
 from smcx.gaussian.posterior import (
     GaussianFilterPosterior,
     GaussianForecast,
     GaussianSmootherPosterior,
 )
-from smcx.gaussian.zero_variances import guarded
+from smcx.gaussian.streams import LinearStream, require_used_inputs
 from smcx.streaming import Stream
-from smcx.tracing.keys import Seed
-from smcx.tracing.staging import compiled
+from smcx.tracing.calls import is_jax_array, is_plain_call
+
+if TYPE_CHECKING:
+    from smcx.tracing.keys import Seed
 
 
 def kalman_filter(
@@ -34,14 +39,15 @@ def kalman_filter(
     observation_input_matrix: ArrayLike = None,
     inputs: ArrayLike = None,
     diffuse: ArrayLike = False,
+    gate: float | None = None,
     parallel: bool = False,
 ) -> GaussianFilterPosterior:
     """Filter a linear Gaussian model exactly (Kalman, 1960).
 
     The model is x[t] = F x[t-1] + b + B u[t] + N(0, Q) and y[t] = H x[t] + c + D u[t] + N(0, R),
     with d states, m emissions and T times. To vary, a transition term gets a first axis of length T
-    - 1, and an observation term one of length T. Axes of length one may be left out, and any
-    covariance may be singular.
+    - 1, and an observation term one of length T. A term may also be a function of that time's
+    input. Axes of length one may be left out, and any covariance may be singular.
 
     Args:
         initial_mean: Of the state at the first emission, shape (d,).
@@ -58,6 +64,8 @@ def kalman_filter(
         inputs: u, shape (T, k). Row t reaches the emission at t and the transition into t.
         diffuse: True, or a mask of shape (d,), for states with no prior information. Their rows and
             columns of `initial_covariance` are ignored.
+        gate: The probability of keeping a sound emission, such as 0.999. One that is further from
+            its prediction is taken as missing, and marked in the result's `rejected`.
         parallel: Whether to work on all times at once, which suits accelerators.
 
     Returns:
@@ -87,8 +95,9 @@ def kalman_smoother(
     observation_input_matrix: ArrayLike = None,
     inputs: ArrayLike = None,
     diffuse: ArrayLike = False,
+    gate: float | None = None,
     parallel: bool = False,
-    key: Seed | None = None,
+    key: "Seed | None" = None,
     num_paths: int | None = None,
 ) -> GaussianSmootherPosterior:
     """Run `kalman_filter`, and also condition every state on all the emissions.
@@ -159,11 +168,12 @@ def kalman_stream(
     transition_input_matrix: ArrayLike = None,
     observation_input_matrix: ArrayLike = None,
     diffuse: ArrayLike = False,
+    gate: float | None = None,
 ) -> Stream:
     """Make a `kalman_filter` that is fed its emissions and inputs as they arrive.
 
-    It takes the filter's other arguments. Terms that vary are given here, from time zero, for as
-    far as the stream will run.
+    It takes the filter's other arguments. Terms that vary are given here from time zero, or as
+    functions of the input, or to `update` one step at a time.
 
     Returns:
         A stream, whose `update` and `extend` return the filter's result for the new times.
@@ -174,33 +184,78 @@ def kalman_stream(
         >>> stream.update(1.0).filtered_means
         array([[0.5]])
     """
-    return tasks.stream("Kalman filter", _run, locals())
+    return LinearStream("Kalman filter", locals())
 
 
-def _run(given: dict[str, Any], terms: Terms, task: tasks.Task) -> Fields:
-    if "inputs" in terms and not any(name.endswith("input_matrix") for name in terms):
-        raise ArgumentError(
-            "inputs would have no effect. Pass transition_input_matrix or observation_input_matrix."
-        )
-    parallel = bool(given.get("parallel"))
-    if parallel and task.directions is not None:
+def _run(given: dict[str, Any], terms: Terms, task: tasks.Task, unchecked: str) -> Fields:
+    require_used_inputs(given, terms)
+    if task.parallel and task.mask is not None:
         raise ArgumentError(
             "parallel=True needs a proper prior. Drop it, or give the diffuse states a variance."
         )
-    return _solve(terms, task, parallel=parallel)
+    folded, extras = with_inputs_folded(terms, not task.is_forecast), {}
+    if task.limits is not None:
+        extras["rejected"], emissions = _outliers(folded, task), terms["emissions"]
+        gaps = extras["rejected"][:, None]
+        folded["emissions"] = namespace(gaps, emissions).where(gaps, np.nan, emissions)
+    needs_scan = task.parallel or task.num_paths > 0
+    if is_plain_call() and not needs_scan:
+        fields = on_host.solve(folded, task, unchecked)
+        # A valid model may need the digits that the scan's factors keep.
+        if needs_scan := np.isnan(fields["marginal_loglik"]):
+            failures.require_valid(terms)
+    if needs_scan or not is_plain_call():
+        fields = _with_jax(folded, task, unchecked, needs_scan or task.is_forecast)
+    elif (
+        is_jax_array(given.get("emissions"))
+        and given["emissions"].dtype == terms["emissions"].dtype
+    ):
+        fields = sys.modules["jax"].device_put(fields)
+    return fields | extras | (_emission_moments(folded, fields) if task.is_forecast else {})
 
 
-@compiled("parallel")
-def _solve(terms: Terms, task: tasks.Task, *, parallel: bool) -> Fields:
-    carry, model = task.begin(terms)
-    if parallel:
-        fields = dispatch.solve_in_parallel(carry, model, task.wanted)
-    else:
-        fields = dispatch.solve(carry, model, task.count, task.wanted)
-    # A bad model has a mean of NaN, which reaches no increment whose emission is missing.
-    is_bad = jnp.isnan(carry.mean[0])
-    fields["log_evidence_increments"] = jnp.where(
-        is_bad, jnp.nan, fields["log_evidence_increments"]
+def _outliers(terms: Terms, task: tasks.Task) -> Array:
+    if is_plain_call():
+        return on_host.outliers(terms, task.mask, task.limits)
+    import jax
+
+    find = partial(on_host.outliers, limits=task.limits)
+    shape = jax.ShapeDtypeStruct(terms["emissions"].shape[:1], bool)
+    given = jax.lax.stop_gradient(terms), task.mask
+    return jax.pure_callback(find, shape, *given, vmap_method="sequential")
+
+
+def _with_jax(terms: Terms, task: tasks.Task, unchecked: str, needs_scan: bool) -> Fields:
+    from smcx.gaussian import callbacks
+    from smcx.gaussian.scan import linear
+    from smcx.tracing import precision
+
+    solve = linear.solve if needs_scan or not callbacks.can_call() else callbacks.solve
+    with precision.is_checked(not unchecked):
+        run = partial(solve, terms, replace(task, limits=None))
+        return precision.in_precision(run, terms["emissions"])
+
+
+def _emission_moments(terms: Terms, fields: Fields) -> Fields:
+    """From the predicted states, among which a diffuse one's variance may be infinite."""
+    means, states = fields["predicted_means"], fields["predicted_covariances"]
+    xp, count = namespace(means), terms["emissions"].shape[1]
+    means, states = xp.asarray(means), xp.asarray(states)
+    design = xp.broadcast_to(terms["observation_matrix"], (len(means), count, means.shape[1]))
+    is_infinite = xp.isinf(states)
+    is_free = ((design != 0) & is_infinite.diagonal(0, 1, 2)[:, None]).any(axis=2)
+    exactly = {} if xp is np else {"precision": "highest"}
+    spread = xp.matmul(
+        xp.matmul(design, xp.where(is_infinite, 0, states), **exactly), design.mT, **exactly
     )
-    fields = task.finish(fields)
-    return guarded(fields, terms, is_drawn=True) if task.num_paths else fields
+    spread = (spread + spread.mT) / 2 + xp.broadcast_to(
+        terms["observation_covariance"], spread.shape
+    )
+    means = (design * means[:, None]).sum(axis=2)
+    return {
+        "observation_means": means
+        + xp.broadcast_to(terms.get("observation_bias", xp.zeros_like(means)), means.shape),
+        "observation_covariances": xp.where(
+            is_free[..., None] & np.eye(count, dtype=bool)[None], np.inf, spread
+        ),
+    }

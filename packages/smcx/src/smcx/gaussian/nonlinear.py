@@ -2,35 +2,39 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 
 from smcx.data import Array, ArrayLike
 from smcx.gaussian import tasks
-from smcx.gaussian.linearization import solve
 from smcx.gaussian.posterior import (
     GaussianFilterPosterior,
     GaussianForecast,
     GaussianSmootherPosterior,
 )
+from smcx.gaussian.scan.linearization import solve
+from smcx.gaussian.streams import NonlinearStream
 from smcx.streaming import Stream
 from smcx.tracing.keys import Seed
+
+Difference = Callable[[Array, Array], Array]
 
 
 def extended_kalman_filter(
     initial_mean: ArrayLike,
     initial_covariance: ArrayLike,
-    transition_mean_fn: Callable[..., Any],
-    transition_jacobian_fn: Callable[..., Any],
+    transition_mean_fn: Callable[..., ArrayLike],
+    transition_jacobian_fn: Callable[..., ArrayLike] | None,
     transition_covariance: ArrayLike,
-    observation_mean_fn: Callable[..., Any],
-    observation_jacobian_fn: Callable[..., Any],
+    observation_mean_fn: Callable[..., ArrayLike],
+    observation_jacobian_fn: Callable[..., ArrayLike] | None,
     observation_covariance: ArrayLike,
     emissions: ArrayLike,
     *,
     inputs: ArrayLike = None,
-    residual_fn: Callable[[Array, Array], Array] | None = None,
+    residual_fn: Difference | None = None,
+    state_residual_fn: Difference | None = None,
+    gate: float | None = None,
 ) -> GaussianFilterPosterior:
     """Filter a nonlinear Gaussian model by linearising it at the current mean.
 
@@ -41,21 +45,24 @@ def extended_kalman_filter(
         initial_mean: Of the state at the first emission, shape (d,).
         initial_covariance: Shape (d, d).
         transition_mean_fn: f, from shape (d,) to (d,).
-        transition_jacobian_fn: Its Jacobian, shape (d, d), with a row for each output.
-        transition_covariance: Q, shape (d, d) or (T - 1, d, d).
+        transition_jacobian_fn: Its Jacobian, shape (d, d), with a row for each output. If it is
+            None, JAX finds it.
+        transition_covariance: Q, shape (d, d) or (T - 1, d, d), or a function of the input.
         observation_mean_fn: h, from shape (d,) to (m,).
-        observation_jacobian_fn: Its Jacobian, shape (m, d).
-        observation_covariance: R, shape (m, m) or (T, m, m).
+        observation_jacobian_fn: Its Jacobian, shape (m, d), or None.
+        observation_covariance: R, shape (m, m) or (T, m, m), or a function of the input.
         emissions: Shape (T, m), with gaps and dates as for `kalman_filter`.
         inputs: Shape (T, ...).
         residual_fn: Replaces the difference `emission - predicted`; see `angular_residual`.
+        state_residual_fn: The same for two states. Sigma points need it if f wraps an angle.
+        gate: As for `kalman_filter`.
 
     Returns:
         The approximate log likelihood, and the predicted and filtered moments at each time.
 
     Examples:
         >>> import jax.numpy as jnp, smcx
-        >>> model = jnp.sin, jnp.cos, 1, lambda x: x, jnp.ones_like, 1
+        >>> model = jnp.sin, None, 1, lambda x: x, None, 1
         >>> smcx.extended_kalman_filter(0, 1, *model, [1.0]).filtered_means.round(2)
         array([[0.5]])
     """
@@ -65,16 +72,18 @@ def extended_kalman_filter(
 def extended_kalman_smoother(
     initial_mean: ArrayLike,
     initial_covariance: ArrayLike,
-    transition_mean_fn: Callable[..., Any],
-    transition_jacobian_fn: Callable[..., Any],
+    transition_mean_fn: Callable[..., ArrayLike],
+    transition_jacobian_fn: Callable[..., ArrayLike] | None,
     transition_covariance: ArrayLike,
-    observation_mean_fn: Callable[..., Any],
-    observation_jacobian_fn: Callable[..., Any],
+    observation_mean_fn: Callable[..., ArrayLike],
+    observation_jacobian_fn: Callable[..., ArrayLike] | None,
     observation_covariance: ArrayLike,
     emissions: ArrayLike,
     *,
     inputs: ArrayLike = None,
-    residual_fn: Callable[[Array, Array], Array] | None = None,
+    residual_fn: Difference | None = None,
+    state_residual_fn: Difference | None = None,
+    gate: float | None = None,
     key: Seed | None = None,
     num_paths: int | None = None,
 ) -> GaussianSmootherPosterior:
@@ -91,7 +100,7 @@ def extended_kalman_smoother(
 
     Examples:
         >>> import jax.numpy as jnp, smcx
-        >>> model = jnp.sin, jnp.cos, 1, lambda x: x, jnp.ones_like, 1
+        >>> model = jnp.sin, None, 1, lambda x: x, None, 1
         >>> smcx.extended_kalman_smoother(0, 1, *model, [1.0, 2.0]).smoothed_means.shape
         (2, 1)
     """
@@ -100,16 +109,17 @@ def extended_kalman_smoother(
 
 def extended_kalman_forecast(
     posterior: GaussianFilterPosterior | GaussianSmootherPosterior,
-    transition_mean_fn: Callable[..., Any],
-    transition_jacobian_fn: Callable[..., Any],
+    transition_mean_fn: Callable[..., ArrayLike],
+    transition_jacobian_fn: Callable[..., ArrayLike] | None,
     transition_covariance: ArrayLike,
-    observation_mean_fn: Callable[..., Any],
-    observation_jacobian_fn: Callable[..., Any],
+    observation_mean_fn: Callable[..., ArrayLike],
+    observation_jacobian_fn: Callable[..., ArrayLike] | None,
     observation_covariance: ArrayLike,
     num_steps: int,
     *,
     inputs: ArrayLike = None,
-    residual_fn: Callable[[Array, Array], Array] | None = None,
+    residual_fn: Difference | None = None,
+    state_residual_fn: Difference | None = None,
 ) -> GaussianForecast:
     """Forecast by the Gaussian approximation of `extended_kalman_filter`.
 
@@ -125,7 +135,7 @@ def extended_kalman_forecast(
 
     Examples:
         >>> import jax.numpy as jnp, smcx
-        >>> model = jnp.sin, jnp.cos, 1, lambda x: x, jnp.ones_like, 1
+        >>> model = jnp.sin, None, 1, lambda x: x, None, 1
         >>> filtered = smcx.extended_kalman_filter(0, 1, *model, [1.0])
         >>> smcx.extended_kalman_forecast(filtered, *model, 3).observation_means.shape
         (3, 1)
@@ -136,14 +146,16 @@ def extended_kalman_forecast(
 def extended_kalman_stream(
     initial_mean: ArrayLike,
     initial_covariance: ArrayLike,
-    transition_mean_fn: Callable[..., Any],
-    transition_jacobian_fn: Callable[..., Any],
+    transition_mean_fn: Callable[..., ArrayLike],
+    transition_jacobian_fn: Callable[..., ArrayLike] | None,
     transition_covariance: ArrayLike,
-    observation_mean_fn: Callable[..., Any],
-    observation_jacobian_fn: Callable[..., Any],
+    observation_mean_fn: Callable[..., ArrayLike],
+    observation_jacobian_fn: Callable[..., ArrayLike] | None,
     observation_covariance: ArrayLike,
     *,
-    residual_fn: Callable[[Array, Array], Array] | None = None,
+    residual_fn: Difference | None = None,
+    state_residual_fn: Difference | None = None,
+    gate: float | None = None,
 ) -> Stream:
     """Make an `extended_kalman_filter` that is fed its data as they arrive.
 
@@ -154,19 +166,19 @@ def extended_kalman_stream(
 
     Examples:
         >>> import jax.numpy as jnp, smcx
-        >>> model = jnp.sin, jnp.cos, 1, lambda x: x, jnp.ones_like, 1
+        >>> model = jnp.sin, None, 1, lambda x: x, None, 1
         >>> smcx.extended_kalman_stream(0, 1, *model).update(1.0).filtered_means.round(2)
         array([[0.5]])
     """
-    return tasks.stream("extended Kalman filter", solve, locals())
+    return NonlinearStream("extended Kalman filter", locals())
 
 
 def unscented_kalman_filter(
     initial_mean: ArrayLike,
     initial_covariance: ArrayLike,
-    transition_mean_fn: Callable[..., Any],
+    transition_mean_fn: Callable[..., ArrayLike],
     transition_covariance: ArrayLike,
-    observation_mean_fn: Callable[..., Any],
+    observation_mean_fn: Callable[..., ArrayLike],
     observation_covariance: ArrayLike,
     emissions: ArrayLike,
     *,
@@ -174,7 +186,9 @@ def unscented_kalman_filter(
     beta: float = 2.0,
     kappa: float = 0.0,
     inputs: ArrayLike = None,
-    residual_fn: Callable[[Array, Array], Array] | None = None,
+    residual_fn: Difference | None = None,
+    state_residual_fn: Difference | None = None,
+    gate: float | None = None,
 ) -> GaussianFilterPosterior:
     """Filter a nonlinear Gaussian model by sigma points (Wan and van der Merwe, 2000).
 
@@ -203,9 +217,9 @@ def unscented_kalman_filter(
 def unscented_kalman_smoother(
     initial_mean: ArrayLike,
     initial_covariance: ArrayLike,
-    transition_mean_fn: Callable[..., Any],
+    transition_mean_fn: Callable[..., ArrayLike],
     transition_covariance: ArrayLike,
-    observation_mean_fn: Callable[..., Any],
+    observation_mean_fn: Callable[..., ArrayLike],
     observation_covariance: ArrayLike,
     emissions: ArrayLike,
     *,
@@ -213,7 +227,9 @@ def unscented_kalman_smoother(
     beta: float = 2.0,
     kappa: float = 0.0,
     inputs: ArrayLike = None,
-    residual_fn: Callable[[Array, Array], Array] | None = None,
+    residual_fn: Difference | None = None,
+    state_residual_fn: Difference | None = None,
+    gate: float | None = None,
     key: Seed | None = None,
     num_paths: int | None = None,
 ) -> GaussianSmootherPosterior:
@@ -239,9 +255,9 @@ def unscented_kalman_smoother(
 
 def unscented_kalman_forecast(
     posterior: GaussianFilterPosterior | GaussianSmootherPosterior,
-    transition_mean_fn: Callable[..., Any],
+    transition_mean_fn: Callable[..., ArrayLike],
     transition_covariance: ArrayLike,
-    observation_mean_fn: Callable[..., Any],
+    observation_mean_fn: Callable[..., ArrayLike],
     observation_covariance: ArrayLike,
     num_steps: int,
     *,
@@ -249,7 +265,8 @@ def unscented_kalman_forecast(
     beta: float = 2.0,
     kappa: float = 0.0,
     inputs: ArrayLike = None,
-    residual_fn: Callable[[Array, Array], Array] | None = None,
+    residual_fn: Difference | None = None,
+    state_residual_fn: Difference | None = None,
 ) -> GaussianForecast:
     """Forecast by the Gaussian approximation of `unscented_kalman_filter`.
 
@@ -276,15 +293,17 @@ def unscented_kalman_forecast(
 def unscented_kalman_stream(
     initial_mean: ArrayLike,
     initial_covariance: ArrayLike,
-    transition_mean_fn: Callable[..., Any],
+    transition_mean_fn: Callable[..., ArrayLike],
     transition_covariance: ArrayLike,
-    observation_mean_fn: Callable[..., Any],
+    observation_mean_fn: Callable[..., ArrayLike],
     observation_covariance: ArrayLike,
     *,
     alpha: float = 1.0,
     beta: float = 2.0,
     kappa: float = 0.0,
-    residual_fn: Callable[[Array, Array], Array] | None = None,
+    residual_fn: Difference | None = None,
+    state_residual_fn: Difference | None = None,
+    gate: float | None = None,
 ) -> Stream:
     """Make an `unscented_kalman_filter` that is fed its data as they arrive.
 
@@ -299,7 +318,7 @@ def unscented_kalman_stream(
         >>> smcx.unscented_kalman_stream(0, 1, *model).update(1.0).filtered_means.round(2)
         array([[0.5]])
     """
-    return tasks.stream("unscented Kalman filter", solve, locals())
+    return NonlinearStream("unscented Kalman filter", locals())
 
 
 def angular_residual(emission: Array, predicted: Array) -> Array:

@@ -1,12 +1,16 @@
 """What the Gaussian filters return."""
 
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from sequince.arrays.arguments import require_between
 from smcx.data import Array
 from smcx.display import summarized
 from smcx.likelihood import Evidence
+
+_LOST_TRACK = 5
 
 
 class _FilterFields(NamedTuple):
@@ -17,6 +21,7 @@ class _FilterFields(NamedTuple):
     filtered_covariances: Array
     log_evidence_increments: Array
     standardized_innovations: Array
+    rejected: Array = None
 
 
 class _SmootherFields(NamedTuple):
@@ -30,10 +35,30 @@ class _SmootherFields(NamedTuple):
     smoothed_means: Array
     smoothed_covariances: Array
     paths: Array = None
+    rejected: Array = None
+
+
+class _Gated(Evidence):
+    @property
+    def warnings(self: Any) -> tuple[str, ...]:
+        """A sentence for each reason to doubt the result. Read it outside `jit`."""
+        found = super().warnings  # type: ignore[misc]
+        if self.rejected is None:
+            return found
+        kept = ~np.isnan(self.standardized_innovations).all(axis=-1)
+        counts = np.cumsum(self.rejected, axis=-1)
+        if (
+            longest := (counts - np.maximum.accumulate(counts * kept, axis=-1)).max()
+        ) < _LOST_TRACK:
+            return found
+        return *found, (
+            f"The gate rejected {longest} emissions in a row, so the filter may have lost track. "
+            "Widen the gate, or the transition's covariance."
+        )
 
 
 @summarized
-class GaussianFilterPosterior(_FilterFields, Evidence):
+class GaussianFilterPosterior(_FilterFields, _Gated):
     """The moments of d states at each of T times, before and after that time's m emissions.
 
     Attributes:
@@ -46,6 +71,7 @@ class GaussianFilterPosterior(_FilterFields, Evidence):
         standardized_innovations: Each entry's error of prediction from all earlier entries, over
             its standard deviation, shape (T, m). It is NaN where the entry is missing, certain, or
             spent on a diffuse state.
+        rejected: With a `gate`, whether it rejected each emission, shape (T,).
 
     Examples:
         >>> import smcx
@@ -56,7 +82,7 @@ class GaussianFilterPosterior(_FilterFields, Evidence):
 
 
 @summarized
-class GaussianSmootherPosterior(_SmootherFields, Evidence):
+class GaussianSmootherPosterior(_SmootherFields, _Gated):
     """The fields of `GaussianFilterPosterior`, and each state given all the emissions.
 
     Attributes:

@@ -6,10 +6,11 @@ from jax import lax
 
 from sequince.errors import ArgumentError
 from smcx.data import Array, ArrayLike, as_array
-from smcx.gaussian import arguments
+from smcx.gaussian import arguments, failures
 from smcx.gaussian.arguments import Terms
-from smcx.gaussian.factors import congruent, factorize, symmetric
-from smcx.gaussian.kernel import product
+from smcx.gaussian.scan.factors import congruent, factorize, symmetric
+from smcx.gaussian.scan.loops import product
+from smcx.gaussian.scan.terms import poison
 from smcx.tracing.precision import in_precision
 from smcx.tracing.staging import compiled, is_plain_call
 
@@ -40,7 +41,8 @@ def stationary_start(
         >>> print(mean.round(6), covariance.round(6))
         [2.] [[1.]]
     """
-    given = dict(locals())
+    given = {"transition_matrix": transition_matrix, "transition_covariance": transition_covariance}
+    given["transition_bias"] = transition_bias
     matrix = as_array("transition_matrix", transition_matrix)
     size = matrix.shape[-1] if matrix.ndim else 1
     # The emissions set a filter's precision, which here falls to the matrix.
@@ -51,7 +53,7 @@ def stationary_start(
     is_kept = np.ones(size, bool) if mask is None else ~mask
     mean, covariance = in_precision(lambda: _settle(terms, is_kept), terms["emissions"])
     if is_plain_call() and np.isnan(np.asarray(covariance)).any():
-        arguments.require_valid(terms)
+        failures.require_valid(terms)
         matrix = np.asarray(terms["transition_matrix"])[is_kept]
         if matrix[:, ~is_kept].any():
             raise ArgumentError("A state that a diffuse state drives must be marked diffuse too.")
@@ -81,4 +83,4 @@ def _settle(terms: Terms, is_kept: Array) -> tuple[Array, Array]:
     # Enough doublings that a stable power vanishes, and too few for rounding to shrink a unit root.
     (power, mean, covariance), _ = lax.scan(double, start, length=jnp.finfo(bias.dtype).nmant)
     is_valid &= (power == 0).all() & jnp.isfinite(mean).all()
-    return mean * arguments.poison(is_valid, mean), covariance * arguments.poison(is_valid, mean)
+    return mean * poison(is_valid, mean), covariance * poison(is_valid, mean)

@@ -16,7 +16,6 @@ from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError, DensityError
 from sequince.storage.rechecking import keep_outside
 from smcx import likelihood
-from smcx.data import with_series
 from smcx.display import brief
 from smcx.parameters import pytrees
 from smcx.particle import filters, loop, plans
@@ -26,7 +25,7 @@ from smcx.particle.plans import Filter
 from smcx.particle.posterior import ParticleFilterRecord
 from smcx.particle.resampling import ResamplingFn
 from smcx.tracing import keys
-from smcx.tracing.precision import has_float32, is_finite_unchecked
+from smcx.tracing.precision import has_float32, is_finite_unchecked, with_series
 from smcx.tracing.returns import log_density
 from smcx.tracing.staging import Callback, PyTree, compiled, num_bytes, row_spec, stage
 

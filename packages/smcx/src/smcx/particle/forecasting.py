@@ -10,7 +10,7 @@ from jax import Array, lax
 from sequince import weights
 from sequince.arrays.arguments import require_between, require_count
 from sequince.statistics import resamplers
-from smcx.data import ArrayLike, as_inputs, with_series
+from smcx.data import ArrayLike, as_inputs
 from smcx.display import summarized
 from smcx.particle.feynman_kac import take
 from smcx.particle.gradients import derivative_only
@@ -21,6 +21,7 @@ from smcx.particle.smoothing import ParticleSmootherPosterior, require_run
 from smcx.particle.summaries import weighted_mean, weighted_quantile
 from smcx.tracing import keys
 from smcx.tracing.keys import Seed
+from smcx.tracing.precision import with_series
 from smcx.tracing.staging import Callback, PyTree, compiled, num_bytes, require_room, row_spec
 
 

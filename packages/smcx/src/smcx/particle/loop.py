@@ -11,9 +11,10 @@ from jax import Array, lax
 from sequince.arrays.types import HostArray
 from sequince.errors import DensityError
 from smcx import likelihood
-from smcx.data import ArrayLike, as_data, with_series
+from smcx.data import ArrayLike, as_data
 from smcx.particle.posterior import ParticleFilterPosterior, ParticleFilterRecord
 from smcx.tracing import keys, precision
+from smcx.tracing.precision import with_series
 from smcx.tracing.returns import as_arrays
 from smcx.tracing.staging import (
     Callback,

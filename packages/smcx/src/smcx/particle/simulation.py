@@ -8,9 +8,10 @@ from jax import Array, lax
 
 from sequince.arrays.arguments import require_callable, require_count
 from sequince.arrays.xla.counts import fast_counts
-from smcx.data import ArrayLike, as_inputs, with_series
+from smcx.data import ArrayLike, as_inputs
 from smcx.tracing import keys
 from smcx.tracing.keys import Seed
+from smcx.tracing.precision import with_series
 from smcx.tracing.returns import cloud_of, matching
 from smcx.tracing.staging import Callback, PyTree, compiled, num_bytes, require_room, row_spec
 

@@ -20,7 +20,7 @@ from sequince.arrays.arguments import require_count
 from sequince.arrays.xla.normals import picks_and_chances
 from sequince.errors import ArgumentError, DensityError
 from sequince.statistics import resamplers
-from smcx.data import ArrayLike, as_inputs, with_series
+from smcx.data import ArrayLike, as_inputs
 from smcx.display import summarized
 from smcx.particle.feynman_kac import reweighted, take
 from smcx.particle.loop import row_of
@@ -29,7 +29,7 @@ from smcx.particle.plans import LogDensity, Shapes
 from smcx.particle.posterior import LiuWestPosterior, ParticleFilterPosterior
 from smcx.tracing import keys
 from smcx.tracing.keys import Seed
-from smcx.tracing.precision import in_precision
+from smcx.tracing.precision import in_precision, with_series
 from smcx.tracing.staging import (
     Callback,
     PyTree,

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from sequince.errors import ArgumentError
-from smcx.data import Array, with_series
+from smcx.data import Array
 from smcx.particle import custom, filters, loop, plans
 from smcx.particle.lineage import Lineage
 from smcx.particle.loop import Carry, Plan, SummaryFn
@@ -23,7 +23,7 @@ from smcx.particle.posterior import LiuWestPosterior, ParticleFilterPosterior
 from smcx.streaming import Stream
 from smcx.tracing import keys
 from smcx.tracing.keys import Seed
-from smcx.tracing.precision import in_precision
+from smcx.tracing.precision import in_precision, with_series
 from smcx.tracing.staging import PyTree, row_spec
 
 _LEAST_CAPACITY = 2

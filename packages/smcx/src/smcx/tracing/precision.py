@@ -8,6 +8,7 @@ over. Its numbers are moved by one rounding step, and if a log density then chan
 few hundredths, the result is NaN. A plain call turns that NaN into an error.
 """
 
+import itertools
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -16,13 +17,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sequince.errors import ArgumentError
+from sequince.errors import DensityError
+from smcx.tracing.calls import TOLERANCE as TOLERANCE
+from smcx.tracing.calls import unresolved_error as unresolved_error
 from smcx.tracing.staging import PyTree, is_plain_call
 
 Result = TypeVar("Result")
 
-TOLERANCE = 0.02
-"""The most that rounding may change a log density, or a mean in standard deviations."""
 _EXACT_BITS = 12
 """A float32 that ends in this many zero bits, such as 1 or 0.25, is taken not to be rounded."""
 
@@ -124,12 +125,29 @@ def is_finite_unchecked(run: Callable[[], Any]) -> bool:
         return not np.isnan(run())
 
 
-def unresolved_error(where: str, dtype: Any = np.float32, hint: str = "") -> ArgumentError:
-    remedy = (
-        "Pass the data as float64, and make the model's arrays with NumPy, since jax.numpy rounds "
-        "them to float32 unless jax_enable_x64 is on. Or subtract"
-    )
-    return ArgumentError(
-        f"{np.dtype(dtype)} cannot resolve the model's noise {where}: rounding alone changes the "
-        f"result. {remedy if dtype == np.float32 else 'Subtract'} the data's offset.{hint}"
-    )
+def with_series(run: Callable[..., Result], *series: PyTree, like: PyTree = None) -> Result:
+    """Call `run` on the series as JAX arrays, in the precision of `like` or else the first series.
+
+    Whole numbers become floats, since squaring a count of 50,000 overflows an int32 in silence. A
+    series that the model cannot be traced with that way, such as one of indices, stays whole.
+    """
+
+    def forms(part: PyTree) -> list[jax.Array | None]:
+        if part is None or part.dtype.kind == "f":
+            return [None if part is None else jnp.asarray(part)]
+        floats, whole = jnp.asarray(part, float), jnp.asarray(part)
+        has_wrapped = isinstance(part, np.ndarray) and np.any(part.astype(whole.dtype) != part)
+        return [floats] if has_wrapped else [floats, whole]
+
+    def first_that_traces() -> Result:
+        *preferred, last = itertools.product(*map(forms, series))
+        for choice in preferred:
+            try:
+                return run(*choice)
+            except DensityError:
+                raise
+            except (TypeError, IndexError, ValueError):
+                continue
+        return run(*last)
+
+    return in_precision(first_that_traces, series[0] if like is None else like)

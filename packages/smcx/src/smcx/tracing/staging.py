@@ -22,7 +22,9 @@ from sequince.arrays.arguments import require_callable, require_memory
 from sequince.arrays.xla.literals import hoisted
 from sequince.arrays.xla.manual_axes import call_unvarying, untyped_tracing
 from sequince.arrays.xla.rewriting import rewritten
-from sequince.errors import ArgumentError, ConfigurationError
+from sequince.errors import ArgumentError
+from smcx.tracing.calls import is_plain_call as is_plain_call
+from smcx.tracing.calls import require_plain_call as require_plain_call
 
 PyTree: TypeAlias = Any
 P = ParamSpec("P")
@@ -35,22 +37,6 @@ _MOST_EXECUTABLES = 48
 """Each holds some 10 MB and hundreds of memory mappings, of which Linux allows 65,530."""
 _MOST_FRESH_TRACES = 1000
 """Each leaves about 100 kB in JAX's caches."""
-
-with jax.core.eval_context():
-    _UNTRANSFORMED = core.get_opaque_trace_state()
-
-
-def is_plain_call() -> bool:
-    """Whether the caller is outside `jit`, `grad` and `vmap`, so that values can be read."""
-    return core.get_opaque_trace_state() == _UNTRANSFORMED
-
-
-def require_plain_call(reason: str) -> None:
-    if not is_plain_call():
-        raise ConfigurationError(
-            f"{reason}, so it cannot run under jit, grad or vmap. Call it plainly: it compiles "
-            "its own steps."
-        )
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ term has a first axis too. Either may be 1 long in place of B. No value is an er
 invalid, or that rounding leaves unresolved, has results of NaN.
 """
 
-from smcx.gaussian.engine.calls import Filter, gradient, log_likelihood, moments
+from smcx.gaussian.engine.calls import Filter, fill, gradient, log_likelihood, moments
 from smcx.gaussian.engine.layout import Model
 
-__all__ = ["Filter", "Model", "gradient", "log_likelihood", "moments"]
+__all__ = ["Filter", "Model", "fill", "gradient", "log_likelihood", "moments"]

@@ -1,6 +1,7 @@
 """Laying out arrays for the compiled code, and sharing a batch among the cores."""
 
 import functools
+import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,6 @@ from smcx.gaussian.engine.layout import Floats, Model, Results, Terms
 _UNWANTED = Results(*(np.empty((0,) * ndim) for ndim in (1, 3, 4, 3, 4, 2, 3, 3, 4)))
 _NO_SLOPES = Terms(*[np.empty((0, 0, 0, 0))] * len(Terms._fields))
 _NO_TAPE, _NO_COLUMNS = np.empty((1, 0)), np.empty(0, np.intp)
-_IS_VECTOR = [name.endswith(("mean", "bias", "diffuse")) for name in Terms._fields]
 _MEANS = tuple(name for name in Results._fields[1:] if "covariances" not in name)
 _WANTED = {
     False: Results._fields[1:7],
@@ -40,7 +40,9 @@ def _entry() -> Callable[..., bool]:
 
 def log_likelihood(model: Model, emissions: Floats, *, resolution: float = 0.0) -> Floats:
     """The log likelihood. It is NaN if `resolution` times an emission exceeds its deviation."""
-    found = _run(model, emissions, (), resolution=resolution)[0].marginal_loglik
+    found = _run(laid_out(model, emissions.ndim == 3), emissions, (), resolution=resolution)[
+        0
+    ].marginal_loglik
     return found if emissions.ndim == 3 else found[0]
 
 
@@ -52,7 +54,8 @@ def gradient(
     Those by the two matrices cost d² a step for each column, so they are zero but in `columns`.
     """
     chosen = np.array(sorted(set(columns)), np.intp) if len(columns) else _NO_COLUMNS
-    results, slopes = _run(model, emissions, (), chosen, True, resolution=resolution)
+    terms = laid_out(model, emissions.ndim == 3)
+    results, slopes = _run(terms, emissions, (), chosen, True, resolution=resolution)
     batch = results.marginal_loglik.shape if emissions.ndim == 3 else ()
     shaped = [
         slope.reshape(batch + (slope.shape[3:] if term is None else term.shape[len(batch) :]))
@@ -81,7 +84,8 @@ def moments(
     """
     names = _WANTED[smooth]
     columns = np.arange(model.initial_mean.shape[-1]) if "smoothed_means" in names else None
-    results = _run(model, emissions, names, columns, False, shared, is_forecast, resolution)[0]
+    terms = laid_out(model, emissions.ndim == 3 and not shared)
+    results = _run(terms, emissions, names, columns, False, shared, is_forecast, resolution)[0]
     fields = {name: getattr(results, name) for name in ("marginal_loglik", *names)}
     return {
         name: field[0] if emissions.ndim == 2 or (shared and "covariances" in name) else field
@@ -89,21 +93,40 @@ def moments(
     }
 
 
+def fill(
+    out: dict[str, Floats], model: Model, emissions: Floats, *, shared: bool, resolution: float
+) -> None:
+    """Write a batch's likelihood, all of its filter's fields, or its smoother's, into `out`."""
+    columns = np.arange(model.initial_mean.shape[-1]) if "smoothed_means" in out else None
+    direct = {
+        name: field[:1] if shared and "covariances" in name else field
+        for name, field in out.items()
+        if field.dtype == np.float64
+    }
+    settings = False, shared, False, resolution, direct
+    results = _run(laid_out(model, True), emissions, tuple(out), columns, *settings)[0]
+    with np.errstate(over="ignore"):
+        for name, field in out.items():
+            done = len(direct.get(name, ()))
+            field[done:] = getattr(results, name)[: len(field) - done]
+
+
 def laid_out(model: Model, is_batched: bool = False) -> Terms:
     """The model with axes of models, times, rows and columns."""
     count, size = model.observation_matrix.shape[-2:]
-    terms = []
-    for term, is_vector, length in zip(model, _IS_VECTOR, (*[size] * 7, count, size), strict=True):
-        if term is None:
-            terms.append(_zeros(length))
-            continue
-        # Compiled code takes a row's entries to be adjacent.
-        if term.dtype != np.float64 or term.strides[-1] != 8:
-            term = np.array(term, np.float64, order="C")
-        term = term[..., None, :] if is_vector else term
-        term = term if is_batched else term[None]
-        terms.append(term if term.ndim == 4 else term[:, None])
-    return Terms(*terms)
+    lengths = zip(model, Terms._fields, (*[size] * 7, count, size), strict=True)
+    return Terms(
+        *[_zeros(n) if x is None else _lay_out(name, x, is_batched) for x, name, n in lengths]
+    )
+
+
+def _lay_out(name: str, term: Floats, is_batched: bool = False) -> Floats:
+    # Compiled code takes a row's entries to be adjacent.
+    if term.dtype != np.float64 or term.strides[-1] != 8:
+        term = np.array(term, np.float64, order="C")
+    term = term if name.endswith(("matrix", "covariance")) else term[..., None, :]
+    term = term if is_batched else term[None]
+    return term if term.ndim == 4 else term[:, None]
 
 
 @functools.lru_cache(16)
@@ -132,7 +155,7 @@ def _workspace(slots: int, size: int, count: int, width: int) -> Floats:
 
 def _allocate(names: Sequence[str], series: int, models: int, *sizes: int) -> Results:
     length, count, size = sizes
-    times = length if "predicted_covariances" in names else 1
+    times = 1 if tuple(names) == _WANTED["last"] else length
     means, covariances = (series, length, size), (models, times, size, size)
     shapes = means, covariances, means, covariances, (series, length), (series, length, count)
     fields = zip(Results._fields[1:], (*shapes, means, covariances), _UNWANTED[1:], strict=True)
@@ -140,7 +163,7 @@ def _allocate(names: Sequence[str], series: int, models: int, *sizes: int) -> Re
 
 
 def _run(
-    model: Model,
+    terms: Terms,
     emissions: Floats,
     names: Sequence[str],
     columns: np.ndarray | None = None,
@@ -148,9 +171,9 @@ def _run(
     shared: bool = False,
     is_forecast: bool = False,
     resolution: float = 0.0,
+    out: dict[str, Floats] | None = None,
 ) -> tuple[Results, Terms]:
     """There is a backward pass unless `columns` is None."""
-    terms = laid_out(model, emissions.ndim == 3 and not shared)
     emissions = np.asarray(emissions if emissions.ndim == 3 else emissions[None], np.float64)
     (series, length, count), size = emissions.shape, terms.initial_mean.shape[3]
     _require_shapes(terms, count)
@@ -161,7 +184,9 @@ def _run(
     remedy = "Feed a stream the series in pieces, or take fewer series at once."
     stored = len(names) * size * (1 + size / width / 2 * ("predicted_covariances" in names))
     require_memory(8 * series * length * stored, request, remedy)
+    names = [name for name in names if name not in (out or ())]
     results = _allocate(names, series, 1 if shared else series, length, count, size)
+    results = results._replace(**out) if out else results
     slopes = Terms(*[np.zeros((series, *t.shape[1:])) for t in terms]) if is_sloped else _NO_SLOPES
 
     def run_models(first: int, last: int) -> None:
@@ -196,34 +221,67 @@ def _run(
 
 
 class Filter:
-    """A filter that goes on from a state, at the least cost for each call."""
+    """A model's filter that goes on from a state, at the least cost for each call."""
 
-    def __init__(self, size: int, count: int) -> None:
-        self._size, self._count, self._run = size, count, _entry()
-        self._work = _workspace(at.NUM_SLOTS, size, count, 1)
+    def __init__(self, model: Model) -> None:
+        self._terms, self._run = laid_out(model), _entry()
+        self._count, self._size = model.observation_matrix.shape[-2:]
+        _require_shapes(self._terms, self._count)
+        self._work = _workspace(at.NUM_SLOTS, self._size, self._count, 1)
 
-    def begin(self, terms: Terms) -> Floats:
+    def begin(self) -> Floats:
         """The state before any data, which is NaN if the prior is no covariance."""
-        _require_shapes(terms, self._count)
         state = _workspace(at.NUM_STATES, self._size, self._count, 1)
-        state, fields = self.advance(terms, state, 0, np.empty((0, self._count)), 0.0, True)
-        return state + 0 * fields[0]
+        state, fields = self.advance(state, 0, {"emissions": np.empty((0, self._count))}, 0.0, True)
+        state[at.MEANS] += 0 * fields["marginal_loglik"]
+        return state
 
     def advance(
         self,
-        terms: Terms,
         state: Floats,
         start: int,
-        emissions: Floats,
-        resolution: float,
+        rows: dict[str, Floats],
+        resolution: float = 0.0,
         is_new: bool = False,
-    ) -> tuple[Floats, tuple[Floats, ...]]:
-        """The next state, and the fields of a filter's result. The terms start at this chunk."""
-        size, length, state, empty = self._size, len(emissions), state.copy(), np.empty
+    ) -> tuple[Floats, dict[str, Floats]]:
+        """The next state, and the filter's fields. `rows` has the emissions from step `start`, and
+        any terms that differ from the model's, with the model's shapes."""
+        terms, emissions, empty = self._terms, np.asarray(rows["emissions"], np.float64), np.empty
+        if len(rows) > 1:
+            named = zip(Terms._fields, terms, strict=True)
+            terms = Terms(*[_lay_out(n, rows[n]) if n in rows else term for n, term in named])
+        size, length, state = self._size, len(emissions), state.copy()
         means, covariances = (1, length, size), (1, length, size, size)
         a, b, c, d = empty(means), empty(covariances), empty(means), empty(covariances)
         total, e, f = empty(1), empty((1, length)), empty((1, length, self._count))
         results = total, a, b, c, d, e, f, _UNWANTED[7], _UNWANTED[8]
         given = state, self._work, _NO_TAPE, _NO_COLUMNS, 0, 1, 1, start, is_new, resolution
         self._run(terms, emissions[None], results, _NO_SLOPES, *given)
-        return state, (total[0], a[0], b[0], c[0], d[0], e[0], f[0])
+        if math.isnan(total[0]):
+            e[...] = f[...] = np.nan
+        return state, {
+            "marginal_loglik": total[0],
+            "predicted_means": a[0],
+            "predicted_covariances": b[0],
+            "filtered_means": c[0],
+            "filtered_covariances": d[0],
+            "log_evidence_increments": e[0],
+            "standardized_innovations": f[0],
+        }
+
+    def parts(self, state: Floats) -> dict[str, Floats]:
+        """Views of a state, under the names that files use, which must not change."""
+        size, vectors = self._size, state[at.VECTORS]
+        return {
+            "mean": state[at.MEANS, :size, 0],
+            "covariance": state[at.COVARIANCE, :size, :size],
+            "scales": vectors[at.SCALES, :size],
+            "diffuse_effects": state[at.MEANS, :size, 1 : size + 1].T,
+            "diffuse_slopes": state[at.SLOPES, :size, 1 : size + 1],
+            "diffuse_values": state[at.SLOPES, :size, 0],
+            "diffuse_weights": vectors[at.WEIGHTS, :size],
+            "diffuse_norms": vectors[at.NORMS, :size],
+            "diffuse_units": vectors[at.UNITS, :size],
+            "diffuse_count": vectors[at.COUNTS, 0, ...],
+            "diffuse_log_volume": vectors[at.COUNTS, 1, ...],
+        }

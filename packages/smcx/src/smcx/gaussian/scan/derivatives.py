@@ -19,11 +19,13 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from smcx.data import Array
-from smcx.gaussian.arguments import Fields, Model
-from smcx.gaussian.factors import Factor, congruent, symmetric
-from smcx.gaussian.kernel import diagonal, product
-from smcx.gaussian.rules import anywhere, divide, known_value, pinned
-from smcx.gaussian.update import SMOOTHED, BackwardKernel, Update, is_smoothing
+from smcx.gaussian.arguments import Fields
+from smcx.gaussian.scan.factors import Factor, congruent, symmetric
+from smcx.gaussian.scan.loops import diagonal, product
+from smcx.gaussian.scan.rules import anywhere, divide, known_value, pinned
+from smcx.gaussian.scan.terms import Model
+from smcx.gaussian.scan.update import BackwardKernel, Update, is_smoothing
+from smcx.gaussian.tasks import SMOOTHED
 
 Loop: TypeAlias = Callable[[Any, Model, frozenset[str]], Fields]
 Parts: TypeAlias = list[Array]
@@ -65,7 +67,7 @@ def in_two_passes(
     values: Loop, scan: Loop, carry: Any, model: Model, wanted: frozenset[str]
 ) -> Fields:
     """The `wanted` fields, from a `scan` that calls `retrace` on each row's "update"."""
-    # Without its regression a filter cannot merge that into its updates.
+    # A filter's updates do not depend on its regression.
     start = carry if is_smoothing(wanted) else carry._replace(regression=None)
     known = values(*lax.stop_gradient((start, model)), wanted & SMOOTHED | {"update"})
     rows = model.varying | {"update": known["update"], "vagueness": _vagueness(known)}

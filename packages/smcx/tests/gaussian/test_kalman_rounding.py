@@ -1,15 +1,13 @@
-"""Models large enough for the dense update, which must give way wherever it would lose digits."""
+"""Models on which a plain dense update would lose its digits."""
 
 import jax
 import numpy as np
 import pytest
-import scipy.linalg
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import smcx
-from smcx.gaussian import dense
 
 from .kalman_models import assert_agree, by_joint_density, random_model
 
@@ -17,7 +15,6 @@ SIZE, COUNT = 4, 2
 
 
 def plain(seed, **options):
-    assert dense.pays(SIZE, COUNT)
     return dict(list(random_model(seed, SIZE, COUNT, **options).items())[:7])
 
 
@@ -40,14 +37,6 @@ def test_a_vague_prior_loses_no_digits():
     assert_allclose(result.smoothed_covariances[0], joint[:SIZE, :SIZE], atol=1e-6)
 
 
-def test_cancelling_is_noticed_although_every_pivot_looks_sound():
-    loadings = np.float32(scipy.linalg.toeplitz(np.eye(30)[0], [1, 3, 3, 1] + [0] * 26))
-    covariance = loadings.T @ loadings
-    factor, growths = jax.jit(dense.decompose)(covariance, np.diag(covariance))
-    assert (np.diag(covariance) / factor.variances).max() < 30
-    assert not dense.is_sound(factor, growths, np.diag(covariance) ** 0.5)
-
-
 @pytest.mark.slow
 def test_a_stream_has_the_bits_of_one_pass():
     model = plain(1, length=200, gaps=0.01)
@@ -67,7 +56,9 @@ def test_sigma_points_are_exact_for_a_linear_model(task):
             mean, prior, lambda x, m=move: m @ x, shocks, lambda x, m=look: m @ x, errors, series
         )
         expected = smcx.kalman_smoother(**model)._asdict()
-        assert_agree(result, {name: expected[name] for name in result._fields if name != "paths"})
+        assert_agree(
+            result, {name: expected[name] for name in result._fields[:9] if name != "rejected"}
+        )
 
 
 def test_float32_rounding_does_not_build_up_in_states_that_hardly_change():

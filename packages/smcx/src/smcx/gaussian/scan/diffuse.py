@@ -18,18 +18,15 @@ from jax import lax
 
 from smcx.data import Array
 from smcx.gaussian.arguments import Fields, Terms
-from smcx.gaussian.elimination import eliminate, substitute, triangularize
-from smcx.gaussian.factors import Factor, resolution
-from smcx.gaussian.kernel import product
-from smcx.gaussian.rules import anywhere, divide, zeroed
-from smcx.gaussian.update import Spread, Update
+from smcx.gaussian.scan.elimination import eliminate, substitute
+from smcx.gaussian.scan.factors import Factor, resolution
+from smcx.gaussian.scan.loops import product
+from smcx.gaussian.scan.rules import anywhere, divide, zeroed
+from smcx.gaussian.scan.update import Update
 
 # Every weight starts at the first value, too small to matter: from zero, the rotations would have
 # no derivative. A coefficient is determined once its weight passes the second.
 _WEIGHTS = {"float64": (1e-140, 1e-100), "float32": (1e-30, 1e-21)}
-
-_MOST_MERGED = 32
-"""How many times a state's own deviation δ may add to it, for a merge to cost no accuracy."""
 
 
 class Regression(NamedTuple):
@@ -53,9 +50,6 @@ class Regression(NamedTuple):
     def variances(self) -> Array:
         """Of the errors, or zero for one that is undetermined."""
         return divide(jnp.ones_like(self.weights), self.weights, self.is_determined())
-
-    def without_effects(self) -> "Regression":
-        return self._replace(effects=jnp.zeros_like(self.effects))
 
     def sources(self) -> Array:
         """The loadings of δ on the independent errors."""
@@ -84,19 +78,6 @@ def begin(terms: Terms, prior: Factor, directions: Array) -> tuple[Factor, Regre
         units=units,
         log_volume=powers.sum() * math.log(4),
     )
-
-
-def without_residue(transition: Array) -> Array:
-    """The matrix with half turns made exact.
-
-    Small entries count, since units may explain them. But the sin π of a seasonal model's last
-    harmonic is rounding, and would let the emissions determine a state that they never see.
-    """
-    diagonal = jnp.diagonal(transition, 0, -2, -1)[..., None]
-    # jax.numpy may have taken that sine in float32, whatever the matrix has become since.
-    narrow, own = (float(jnp.finfo(dtype).eps) for dtype in (jnp.float32, transition.dtype))
-    is_slight = jnp.abs(transition) <= 16 * jnp.maximum(-narrow * diagonal, own * diagonal)
-    return zeroed(transition, is_slight & is_slight.mT & (transition == -transition.mT))
 
 
 def _log_units(terms: Terms) -> Array:
@@ -175,35 +156,6 @@ def advance(
         moments = given[names[0]], given[names[1]], effects, update.magnitudes
         fields |= zip(names, average(regression, regression.sources(), *moments), strict=True)
     return after, fields, residuals
-
-
-def advance_until_faded(
-    known: Regression, update: Update, transition: Array, observation: Array, given: Fields
-) -> tuple[Regression, Fields, Array]:
-    """`advance` for a fixed model, which costs nothing once the state has forgotten its start."""
-    # The second eps allows for a start as far from the initial mean as the dtype can resolve.
-    negligible = float(jnp.finfo(known.effects.dtype).eps) ** 2 * jnp.sqrt(known.weights.min())
-    has_faded = jnp.all(jnp.abs(known.effects) <= negligible * update.magnitudes[None])
-    nothing = jnp.zeros((len(known.effects), len(observation)), known.effects.dtype)
-    return lax.cond(
-        has_faded & known.is_determined().all(),
-        lambda: (known.without_effects(), given, nothing),
-        lambda: advance(known, update, transition, observation, given),
-    )
-
-
-def merged(
-    known: Regression, mean: Array, update: Update, is_singular: Array
-) -> tuple[Array, Factor, Array]:
-    """The filtered mean and factor with a determined δ inside them, and whether that is safe.
-
-    From there the ordinary filter can go on alone. `is_singular` is that of the emission's noise.
-    """
-    added = Factor(product(known.sources(), known.effects), known.variances())
-    whole = Spread.of(update.filtered.plus(added))
-    factor = triangularize(whole.factor, jnp.where(is_singular, whole.errors(), 0))[0]
-    is_safe = jnp.all(added.deviations() <= _MOST_MERGED * update.magnitudes)
-    return mean + product(known.values, added.loadings), factor, is_safe
 
 
 def _absorb(known: Regression, entry: tuple[Array, ...]) -> tuple[Regression, tuple[Array, Array]]:

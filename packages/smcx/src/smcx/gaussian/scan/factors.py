@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from smcx.data import Array
-from smcx.gaussian.kernel import diagonal, product
-from smcx.gaussian.rules import divide, zeroed
+from smcx.gaussian.scan.loops import diagonal, product
+from smcx.gaussian.scan.rules import divide, zeroed
 
 
 class Factor(NamedTuple):

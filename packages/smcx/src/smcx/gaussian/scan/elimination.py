@@ -8,9 +8,9 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from smcx.data import Array
-from smcx.gaussian.factors import Factor
-from smcx.gaussian.kernel import can_call_lapack, product, row
-from smcx.gaussian.rules import divide, zeroed
+from smcx.gaussian.scan.factors import Factor
+from smcx.gaussian.scan.loops import product, row
+from smcx.gaussian.scan.rules import divide, zeroed
 
 
 class Eliminated(NamedTuple):
@@ -67,10 +67,4 @@ def triangularize(factor: Factor, errors: Array) -> tuple[Factor, Array, Factor]
 def substitute(loadings: Array) -> Array:
     """The transposed inverse of a unit upper triangle, of which only the part above one is read."""
     identity = np.eye(len(loadings), dtype=loadings.dtype)
-    if can_call_lapack() and len(loadings) > 1:
-        return solve_triangular(loadings, identity, trans=1, unit_diagonal=True)
-
-    def step(rest: Array, entry: tuple[Array, Array]) -> tuple[Array, None]:
-        return rest - entry[1][:, None] * row(rest, entry[0])[None], None
-
-    return lax.scan(step, identity, (jnp.arange(len(identity)), jnp.triu(loadings, 1)))[0]
+    return solve_triangular(loadings, identity, trans=1, unit_diagonal=True)

@@ -1,4 +1,4 @@
-"""The factored Gaussian update, by weighted Gram-Schmidt. `dense` has a shortcut to it.
+"""The factored Gaussian update, by weighted Gram-Schmidt.
 
 Write the emission and the state over the same independent sources. Regressing on the observed
 entries, one at a time, conditions the state; regressing on the state's own entries then leaves it
@@ -16,13 +16,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from smcx.data import Array
-from smcx.gaussian.elimination import eliminate, substitute, triangularize
-from smcx.gaussian.factors import Factor, resolution
-from smcx.gaussian.kernel import product
-from smcx.gaussian.rules import divide
+from smcx.gaussian.scan.elimination import eliminate, substitute, triangularize
+from smcx.gaussian.scan.factors import Factor, resolution
+from smcx.gaussian.scan.loops import product
+from smcx.gaussian.scan.rules import divide
+from smcx.gaussian.tasks import SMOOTHED
 from smcx.tracing import precision
 
-SMOOTHED = frozenset({"smoothed_means", "smoothed_covariances"})
 _PREDICTED = frozenset({"predicted_covariances", "observation_covariances"})
 
 
@@ -48,12 +48,6 @@ class Spread(NamedTuple):
         return Spread(
             self.factor.plus(noise), self.magnitudes + noise.deviations(), noise.is_singular()
         )
-
-    def joined(self, state: "Spread", observed: Array) -> Array:
-        """The loadings of these `observed` entries and of a `state` that has the first sources."""
-        extra = len(self.factor.loadings) - len(state.factor.loadings)
-        own = jnp.where(observed[None], self.factor.loadings, 0)
-        return jnp.hstack([own, jnp.pad(state.factor.loadings, ((0, extra), (0, 0)))])
 
     def errors(self) -> Array:
         return resolution(self.magnitudes) * self.magnitudes
@@ -86,37 +80,6 @@ class Update(NamedTuple):
     backward: BackwardKernel | None
     unloading: Array
     """The inverse of the filtered loadings, for derivatives."""
-    growths: Array
-    """How many times each filtered variance magnifies rounding error."""
-
-    @classmethod
-    def of(
-        cls,
-        filtered: Factor,
-        covariances: tuple[Array, Array],
-        magnitudes: Array,
-        innovations: tuple[Array, Array],
-        observed: Array,
-        backward: BackwardKernel | None,
-        wanted: frozenset[str],
-    ) -> "Update":
-        """`innovations` are the gain and their variances. Parts that are not `wanted` are None."""
-        gain, is_random = innovations[0], innovations[1] != 0
-        variances = jnp.where(is_random, innovations[1], 1)
-        logs = jnp.where(is_random, jnp.log(variances) + math.log(2 * math.pi), 0)
-        return cls(
-            filtered=filtered,
-            predicted_covariance=covariances[0] if wanted & _PREDICTED else None,
-            filtered_covariance=covariances[1] if "filtered_covariances" in wanted else None,
-            magnitudes=magnitudes,
-            gain=gain,
-            inverse_deviations=divide(jnp.ones_like(variances), jnp.sqrt(variances), is_random),
-            is_certain=observed & ~is_random,
-            log_scale=-0.5 * logs.sum(),
-            backward=backward,
-            unloading=substitute(filtered.loadings).T if "update" in wanted else None,
-            growths=jnp.ones_like(magnitudes),
-        )
 
     def for_derivatives(self) -> "Update":
         return self._replace(predicted_covariance=None, filtered_covariance=None, backward=None)
@@ -129,7 +92,10 @@ def is_smoothing(wanted: frozenset[str]) -> bool:
 def condition(state: Spread, emission: Spread, observed: Array, wanted: frozenset[str]) -> Update:
     """Condition `state` on the `observed` entries of `emission`, whose first sources are its."""
     count, size, smooths = len(observed), len(state.magnitudes), is_smoothing(wanted)
-    joint = emission.factor._replace(loadings=emission.joined(state, observed))
+    extra = len(emission.factor.loadings) - len(state.factor.loadings)
+    own = jnp.where(observed[None], emission.factor.loadings, 0)
+    both = jnp.hstack([own, jnp.pad(state.factor.loadings, ((0, extra), (0, 0)))])
+    joint = emission.factor._replace(loadings=both)
     # Noise of full rank leaves nothing certain, however small it is beside the prior.
     errors = [jnp.where(emission.is_noise_singular, part.errors(), 0) for part in (emission, state)]
     seen, left, effects = eliminate(
@@ -140,12 +106,20 @@ def condition(state: Spread, emission: Spread, observed: Array, wanted: frozense
     backward = (
         BackwardKernel(-effects[:, count + size :], slopes, rest.covariance()) if smooths else None
     )
-    covariances, innovations = (
-        (state.factor.covariance(), filtered.covariance()),
-        (gain, seen.variances),
-    )
-    return Update.of(
-        filtered, covariances, state.magnitudes, innovations, observed, backward, wanted
+    is_random = seen.variances != 0
+    variances = jnp.where(is_random, seen.variances, 1)
+    logs = jnp.where(is_random, jnp.log(variances) + math.log(2 * math.pi), 0)
+    return Update(
+        filtered=filtered,
+        predicted_covariance=state.factor.covariance() if wanted & _PREDICTED else None,
+        filtered_covariance=filtered.covariance() if "filtered_covariances" in wanted else None,
+        magnitudes=state.magnitudes,
+        gain=gain,
+        inverse_deviations=divide(jnp.ones_like(variances), jnp.sqrt(variances), is_random),
+        is_certain=observed & ~is_random,
+        log_scale=-0.5 * logs.sum(),
+        backward=backward,
+        unloading=substitute(filtered.loadings).T if "update" in wanted else None,
     )
 
 

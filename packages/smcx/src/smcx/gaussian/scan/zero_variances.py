@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from smcx.data import Array
 from smcx.gaussian.arguments import Fields, Terms
-from smcx.gaussian.factors import factorize
+from smcx.gaussian.scan.factors import factorize
 
 
 def guarded(fields: Fields, terms: Terms, *, is_drawn: bool) -> Fields:
@@ -22,7 +22,7 @@ def guarded(fields: Fields, terms: Terms, *, is_drawn: bool) -> Fields:
     Sigma points are spared while the state is far from singular.
     """
     covariances = {name: term for name, term in terms.items() if name.endswith("covariance")}
-    arrays = {name: field for name, field in fields.items() if name != "carry"}
+    arrays = {name: field for name, field in fields.items() if name != "rejected"}
     return fields | _unchanged(is_drawn, arrays, covariances)
 
 

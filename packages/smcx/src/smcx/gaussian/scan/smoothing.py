@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from smcx.data import Array
-from smcx.gaussian import diffuse
-from smcx.gaussian.derivatives import Scoring
-from smcx.gaussian.factors import Factor, congruent, factorize, root, symmetric
-from smcx.gaussian.kernel import product, row, with_row
-from smcx.gaussian.steady import Steadiness, are_moments_near
-from smcx.gaussian.update import BackwardKernel, Update
+from smcx.gaussian.scan import diffuse
+from smcx.gaussian.scan.derivatives import Scoring
+from smcx.gaussian.scan.factors import Factor, congruent, factorize, root, symmetric
+from smcx.gaussian.scan.loops import product
+from smcx.gaussian.scan.update import BackwardKernel, Update
 
 
 class BackwardStep(NamedTuple):
@@ -60,66 +59,36 @@ def _above_diagonal(matrix: Array) -> Array:
 
 
 def smooth(
-    backwards: BackwardStep,
-    regression: diffuse.Regression | None = None,
-    repeats: Array = None,
+    backwards: BackwardStep, regression: diffuse.Regression | None = None
 ) -> dict[str, Array]:
-    """The smoothed fields. `repeats` marks the steps whose update is that of the step before."""
-    # With repeats the covariances overwrite `packed`: fresh memory costs more than a reused step.
-    in_place = repeats is not None
+    """The smoothed fields."""
     sources = regression and regression.sources()
 
-    def step(carry: tuple[Any, ...], entry: tuple[Any, ...]) -> tuple[Any, Any]:
-        (shift, shifts, moments, given, steadiness, store), (time, backward, is_repeat) = (
-            carry,
-            entry,
-        )
-        if in_place:
-            backward = backward._replace(packed=row(store, time))
-        loadings = backward.loadings()
-
-        def recompute() -> tuple[Any, ...]:
-            earlier = backward.noise() + congruent(moments, backward.slopes)
-            matrix = symmetric(congruent(moments, loadings))
-            return (
-                earlier,
-                matrix,
-                steadiness and steadiness.after_step(are_moments_near, moments, earlier),
-            )
-
-        if in_place:
-            reused = moments, given, steadiness
-            moments, given, steadiness = lax.cond(steadiness.is_steady, lambda: reused, recompute)
-            steadiness = steadiness.kept_if(is_repeat)
-        elif backward.scoring:
-            moments, given = backward.scoring.back(*moments)
+    def step(carry: tuple[Array, ...], backward: BackwardStep) -> tuple[Any, Any]:
+        (shift, shifts, moments), loadings = carry, backward.loadings()
+        if backward.scoring:
+            moments, covariance = backward.scoring.back(*moments)
         else:
-            moments, given, _ = recompute()
-        mean, covariance = backward.mean + product(shift, loadings), given
+            covariance = symmetric(congruent(moments, loadings))
+            moments = backward.noise() + congruent(moments, backward.slopes)
+        mean = backward.mean + product(shift, loadings)
         shift = backward.shift + product(shift, backward.slopes)
-        if regression is not None:
+        if regression is not None and backward.effects:
             on_mean, on_shift, scales = backward.effects
-            effects = on_mean + product(shifts, loadings)
-            mean, covariance = diffuse.average(regression, sources, mean, given, effects, scales)
+            given = mean, covariance, on_mean + product(shifts, loadings), scales
+            mean, covariance = diffuse.average(regression, sources, *given)
             shifts = on_shift + product(shifts, backward.slopes)
-        if in_place:
-            store = with_row(store, time, covariance)
-        outputs = mean, None if in_place else covariance
-        return (shift, shifts, moments, given, steadiness, store), outputs
+        return (shift, shifts, moments), (mean, covariance)
 
-    moments = backwards.variances[-1][None] * jnp.eye(
-        backwards.mean.shape[1], dtype=backwards.mean.dtype
-    )
-    store, backwards = (
-        (backwards.packed, backwards._replace(packed=None)) if in_place else (None, backwards)
-    )
+    moments = jnp.diag(backwards.variances[-1])
     shifts = regression and jnp.zeros_like(regression.effects)
-    steadiness = Steadiness.of(moments) if in_place else None
-    start = (moments, moments) if backwards.scoring else moments
-    last: Any = jnp.zeros_like(backwards.mean[-1]), shifts, start, moments, steadiness, store
-    entries = jnp.arange(len(backwards.mean)), backwards, repeats
-    (*_, store), (means, covariances) = lax.scan(step, last, entries, reverse=True)
-    return {"smoothed_means": means, "smoothed_covariances": store if in_place else covariances}
+    last: Any = (
+        jnp.zeros_like(moments[0]),
+        shifts,
+        (moments, moments) if backwards.scoring else moments,
+    )
+    means, covariances = lax.scan(step, last, backwards, reverse=True)[1]
+    return {"smoothed_means": means, "smoothed_covariances": covariances}
 
 
 def draw_paths(

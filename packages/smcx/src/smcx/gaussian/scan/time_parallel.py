@@ -14,14 +14,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from smcx.data import Array
-from smcx.gaussian import recursion, smoothing
-from smcx.gaussian.arguments import Fields, Model
-from smcx.gaussian.elimination import triangularize
-from smcx.gaussian.factors import Factor, congruent, root, symmetric
-from smcx.gaussian.kernel import product
-from smcx.gaussian.recursion import Carry, Now
-from smcx.gaussian.rules import anywhere
-from smcx.gaussian.update import Spread, Update, condition
+from smcx.gaussian.arguments import Fields
+from smcx.gaussian.scan import recursion, smoothing
+from smcx.gaussian.scan.elimination import triangularize
+from smcx.gaussian.scan.factors import Factor, congruent, root, symmetric
+from smcx.gaussian.scan.loops import product
+from smcx.gaussian.scan.recursion import Carry, Now
+from smcx.gaussian.scan.rules import anywhere
+from smcx.gaussian.scan.terms import Model
+from smcx.gaussian.scan.update import Spread, Update, condition
 
 _BLOCK = 16
 

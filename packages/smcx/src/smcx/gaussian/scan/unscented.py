@@ -8,19 +8,21 @@ import jax.numpy as jnp
 from jax import lax
 
 from smcx.data import Array
-from smcx.gaussian import dense
-from smcx.gaussian.arguments import poison
-from smcx.gaussian.elimination import triangularize
-from smcx.gaussian.factors import Factor, congruent
-from smcx.gaussian.kernel import diagonal, product
-from smcx.gaussian.recursion import Carry, Now
-from smcx.gaussian.rules import divide, zeroed
-from smcx.gaussian.update import BackwardKernel, Spread, Update, condition, is_smoothing
+from smcx.gaussian.scan.elimination import triangularize
+from smcx.gaussian.scan.factors import Factor, congruent
+from smcx.gaussian.scan.loops import diagonal, product
+from smcx.gaussian.scan.recursion import Carry, Now
+from smcx.gaussian.scan.rules import divide, zeroed
+from smcx.gaussian.scan.terms import poison
+from smcx.gaussian.scan.update import BackwardKernel, Spread, Update, condition, is_smoothing
 from smcx.tracing import precision
 from smcx.tracing.staging import Callback
 
 Step: TypeAlias = tuple[Update, Array, Array, Array, Array]
 """The update, the predicted mean, and the emission's mean, covariance and size of terms."""
+
+_LEAST_JUMP = 4
+"""In deviations of the noise, which hides smaller ones."""
 
 
 class Unscented(NamedTuple):
@@ -29,36 +31,20 @@ class Unscented(NamedTuple):
     transition_mean_fn: Callback
     observation_mean_fn: Callback
     residual_fn: Callback | None
+    state_residual_fn: Callback | None
 
-    def step(self, carry: Carry, now: Now, wanted: frozenset[str], shortcuts: bool) -> Step:
-        """Without `shortcuts`, it has derivatives."""
-        observed, size, smooths = now["observed"], len(carry.mean), is_smoothing(wanted)
-        is_dense = shortcuts and dense.pays(size, len(observed))
-        predicted, state = self._predict(carry, now, _noise(now, "transition", shortcuts))
-        # The points lie along the lower Cholesky factor, so the state takes that factor's sources.
-        align = partial(triangularize, state.factor.with_sources(smooths * size), state.errors())
+    def step(self, carry: Carry, now: Now, wanted: frozenset[str], is_value_only: bool) -> Step:
+        observed, size = now["observed"], len(carry.mean)
+        predicted, state = self._predict(carry, now, _noise(now, "transition", is_value_only))
         covariance, shocks = state.factor.covariance(), diagonal(now["transition_covariance"])
-        if is_dense and not smooths:
-            factor, growths = dense.decompose(covariance, diagonal(covariance))
-            is_sound = dense.is_sound(factor, growths, state.magnitudes)
-            is_sound &= dense.is_forgotten(growths, shocks, diagonal(covariance))
-            aligned = lax.cond(is_sound, lambda: factor, lambda: align()[0])
-        else:
-            aligned, slopes, rest = align()
-
-        values = self._at_points(self.observation_mean_fn, predicted, aligned, now)
+        # The points lie along the lower Cholesky factor, so the state takes that factor's sources.
+        sources = state.factor.with_sources(is_smoothing(wanted) * size)
+        aligned, slopes, rest = triangularize(sources, state.errors())
+        values = self._at_points("observation", predicted, aligned, now)
         expected, seen = self._moments(values, aligned, self.residual_fn or jnp.subtract)
-        state = state._replace(factor=aligned)
-        emission = Spread.of(seen).plus(_noise(now, "observation", shortcuts))
+        emission = Spread.of(seen).plus(_noise(now, "observation", is_value_only))
         spread = emission.factor.covariance()
-        if is_dense:
-            cross = product(aligned.weighted(seen.loadings[:size].T), aligned.loadings)
-            moments = dense.Moments(
-                covariance, cross, spread, emission.magnitudes**2, state.magnitudes, shocks
-            )
-            update = dense.try_first(moments, lambda: (state, emission), observed, wanted)
-        else:
-            update = condition(state, emission, observed, wanted)
+        update = condition(state._replace(factor=aligned), emission, observed, wanted)
         if update.backward is not None:
             gain, inner, noise = update.backward
             noise = congruent(noise, slopes) + rest.covariance()
@@ -80,9 +66,9 @@ class Unscented(NamedTuple):
     def _predict(self, carry: Carry, now: Now, shocks: Factor) -> tuple[Array, Spread]:
         """The callback need not be valid at the first time, which no transition leads into."""
         mean, size, first = carry.mean, len(carry.mean), carry.is_first
-        move = partial(self._at_points, self.transition_mean_fn, mean, carry.factor, now)
+        move = partial(self._at_points, "transition", mean, carry.factor, now)
         values = lax.cond(first, lambda: jnp.tile(mean, (2 * size + 1, 1)), move)
-        mean, moved = self._moments(values, carry.factor, jnp.subtract)
+        mean, moved = self._moments(values, carry.factor, self.state_residual_fn or jnp.subtract)
         kept = jnp.pad(carry.factor.loadings, ((0, size + 1), (0, 0)))
         moved = moved._replace(loadings=jnp.where(first, kept, moved.loadings))
         shocks = Factor(shocks.loadings, *jax.tree.map(partial(jnp.where, first, 0), shocks[1:]))
@@ -94,10 +80,19 @@ class Unscented(NamedTuple):
             is_random, self.reach * jnp.sqrt(jnp.where(is_random, state.variances, 1)), 0
         )
 
-    def _at_points(self, function: Callback, mean: Array, state: Factor, now: Now) -> Array:
+    def _at_points(self, stage: str, mean: Array, state: Factor, now: Now) -> Array:
+        """A stage's function at the points. It is NaN if it jumps with no residual function."""
+        function, inputs = getattr(self, f"{stage}_mean_fn"), now.get("inputs")
         offsets = self._lengths(state)[:, None] * state.loadings
         points = mean[None] + jnp.concatenate([jnp.zeros_like(offsets[:1]), offsets, -offsets])
-        return jax.vmap(function, (0, None))(points, now.get("inputs"))
+        values = jax.vmap(function, (0, None))(points, inputs)
+        if self.state_residual_fn if stage == "transition" else self.residual_fn:
+            return values
+        least = _LEAST_JUMP * jnp.sqrt(diagonal(now[f"{stage}_covariance"]))
+        if stage == "observation":
+            least = jnp.where(now["observed"], least, jnp.inf)
+        has_jump = _has_jump(*lax.stop_gradient((function, inputs, points, values, least)))
+        return values * poison(~has_jump, values)
 
     def _moments(self, values: Array, state: Factor, subtract: Any) -> tuple[Array, Factor]:
         """The mean and factor of a function that has these `values` at the points."""
@@ -108,6 +103,37 @@ class Unscented(NamedTuple):
         slopes = Factor(divide(ahead - behind, 2 * lengths, lengths != 0), state.variances)
         weights = jnp.append(jnp.ones_like(state.variances), self.central_weight)
         return values[0] + shift, slopes.plus(Factor(jnp.vstack([bends, shift[None]]), weights))
+
+
+def _has_jump(
+    function: Callback, inputs: Array, points: Array, values: Array, least: Array
+) -> Array:
+    """Whether the sharpest bend between opposite points survives when their distance shrinks."""
+    ahead, behind = jnp.split(values[1:] - values[:1], 2)
+    bends = jnp.abs(ahead + behind)
+    # A function that wraps changes the same way in both directions.
+    is_suspect = (bends > least[None]) & (ahead * behind >= 0)
+
+    def bisect() -> Array:
+        worst = jnp.argmax(
+            jnp.where(is_suspect, bends / (least[None] + bends.max(axis=0)[None]), 0)
+        )
+        source, entry = jnp.unravel_index(worst, bends.shape)
+        is_behind = jnp.abs(behind[source, entry]) > jnp.abs(ahead[source, entry])
+        far = 1 + source + jnp.where(is_behind, len(bends), 0)
+
+        def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = ends[0].mean(axis=0)
+            value = function(middle, inputs)[entry]
+            nearer = jnp.argmin(jnp.abs(ends[1] - value))
+            return ends[0].at[nearer].set(middle), ends[1].at[nearer].set(value)
+
+        start = jnp.stack([points[0], points[far]]), jnp.stack([values[0], values[far]])[:, entry]
+        low, high = lax.fori_loop(0, 16, halve, start)[1]
+        rounding = 64 * float(jnp.finfo(values.dtype).eps) * jnp.abs(high)
+        return jnp.abs(high - low) > bends[source, entry] / 2 + rounding
+
+    return lax.cond(is_suspect.any(), bisect, lambda: False)
 
 
 def _noise(now: Now, stage: str, is_value_only: bool) -> Factor:
