@@ -1,0 +1,137 @@
+"""The compiled engine, against the JAX scan and exact answers."""
+
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+import smcx
+from sequince import ArgumentError
+from smcx.gaussian import arguments, engine, tasks
+from smcx.gaussian.scan import linear
+
+from .kalman_models import assert_agree, by_joint_density, plain_model, random_model
+
+seeds = settings(max_examples=40, derandomize=True, deadline=None, database=None)
+
+
+def split(model, free=0):
+    terms = arguments.with_inputs_folded(model, True) if "inputs" in model else model
+    mask = np.arange(len(model["initial_mean"])) < free
+    return engine.Model(*map(terms.get, engine.Model._fields[:-1]), mask), model["emissions"]
+
+
+@pytest.mark.slow
+def test_the_scan_gives_the_same_fields(x64):
+    for seed in range(60):
+        model = random_model(seed, 4, 2, gaps=seed % 3 / 3, rank=[None, 2][seed % 2])
+        mask = np.arange(4) < seed % 5
+        terms = tasks.with_diffuse({"diffuse": mask}, arguments.with_inputs_folded(model, True))[0]
+        expected = linear.solve(terms, tasks.Task(tasks.FILTERED | tasks.SMOOTHED, mask))
+        found = smcx.kalman_smoother(**model, diffuse=mask)
+        # The means and finite covariances of an undetermined state are arbitrary.
+        is_known = np.isfinite(expected["predicted_covariances"]).all(axis=(1, 2))
+        for name, field in expected.items():
+            rows = is_known if name.startswith(("predicted", "filtered")) else ...
+            assert_allclose(getattr(found, name)[rows], field[rows], 1e-7, 1e-7, err_msg=name)
+
+
+@seeds
+@given(
+    seed=st.integers(0, 10**6),
+    size=st.integers(1, 18),
+    count=st.integers(1, 10),
+    free=st.integers(0, 3),
+    varying=st.booleans(),
+)
+def test_gradients_of_any_shape_match_differences(seed, size, count, free, varying):
+    model, series = split(random_model(seed, size, count, 20, varying=varying), free)
+    slopes, rng = engine.gradient(model, series, range(size))[1], np.random.default_rng(seed)
+    for name, term in zip(model._fields[:-1], model, strict=False):
+        step = 1e-6 * rng.normal(size=term.shape)
+        step = step + step.mT if name.endswith("covariance") else step
+        low, high = (
+            engine.log_likelihood(model._replace(**{name: term + sign * step}), series)
+            for sign in (-1, 1)
+        )
+        expected = pytest.approx((high - low) / 2, rel=1e-5, abs=1e-10)
+        assert np.vdot(getattr(slopes, name), step) == expected, name
+    last = engine.gradient(model, series, [size - 1])[1]
+    assert_allclose(last.transition_matrix[..., -1], slopes.transition_matrix[..., -1], atol=1e-12)
+
+
+def test_the_gradient_where_a_direction_is_never_determined():
+    series = np.random.default_rng(0).normal(size=30)
+
+    def at(weight):
+        return split(plain_model(np.eye(2), np.eye(2), [[weight, 1]], 1, series), 2)
+
+    change = engine.log_likelihood(*at(0.6 + 1e-6)) - engine.log_likelihood(*at(0.6 - 1e-6))
+    slope = engine.gradient(*at(0.6), [0])[1].observation_matrix[0, 0]
+    assert slope == pytest.approx(change / 2e-6, rel=1e-6)
+
+
+def test_a_batch_on_threads_and_series_that_share_a_model():
+    model, series = split(random_model(0, length=60), 2)
+    scales = np.append(np.linspace(0.5, 2, 399), -1)
+    batch = engine.Model(*(term[None] for term in model))
+    batch = batch._replace(transition_covariance=scales[:, None, None] * model[3])
+    found = engine.log_likelihood(batch, series[None])
+    assert np.isnan(found[-1])
+    assert found[-2] == engine.log_likelihood(
+        model._replace(transition_covariance=2 * model[3]), series
+    )
+    shared = engine.moments(model, scales[:, None, None] * series, True, shared=True)
+    for name, field in engine.moments(model, -series, True).items():
+        own = shared[name] if "covariances" in name else shared[name][-1]
+        assert_allclose(own, field, atol=1e-12, err_msg=name)
+
+
+def test_a_long_deterministic_trend_keeps_its_smoothed_variances():
+    length = 20_000
+    model = plain_model([[1, 1], [0, 1]], np.zeros((2, 2)), [[1, 0]], 1, np.zeros(length))
+    found = smcx.kalman_smoother(**model, diffuse=True).smoothed_covariances[[0, 20, -1], 1, 1]
+    assert_allclose(found, 12 / (length**3 - length), rtol=1e-6)
+
+
+def test_a_model_that_strains_a_dense_covariance_is_right_or_refused():
+    # Two sensors of one state, which differ by a millionth of its deviation.
+    model = 0, 1, 1, 1, [1, 1], 1e-14 * np.eye(2)
+    found = smcx.kalman_filter(*model, [[0, 1e-7]]).marginal_loglik
+    assert found == pytest.approx(-np.log(2 * np.pi) - np.log(2e-14) / 2 - 0.25)
+    with pytest.raises(ArgumentError, match="under 1e-10"):
+        smcx.kalman_stream(*model).update([0, 1e-7])
+
+
+def test_a_slowly_determined_season_matches_least_squares():
+    angles = 2 * np.pi / 365.25 * np.arange(1, 3)
+    move = np.eye(5)
+    for i, (c, s) in enumerate(zip(np.cos(angles), np.sin(angles), strict=True)):
+        move[2 * i + 1 : 2 * i + 3, 2 * i + 1 : 2 * i + 3] = [[c, s], [-s, c]]
+    series = np.random.default_rng(0).normal(size=150)
+    model = plain_model(move, 1e-3 * np.eye(5), [[1, 1, 0, 1, 0]], 1, series)
+    loglik, means, _ = by_joint_density(model, 5)
+    expected = {"marginal_loglik": loglik, "smoothed_means": means}
+    assert_agree(smcx.kalman_smoother(**model, diffuse=True), expected, 1e-7)
+
+
+def test_plain_linear_calls_import_no_jax():
+    script = """if True:
+        import sys, smcx
+        result = smcx.kalman_smoother(0, 1, 1, 1, 1, 1, [1, 2], diffuse=True, gate=0.99)
+        smcx.kalman_forecast(result, 1, 1, 1, 1, 2).observation_interval()
+        smcx.kalman_stream(0, 1, 1, 1, 1, 1).update(1)
+        assert "jax" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_compiled_likelihood_stores_no_covariances():
+    eye = np.eye(3, dtype=np.float32)
+    loglik = jax.jit(lambda y: smcx.kalman_filter(eye[0], eye, eye, eye, eye[0], 1, y)[0])
+    assert "1234x3" not in loglik.lower(np.zeros(1234, np.float32)).as_text()
