@@ -46,13 +46,15 @@ def assert_means(series, exact, largest_error):
 
 
 def chain_of(target, move, nwalkers, nsweeps):
-    gradient = target.gradient if isinstance(move, en.HamiltonianMove) else None
+    gradient = None if isinstance(move, en.AdaptiveCrankNicolsonMove) else target.gradient
     density = vectorized(target.density)
     state = en.initialize(0, density, target.draw(nwalkers), move=move, gradient=gradient)
     return en.sample(state, nsweeps).positions
 
 
-@pytest.mark.parametrize(("move", "nsweeps"), list(zip(BOTH.moves, [2000, 400], strict=True)))
+@pytest.mark.parametrize(
+    ("move", "nsweeps"), [(BOTH.moves[0], 2000), (BOTH.moves[1], 400), (BOTH, 700)]
+)
 @pytest.mark.parametrize(("ndim", "nwalkers"), [(5, 21), (20, 41)])
 def test_the_target_is_kept_while_a_move_adapts(move, nsweeps, ndim, nwalkers):
     target = LogGammas(ndim)

@@ -1,5 +1,6 @@
 """The moves and their settings. The arithmetic is in `ensemble.engine.kernels.proposals`."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -388,6 +389,16 @@ class MoveMixture:
         shares = np.divide(self.weights, max(self.weights))
         move = self.moves[rng.choice(len(shares), p=shares / shares.sum())]
         return move.propose(rng, walkers, others)
+
+    def proposers(
+        self, nwalkers: int, ndim: int, gradient: ValueAndGradient | None
+    ) -> list[Proposer]:
+        """One for each move, for one ensemble. Trajectories may borrow the fit to its history."""
+        made = [move.proposer(nwalkers, ndim, gradient) for move in self.moves]
+        for borrower, lender in itertools.product(made, made):
+            if isinstance(borrower, Hamiltonian) and isinstance(lender, AdaptiveCrankNicolson):
+                borrower.history = lender
+        return made
 
     def table(self, nwalkers: int, ndim: int) -> Array:
         """A row for each move, as the kernels read it. Too few walkers is an error."""

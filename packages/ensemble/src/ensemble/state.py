@@ -26,6 +26,7 @@ from sequince.kernels import backend_for, is_on_host, read_only
 from sequince.kernels.random import COUNTER
 from sequince.model.evaluation import Evaluated
 from sequince.model.gradients import ValueAndGradient, differentiate
+from sequince.model.vectorizing import for_batches_of
 from sequince.storage.journal import CallJournal
 from sequince.storage.rechecking import keep_outside
 
@@ -96,11 +97,13 @@ class EnsembleState:
         both = None
         if _wants_gradient(mixture, gradient, positions.shape[1], like):
             pool, check_at = getattr(executor, "pool", None), None if is_resumed else positions
+            if pool is None:
+                logdensity = for_batches_of(-(-len(positions) // 2), logdensity)
             options: dict[str, Any] = {"pool": pool, "blobs": has_blobs, "name": "logdensity"}
             both = differentiate(logdensity, gradient, check_at=check_at, **options)
         self.mixture = _choose_mixture(mixture, positions.shape, periods, both)
         table = self.mixture.table(*positions.shape)
-        self.proposers = [move.proposer(*positions.shape, both) for move in self.mixture.moves]
+        self.proposers = self.mixture.proposers(*positions.shape, both)
         self.evaluator = make_evaluator(
             self.executor, logdensity, has_blobs, len(table), positions.dtype
         )

@@ -10,7 +10,7 @@ target (Roberts and Rosenthal, 2007).
 
 from contextlib import suppress
 from functools import reduce
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,11 @@ from sequince.arrays.types import HostArray
 NUM_FOLDS = 4
 _TARGET_ACCEPTANCE = 0.25
 _SWEEPS_PER_LOOK = 8
+_PROOF_OF_FIT = 1.5
+"""A step this many times the first takes a fit that is worth about twice the ensemble."""
+
+Factor: TypeAlias = tuple[HostArray | slice, HostArray]
+"""Some rows of a group, and a matrix F for which FᵀF is their covariance."""
 
 
 class _Moments(NamedTuple):
@@ -55,7 +60,7 @@ class AdaptiveCrankNicolson(Proposer):
     """Proposes for both groups at once, since no proposal depends on the present companions."""
 
     def __init__(self, step: float, freedom: float) -> None:
-        self._freedom = freedom
+        self._first_step, self._freedom = step, freedom
         self.learned = {"sweeps": 0, "step": step, "next_fit": 0, "windows": [], "fit": None}
 
     def __call__(self, work: Workspace, start: int, stop: int) -> None:
@@ -68,6 +73,15 @@ class AdaptiveCrankNicolson(Proposer):
             self._tune(to_numpy(work.acceptance_probabilities)[order[:start]].mean())
         rows = self._ranks[order[start:stop]]
         write_proposals(work, *(part[rows] for part in self._proposed))
+
+    def factors_for(self, work: Workspace, start: int, stop: int) -> list[Factor]:
+        """The fit of each fold in a group; or none, until a longer step shows it to be good."""
+        if self.learned["step"] < min(_PROOF_OF_FIT * self._first_step, 1):
+            return []
+        ranks = np.argsort(to_numpy(work.by_id))
+        folds = ranks[to_numpy(work.order)[start:stop]] // -(-len(ranks) // NUM_FOLDS)
+        colours = self.learned["fit"][1] if self.learned["fit"] else []
+        return [(np.flatnonzero(folds == fold), colour) for fold, colour in enumerate(colours)]
 
     def _propose_all(self, work: Workspace) -> tuple[HostArray, HostArray]:
         """The same step as the kernel `crank_nicolson`, in order of the walkers' IDs."""

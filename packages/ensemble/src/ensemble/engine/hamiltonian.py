@@ -5,6 +5,9 @@ dx = B p dt and dp = Bᵀ ∇log π dt, for a standard normal p. They are affine
 inverse. The code follows the velocity v = B p, for which dv = B Bᵀ ∇log π dt.
 
 Time is then in units of the ensemble's own spread, so one duration suits every target.
+
+A few companions for each dimension make a poor metric. So where the mixture also fits to the
+chain's history, that fit takes their place once it has proved better.
 """
 
 import math
@@ -12,6 +15,7 @@ import math
 import numpy as np
 
 from ensemble.arrays import into_range
+from ensemble.engine.adaptive import AdaptiveCrankNicolson, Factor
 from ensemble.engine.groups import (
     Proposer,
     adaptation_gain,
@@ -37,19 +41,22 @@ class Hamiltonian(Proposer):
     ) -> None:
         self._gradient, self._longest, self._max_steps = gradient, duration, max_steps
         self.learned = {"groups": 0, "step": min(ndim**-0.25, duration), "duration": duration}
+        self.history: AdaptiveCrankNicolson | None = None
 
     def __call__(self, work: Workspace, start: int, stop: int) -> None:
         walkers, others = split_walkers(work, start, stop)
-        others = others[: _COMPANIONS_PER_DIMENSION * others.shape[1]].astype(float)
         rng, step = group_generator(work, start), self.learned["step"]
         # Rounding at random keeps the mean duration, whatever the step.
         count = min(int(self.learned["duration"] / step + rng.random()), self._max_steps)
         # Uneven steps break resonances, and short ones free walkers where the curvature is high.
         steps = step * rng.uniform(0.5, 1.5, (len(walkers), 1))
         with np.errstate(all="ignore"):
-            offsets = (others - others.mean(axis=0)) / math.sqrt(len(others))
-            velocities = rng.standard_normal((len(walkers), len(others))) @ offsets
-            start_of = walkers.astype(float), velocities, offsets.T @ offsets
+            factors = self.history.factors_for(work, start, stop) if self.history else []
+            velocities, metrics = np.empty(walkers.shape), []
+            for rows, factor in factors or [_companions_factor(others)]:
+                velocities[rows] = rng.standard_normal((len(steps[rows]), len(factor))) @ factor
+                metrics.append((rows, factor.T @ factor))
+            start_of = walkers.astype(float), velocities, metrics
             ends, terms, errors = self._leapfrog(*start_of, steps, count, to_numpy(work.periods))
             self._tune(errors, np.isnan(terms))
             write_proposals(work, ends, terms)
@@ -58,7 +65,7 @@ class Hamiltonian(Proposer):
         self,
         points: HostArray,
         velocities: HostArray,
-        metric: HostArray,
+        metrics: list[Factor],
         steps: HostArray,
         count: int,
         periods: HostArray,
@@ -80,7 +87,9 @@ class Hamiltonian(Proposer):
                 values, slopes = np.full(size, np.nan), np.full(points.shape, np.nan)
                 values[alive], slopes[alive] = self._gradient(seen[alive])
             # A half kick adds h B Bᵀ g to v, and so h g·v + h² g·B Bᵀ g / 2 to p·p / 2.
-            half, pulls = steps[:, 0] / 2, slopes @ metric
+            half, pulls = steps[:, 0] / 2, np.empty(slopes.shape)
+            for rows, metric in metrics:
+                pulls[rows] = slopes[rows] @ metric
             along, square = half * np.vecdot(slopes, velocities), half**2 * np.vecdot(slopes, pulls)
             alive &= np.isfinite(values + along + square)
             if index == 0:
@@ -102,3 +111,8 @@ class Hamiltonian(Proposer):
         duration *= math.exp(gain * (_TARGET_ESCAPES - escaped.mean()))
         duration = min(duration, self._longest)
         self.learned = {"groups": groups + 1, "step": min(step, duration), "duration": duration}
+
+
+def _companions_factor(others: HostArray) -> Factor:
+    others = others[: _COMPANIONS_PER_DIMENSION * others.shape[1]].astype(float)
+    return slice(None), (others - others.mean(axis=0)) / math.sqrt(len(others))

@@ -9,11 +9,10 @@ import numpy as np
 from sequince.arrays.arguments import require_callable
 from sequince.arrays.types import HostArray
 from sequince.errors import DensityError
-from sequince.model.batched import BatchedLogDensity
 from sequince.model.densities import as_real_array, explain_failure
 from sequince.model.evaluation import BatchEvaluator, Density
 from sequince.model.pools import Pool, Workers
-from sequince.model.vectorizing import JaxDensity
+from sequince.model.vectorizing import jax_density_of
 
 _SEGMENTS, _TOLERANCE = 5, 1e-3
 _STEPS = np.array([1e-1, 3e-3, 1e-4, 3e-6])
@@ -76,8 +75,7 @@ def differentiate(
         if check_at is not None and (fault := _find_fault(both, check_at)):
             raise DensityError(f"gradient is not the gradient of {name}: {fault}")
         return both
-    traced = isinstance(function, BatchedLogDensity) and getattr(function.batch, "function", None)
-    if not isinstance(traced, JaxDensity):
+    if (traced := jax_density_of(function)) is None:
         return None
     both = ValueAndGradient(traced.with_gradient, True, pool)
     if check_at is None:

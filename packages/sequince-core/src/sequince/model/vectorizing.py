@@ -1,7 +1,8 @@
 """A JAX log density for the samplers that work in NumPy."""
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from sequince.arrays.types import Array, HostArray
 from sequince.model.batched import BatchedLogDensity
 
 _LARGE_BLOCK, _SMALL_BLOCK = 256, 16
+
+Density = TypeVar("Density")
 
 
 def vectorize_jax(function: Callable[[Any], Any]) -> BatchedLogDensity:
@@ -36,19 +39,35 @@ def vectorize_jax(function: Callable[[Any], Any]) -> BatchedLogDensity:
     return BatchedLogDensity.from_vectorized(JaxDensity(function))
 
 
+def jax_density_of(density: object) -> "JaxDensity | None":
+    """What `vectorize_jax` put inside `density`, if it made it."""
+    inner = getattr(getattr(density, "batch", None), "function", None)
+    return inner if isinstance(inner, JaxDensity) else None
+
+
+def for_batches_of(size: int, density: Density) -> Density | BatchedLogDensity:
+    """The same density. One from `vectorize_jax` then takes `size` points with no small blocks."""
+    if (inner := copy.copy(jax_density_of(density))) is None:
+        return density
+    count = -(-size // (2 * _LARGE_BLOCK))
+    inner.blocks = (-(-size // count),) * 2
+    return BatchedLogDensity.from_vectorized(inner)
+
+
 class JaxDensity:
     """A JAX function of one point, called on NumPy batches in blocks of two fixed sizes."""
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
         jax = import_extra("jax", "jax")
+        self.blocks = _LARGE_BLOCK, _SMALL_BLOCK
         self._values = jax.jit(jax.vmap(function))
         self._both = jax.jit(jax.vmap(jax.value_and_grad(lambda x: function(x).reshape(()))))
 
     def __call__(self, points: Array) -> HostArray:
-        return np.concatenate(_in_blocks(self._values, points))[: len(points)]
+        return np.concatenate(_in_blocks(self._values, points, *self.blocks))[: len(points)]
 
     def with_gradient(self, points: HostArray) -> tuple[HostArray, HostArray]:
-        parts = zip(*_in_blocks(self._both, points), strict=True)
+        parts = zip(*_in_blocks(self._both, points, *self.blocks), strict=True)
         values, gradients = (np.concatenate(part, dtype=float)[: len(points)] for part in parts)
         gradients[values == -np.inf] = np.nan
         return values, gradients
@@ -59,21 +78,22 @@ class JaxDensity:
 
         try:
             with jax.enable_x64(True):
-                self._both.eval_shape(np.zeros((_SMALL_BLOCK, ndim)))
+                self._both.eval_shape(np.zeros((self.blocks[1], ndim)))
         except (AttributeError, NotImplementedError, TypeError, ValueError):
             return False
         return True
 
 
-def _in_blocks(compiled: Callable[[Any], Any], points: Array) -> list[Any]:
+def _in_blocks(compiled: Callable[[Any], Any], points: Array, large: int, small: int) -> list[Any]:
     import jax
 
     # Copies of the last point pad the batch, since any other might be outside the support.
-    padded = np.pad(np.asarray(points, float), ((0, -len(points) % _SMALL_BLOCK), (0, 0)), "edge")
-    whole = len(padded) // _LARGE_BLOCK * _LARGE_BLOCK
+    rows = np.arange(len(points) + -len(points) % small)
+    padded = np.asarray(points, float).take(rows, axis=0, mode="clip")
+    whole = len(padded) // large * large
     blocks = [
-        *padded[:whole].reshape(-1, _LARGE_BLOCK, padded.shape[1]),
-        *padded[whole:].reshape(-1, _SMALL_BLOCK, padded.shape[1]),
+        *padded[:whole].reshape(-1, large, padded.shape[1]),
+        *padded[whole:].reshape(-1, small, padded.shape[1]),
     ]
     with jax.enable_x64(True):
         return [compiled(block) for block in blocks]
