@@ -15,7 +15,7 @@ from ensemble.arrays import Periodic, as_periods, as_positions, into_range, requ
 from ensemble.diagnostics import TIMES_NEEDED, TOO_SHORT, diagnose, round_up
 from ensemble.engine.workspace import History, allocate_history
 from ensemble.evaluation.evaluators import LogDensity
-from ensemble.evaluation.executors import Executor, KernelExecutor, PoolExecutor
+from ensemble.evaluation.executors import Executor, choose_executor
 from ensemble.generators import CounterGenerator, as_generator
 from ensemble.moves import Move, MoveMixture, as_mixture
 from ensemble.results import NamedChain, Result, as_chain
@@ -27,8 +27,7 @@ from ensemble.warm_up import OUTSIDE, WarmUp, switch_moves
 from sequince.arrays.arguments import require_count
 from sequince.arrays.backend import to_numpy
 from sequince.arrays.types import Seed
-from sequince.errors import ArgumentError, DensityError, ReliabilityWarning
-from sequince.kernels import is_on_host
+from sequince.errors import DensityError, ReliabilityWarning
 from sequince.model.batched import BatchedLogDensity
 from sequince.model.pools import Pool
 from sequince.model.runs import running
@@ -183,16 +182,6 @@ def _require_a_way_in(state: EnsembleState, journal: CallJournal | None) -> None
             f"{to_numpy(state.work.positions)[0].tolist()}. Start at least one where the density "
             "is above zero."
         )
-
-
-def choose_executor(
-    executor: Executor | None, pool: Pool | None, initial: object
-) -> Executor | None:
-    if pool is not None and executor is not None:
-        raise ArgumentError("Pass pool or executor, not both: pool=p means PoolExecutor(p).")
-    if pool is not None:
-        return PoolExecutor(pool)
-    return KernelExecutor() if executor is None and not is_on_host(initial) else executor
 
 
 def _stages(state: EnsembleState, warm_up: WarmUp | None, nsweeps: int) -> Iterator[int]:

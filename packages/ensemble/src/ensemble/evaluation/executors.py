@@ -97,6 +97,15 @@ class KernelExecutor:
 Executor = SerialExecutor | ThreadedExecutor | PoolExecutor | KernelExecutor
 
 
+def choose_executor(executor: Executor | None, pool: Pool | None, like: object) -> Executor | None:
+    """What `pool=` and `executor=` come to, for walkers on the device of `like`."""
+    if pool is not None and executor is not None:
+        raise ArgumentError("Pass pool or executor, not both: pool=p means PoolExecutor(p).")
+    if pool is not None:
+        return PoolExecutor(pool)
+    return KernelExecutor() if executor is None and not is_on_host(like) else executor
+
+
 def as_executor(executor: Executor | None, like: object) -> Executor:
     """The executor for walkers on the device of `like`."""
     executor = SerialExecutor() if executor is None else executor

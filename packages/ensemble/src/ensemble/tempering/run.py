@@ -6,9 +6,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from ensemble.evaluation.evaluators import LogDensity
-from ensemble.evaluation.executors import Executor, as_executor, make_evaluator
+from ensemble.evaluation.executors import Executor, as_executor, choose_executor, make_evaluator
 from ensemble.generators import CounterGenerator, as_generator
-from ensemble.run import choose_executor
 from ensemble.stopping import rows_needed
 from ensemble.tempering.checkpoints import KIND, Saver
 from ensemble.tempering.likelihood import Likelihood
