@@ -33,7 +33,7 @@ def measure(name, cases):
 
 
 def speed(quick):
-    cases = product(MOVES, SPEED_TARGETS, WALKERS, [2**18 if quick else 2**21])
+    cases = product(MOVES, SPEED_TARGETS, WALKERS, [2**18 if quick else 2**20])
     rates = measure("throughput", cases).reshape(len(MOVES), len(SPEED_TARGETS), len(WALKERS), 4)
     ratios = rates[..., 1:] / rates[..., :1]
     rows = []
@@ -72,7 +72,8 @@ def usage(quick):
         ("blobs", 64, 5, 300, 300),
         ("logistic", 32, 8, 200, 200),
         ("translated logistic", 32, 8, 200, 200),
-        ("batched", 16, 4, 10**4 if quick else 2 * 10**5, 3000),
+        ("translated wave", 32, 4, 100, 100),
+        ("batched", 16, 4, 10**4 if quick else 5 * 10**4, 3000),
         ("batched", 10**5, 10, 20, 3),
         *(("batched", each * ndim, ndim, 100, 100) for ndim in (100, 200) for each in (2, 6)),
     ]
@@ -84,16 +85,56 @@ def usage(quick):
     print_table("Sweeps with each library's defaults", header, rows)
 
 
+def pools(quick):
+    cases = [(vectorized, 150) for vectorized in (False, True)]
+    rows = [
+        ["vectorized" if case[0] else "scalar", 1e3 * ours, theirs / ours]
+        for case, (ours, theirs) in zip(cases, measure("on_a_pool", cases), strict=True)
+    ]
+    print_table("Small batches on a pool", ("density", "ms a sweep", "over emcee"), rows)
+
+
 def per_second(quick):
-    cases = [("regression", 32, 4000), ("banana", 32, 4000), ("Gaussian 30", 128, 4000)]
-    cases += [("Gaussian 100", 200, 6000), ("Gaussian 100", 600, 4000)] * (not quick)
     if find_spec("zeus") is None:
         print("\nFor effective samples a second, add --with zeus-mcmc to uv run.")
         return
+    shapes = ("regression", 32), ("banana", 32), ("Gaussian 30", 128)
+    cases = [(*shape, 4000, ["stretch", "DE", "zeus"]) for shape in shapes]
     rates = measure("per_second", cases)
-    rows = [[*case, row[0], *(row[0] / row[1:])] for case, row in zip(cases, rates, strict=True)]
+    rows = [[*c[:3], row[0], *(row[0] / row[1:])] for c, row in zip(cases, rates, strict=True)]
     header = "target", "walkers", "sweeps", "run", "over emcee", "over its DE", "over zeus"
     print_table("Effective samples a second", header, rows)
+
+
+def many_dimensions(quick):
+    cases = [("Gaussian 100", 200, 5000), ("Poisson 100", 200, 5000)]
+    cases += [("Gaussian 100", 600, 2500), ("Gaussian 200", 400, 5000)] * (not quick)
+    rates = measure("per_second", [(*case, ["DE"]) for case in cases])
+    rows = [[*c, ours, verdict(ours / de, 5)] for c, (ours, de) in zip(cases, rates, strict=True)]
+    header = "target", "walkers", "sweeps", "run", "over emcee's DE"
+    print_table("Effective samples a second in many dimensions", header, rows)
+
+
+def gradients(quick):
+    cases = [("Gaussian", 50, 1000), ("Gaussian", 100, 1000), ("Poisson", 100, 1000)]
+    cases += [("logistic", 50, 1000), ("Gaussian", 200, 500)] * (not quick)
+    found = run_worker("bench_ensemble.worker_gradients", cases)
+    rows = [
+        [*case, round(size), ours, theirs, warming, verdict(theirs / ours, 2)]
+        for case, (size, ours, theirs, warming) in zip(cases, found, strict=True)
+    ]
+    header = "target", "d", "sweeps", "ESS", "seconds", "NUTS's", "its warm-up", "over NUTS"
+    print_table("With gradients", header, rows)
+
+
+def scripts(quick):
+    cases = [("regression", 32, 2000), ("Gaussian 10", 32, 2000), ("banana", 32, 2000)]
+    rates = measure("same_script", cases)
+    rows = [
+        [*c, ours, verdict(ours / peer, 5)] for c, (ours, peer) in zip(cases, rates, strict=True)
+    ]
+    header = "target", "walkers", "steps", "effective samples a second", "over emcee"
+    print_table("EnsembleSampler with a scalar density", header, rows)
 
 
 def recovery(quick):
@@ -108,7 +149,7 @@ def recovery(quick):
 
 
 def overheads(quick):
-    cases = [[10_000 if quick else 60_000]]
+    cases = [[10_000 if quick else 30_000]]
     ((ours, theirs),) = measure("saving", cases)
     rows = [
         [
@@ -136,6 +177,10 @@ def main(quick):
     speed(quick)
     usage(quick)
     efficiency(quick)
+    pools(quick)
     per_second(quick)
+    many_dimensions(quick)
+    gradients(quick)
+    scripts(quick)
     recovery(quick)
     overheads(quick)

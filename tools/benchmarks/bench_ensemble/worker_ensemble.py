@@ -1,6 +1,7 @@
 """The measurements of the ensemble suite. Each runs ours and emcee's in one process."""
 
 import json
+import multiprocessing
 import sys
 import tempfile
 import time
@@ -114,6 +115,8 @@ def target(name):
             lambda x: -3 * np.log1p(x * x / 5).sum(axis=1),
             lambda rng, size: rng.standard_t(5, (size, NDIM)),
         )
+    if name == "Poisson 100":
+        return poisson()
     if name == "regression":
         return regression()
     ndim = int(name.removeprefix("Gaussian "))
@@ -143,6 +146,21 @@ def regression():
         return np.c_[(best + sigma * noise) / units, np.log(sigma)]
 
     return density, draw
+
+
+def poisson():
+    """Counts whose log rates have the Gaussian as their prior. Draws are from a Laplace fit."""
+    prior, draw_prior = target("Gaussian 100")
+    rng = np.random.default_rng(1)
+    counts, mode = rng.poisson(np.exp(draw_prior(rng, 1)[0])), np.zeros(100)
+    precision = np.linalg.inv(0.95 ** np.abs(np.subtract.outer(range(100), range(100))))
+    for _ in range(30):
+        covariance = np.linalg.inv(precision + np.diag(np.exp(mode)))
+        mode += covariance @ (counts - np.exp(mode) - precision @ mode)
+    return (
+        lambda x: prior(x) + x @ counts - np.exp(x).sum(axis=1),
+        lambda rng, size: rng.multivariate_normal(mode, covariance, size),
+    )
 
 
 def efficiency(name, nwalkers, nsweeps, seed):
@@ -207,12 +225,25 @@ def logistic(x):
     return np.sum(OUTCOMES * odds - np.log1p(np.exp(odds)), axis=-1)
 
 
+TIMES = np.linspace(1, 30, 3000)
+
+
+def wave(x):
+    return -0.5 * np.sum((x[0] * np.sin(x[1] * TIMES + x[2]) + TIMES ** (x[3] / 9)) ** 2)
+
+
+def waves(points):
+    height, frequency, phase, slope = points.T[..., None]
+    return batched(height * np.sin(frequency * TIMES + phase) + TIMES ** (slope / 9))
+
+
 def usage(kind, nwalkers, ndim, nsweeps, peer_sweeps):
     """Seconds a sweep with each library's defaults, and our peak megabytes beside the chain."""
     functions = {"batched": batched, "blobs": lambda x: (scalar(x), x[0], x[1]), "scalar": scalar}
-    function = functions.get(kind, logistic)
+    function = (functions | {"translated wave": waves}).get(kind, logistic)
     vectorized = kind not in ("scalar", "blobs")
-    density = sequince_gpu.batched(function) if kind == "translated logistic" else function
+    translated = {"translated logistic": logistic, "translated wave": wave}
+    density = sequince_gpu.batched(translated[kind]) if kind in translated else function
     start = np.random.default_rng(0).standard_normal((nwalkers, ndim))
     options = {"vectorized": vectorized, "blobs": kind == "blobs", "progress": False}
     ours = partial(ensemble.run, density, start, seed=0, **options)
@@ -230,10 +261,41 @@ def usage(kind, nwalkers, ndim, nsweeps, peer_sweeps):
     return seconds[0] / nsweeps, seconds[1] / peer_sweeps, peak / 1e6
 
 
-def per_second(name, nwalkers, nsweeps):
-    """Effective samples a second, over the coordinates: ours, emcee's stretch and DE, and zeus."""
-    import zeus
+def on_a_pool(vectorized, nsweeps):
+    """Seconds a stretch sweep of 32 walkers on two processes: ours, then emcee's point by point."""
+    start = normal_start(32)
+    density = ensemble.BatchedLogDensity.from_vectorized(batched) if vectorized else scalar
+    with multiprocessing.Pool(2) as pool:
+        state = ensemble.initialize(0, density, start, executor=ensemble.PoolExecutor(pool))
+        peer = emcee.EnsembleSampler(32, NDIM, scalar, pool=pool)
+        works = partial(ensemble.step, state, nsweeps), partial(peer.run_mcmc, start, nsweeps)
+        return [seconds / nsweeps for seconds in best_seconds(*works)]
 
+
+def rate_of(work):
+    """Effective samples a second, over the coordinates, of the chain that `work` returns."""
+    started = time.perf_counter()
+    chain, seconds = work(), time.perf_counter() - started
+    return chain[..., 0].size / ensemble.autocorrelation_time(chain).mean() / seconds
+
+
+def same_script(name, nwalkers, nsteps):
+    """Effective samples a second from one script with a scalar density: our class, then emcee's."""
+    density, draw = target(name)
+    start = draw(np.random.default_rng(0), nwalkers)
+
+    def script(library, count):
+        np.random.seed(0)  # noqa: NPY002
+        sampler = library.EnsembleSampler(*start.shape, lambda x: density(x[None])[0])
+        sampler.run_mcmc(start, count)
+        return sampler.get_chain()
+
+    script(ensemble, 10)
+    return [rate_of(partial(script, library, nsteps)) for library in (ensemble, emcee)]
+
+
+def per_second(name, nwalkers, nsweeps, rivals):
+    """Effective samples a second: ours, then those of `rivals` among stretch, DE and zeus."""
     density, draw = target(name)
     start = draw(np.random.default_rng(0), nwalkers)
     ours = partial(ensemble.run, density, start, seed=0, vectorized=True, thin=10, progress=False)
@@ -242,20 +304,20 @@ def per_second(name, nwalkers, nsweeps):
         sampler.run_mcmc(start, count // 10, thin_by=10, progress=False)
         return sampler.get_chain()
 
+    def slicing():
+        import zeus
+
+        return zeus.EnsembleSampler(*start.shape, density, vectorize=True, verbose=False)
+
     stretch = partial(emcee.EnsembleSampler, *start.shape, density, vectorize=True)
-    slicing = zeus.EnsembleSampler(*start.shape, density, vectorize=True, verbose=False)
+    makers = {
+        "stretch": stretch,
+        "DE": partial(stretch, moves=emcee.moves.DEMove()),
+        "zeus": slicing,
+    }
     ours(10)
-    rates = []
-    for work in (
-        lambda: ours(nsweeps).positions,
-        lambda: peer(stretch(), nsweeps),
-        lambda: peer(stretch(moves=emcee.moves.DEMove()), nsweeps),
-        lambda: peer(slicing, nsweeps // 2),
-    ):
-        started = time.perf_counter()
-        chain, seconds = work(), time.perf_counter() - started
-        rates.append(chain[..., 0].size / ensemble.autocorrelation_time(chain).mean() / seconds)
-    return rates
+    peers = [partial(peer, makers[name](), nsweeps // (1 + (name == "zeus"))) for name in rivals]
+    return [rate_of(work) for work in (lambda: ours(nsweeps).positions, *peers)]
 
 
 @numba.njit(nogil=True)

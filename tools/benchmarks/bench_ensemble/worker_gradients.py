@@ -35,14 +35,14 @@ def timed(function, *arguments):
     return jax.block_until_ready(function(*arguments)), time.perf_counter() - started
 
 
-def nuts(density, start, is_diagonal):
+def nuts(density, start):
     """The seconds of warm-up, and effective samples a second after it. Compiling is left out."""
 
     def warm_up(key):
         adaptation = blackjax.window_adaptation(
             blackjax.nuts,
             density,
-            is_mass_matrix_diagonal=is_diagonal,
+            is_mass_matrix_diagonal=False,
             adaptation_info_fn=blackjax.adaptation.base.get_filter_adapt_info_fn(),
         )
         return tuple(adaptation.run(key, start, WARM_UP)[0])
@@ -60,7 +60,7 @@ def nuts(density, start, is_diagonal):
     return warming, DRAWS / ensemble.autocorrelation_time(np.array(chain)[:, None]).mean() / seconds
 
 
-def per_second(name, ndim, nsweeps, is_diagonal):
+def per_second(name, ndim, nsweeps):
     """Our effective samples and seconds; NUTS's seconds for as many; and its warm-up's part."""
     density = target(name, ndim)
     start = np.random.default_rng(1).normal(0, 0.1, (2 * ndim, ndim))
@@ -69,7 +69,7 @@ def per_second(name, ndim, nsweeps, is_diagonal):
     started = time.perf_counter()
     result = ensemble.run(batched, start, nsweeps, seed=0, progress=False)
     seconds, size = time.perf_counter() - started, result.effective_sample_size.mean()
-    warming, rate = nuts(density, start[0], is_diagonal)
+    warming, rate = nuts(density, start[0])
     return size, seconds, warming + size / rate, warming
 
 

@@ -97,10 +97,10 @@ class EnsembleState:
         both = None
         if _wants_gradient(mixture, gradient, positions.shape[1], like):
             pool, check_at = getattr(executor, "pool", None), None if is_resumed else positions
-            if pool is None:
-                logdensity = for_batches_of(-(-len(positions) // 2), logdensity)
+            sized = logdensity if pool else for_batches_of(-(-len(positions) // 2), logdensity)
             options: dict[str, Any] = {"pool": pool, "blobs": has_blobs, "name": "logdensity"}
-            both = differentiate(logdensity, gradient, check_at=check_at, **options)
+            both = differentiate(sized, gradient, check_at=check_at, **options)
+            logdensity = logdensity if both is None else sized
         self.mixture = _choose_mixture(mixture, positions.shape, periods, both)
         table = self.mixture.table(*positions.shape)
         self.proposers = self.mixture.proposers(*positions.shape, both)
