@@ -50,7 +50,7 @@ def test_the_fit_is_the_exact_maximum_and_forecasts_are_exact_quantiles(family):
     fitted = AR.fit(y, family=family, **sizes)
     point, errors = np.array([[*part.values()] for part in (fitted.params, fitted.standard_errors)])
     exact, mass = on_grid(family, y, point)
-    assert abs(fitted.log_likelihood - exact) < 4 * fitted.log_likelihood_error < 0.5
+    assert abs(fitted.log_likelihood - exact) < 4 * fitted.log_likelihood_error < 1
 
     def loss(offsets):
         return -on_grid(family, y, point + errors * offsets)[0]

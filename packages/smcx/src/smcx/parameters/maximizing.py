@@ -71,14 +71,15 @@ def climb(function: Function, starts: HostArray, is_squared: HostArray, noise: f
     """The highest point that BFGS reaches from any of the `starts`. Values are good to `noise`."""
     ends, record, leader = [], -math.inf, starts[0]
 
-    def is_beaten(point: HostArray, value: float, slope: HostArray, gain: float) -> bool:
-        """Whether an ascent is near a lower peak, or on the same parabola as the highest point."""
+    def is_beaten(point: HostArray, value: float, slope: HostArray, gain: float, age: int) -> bool:
+        """Whether an ascent lags far, nears a lower peak, or is on the highest point's parabola."""
         if not (deficit := record - value) > 0:
             return False
+        if deficit > min(max(200 / age**2, 1), 100 * gain):
+            return True
         # On a parabola, the slope along the way to the top promises twice the rise.
         way = np.where(is_squared, np.copysign(leader, point), leader) - point
-        is_near = gain / 3 < deficit < 3
-        return 100 * gain < deficit or (is_near and abs(way @ slope / deficit - 2) < 0.5)
+        return gain / 3 < deficit < 3 and abs(way @ slope / deficit - 2) < 0.5
 
     ascents = [_ascent(start, _tolerance(noise), is_beaten) for start in starts]
     wanted = {ascent: next(ascent) for ascent in ascents}
@@ -109,7 +110,7 @@ def _ascent(
         gain = float(step @ slope)
         if not (tolerance < gain < math.inf and value > -math.inf):
             break
-        if iteration > 1 and is_beaten(point, value, slope, gain):
+        if iteration > 1 and is_beaten(point, value, slope, gain, iteration):
             break
         reach = math.hypot(*step.tolist())
         share = min(1, radius / reach)
