@@ -22,6 +22,7 @@ from smcx.gaussian.engine.matrices import (
     congruence,
     copy,
     fill,
+    inlined,
     is_near,
     kernel,
     list_nonzeros,
@@ -113,7 +114,7 @@ def _has_settled(matrix: Floats, last: Floats, work: Floats) -> bool:
     return has_settled
 
 
-@kernel
+@inlined
 def _deliver(term: Floats, time: int, total: Floats, columns: NDArray[np.intp]) -> None:
     """Hand over the derivative at `time`. That of a fixed term adds up until time zero."""
     if time < len(term):
@@ -203,7 +204,7 @@ def run(
                 means[j, n] = means[columns[j], n]
         multiply(take(work, at.MIXED, chosen, span), 1.0, 1.0, kept.T, scores)
         states = take(work, at.STATES, span, chosen)
-        if is_sloped:
+        if is_sloped and chosen:
             transpose(states, take(work, at.MIXED, chosen, span))
         if is_sloped and not is_last:
             transpose(take(work, at.A, span, size), later)
@@ -230,7 +231,7 @@ def run(
                 multiply(noise, 1.0, 1.0, information, spare)
                 congruence(noise, move.T, noise, zero, work)
             congruence(information, move.T, information, zero, work)
-            if is_smoothed and not is_changed:
+            if not is_changed:
                 is_steady = _has_settled(
                     information, take(work, at.LAST_INFORMATION, size, size), work
                 )
@@ -261,11 +262,14 @@ def run(
             multiply(noise, 1.0, 1.0, loads.T, half)
         if is_sloped:
             cross, inner = take(work, at.CROSS, count, size), take(work, at.B, count, count)
-            fill(inner, -1.0)
-            transpose(take(work, at.A, size, count), gains)
-            multiply(inner, 1.0, -1.0, cross, take(work, at.A, size, count))
-            transpose(take(work, at.A, span, count), surprises)
-            multiply(inner, 1.0, 1.0, surprises, take(work, at.A, span, count))
+            for i in range(count):
+                for j in range(i + 1):
+                    entry = -1.0 if i == j else 0.0
+                    for n in range(span):
+                        entry += surprises[i, n] * surprises[j, n]
+                    for n in range(size):
+                        entry -= cross[i, n] * gains[j, n]
+                    inner[i, j] = inner[j, i] = entry
             multiply(take(work, at.A, count, count), 0.0, 1.0, inner, whitening)
             multiply(by_errors, 1.0, 0.5, whitening.T, take(work, at.A, count, count))
             _deliver(slopes.observation_covariance[index], time, by_errors, columns)

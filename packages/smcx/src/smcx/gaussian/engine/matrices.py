@@ -304,7 +304,7 @@ def is_near(first: Floats, second: Floats, scales: Floats) -> bool:
     return True
 
 
-@kernel
+@inlined
 def push(tape: Floats, top: int, matrix: Floats) -> int:
     """Put a matrix on a stack that is one long row, and return the new top."""
     for i in range(len(matrix)):
@@ -314,7 +314,7 @@ def push(tape: Floats, top: int, matrix: Floats) -> int:
     return top
 
 
-@kernel
+@inlined
 def pop(tape: Floats, top: int, matrix: Floats) -> int:
     for i in range(len(matrix) - 1, -1, -1):
         top -= matrix.shape[1]
