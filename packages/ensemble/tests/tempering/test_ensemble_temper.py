@@ -206,6 +206,11 @@ def test_slow_calls_are_not_repeated_and_leave_no_journal(tmp_path):
     assert not (tmp_path / "calls").exists()
 
 
+def test_too_many_walkers_are_refused_before_any_call():
+    with pytest.raises(sequince.MemoryLimitError, match="walkers"):
+        en.temper(pytest.fail, [BOX], seed=0, nwalkers=10**12)
+
+
 @pytest.mark.parametrize(("value", "message"), [(np.nan, "nan"), (-np.inf, "Narrow the prior")])
 def test_an_unusable_likelihood_is_an_error(value, message):
     with pytest.raises(DensityError, match=f"(?i){message}"):

@@ -102,8 +102,11 @@ class Planner(NamedTuple):
     def first_round(self) -> Round:
         """Start every rung from prior draws whose likelihood is above zero."""
         rng, ndim = self._generator(0), self.evaluate.prior.ndim
+        # Even the shortest ladder keeps some fifty copies of the walkers in its first round.
+        require_memory(400 * ndim * self.nwalkers, f"{self.nwalkers:,} walkers", "Ask for fewer.")
         found: list[HostArray] = []
-        for _ in range(_MOST_DRAWS // _DRAWS_AT_ONCE):
+        most = max(_MOST_DRAWS, 2 * self.nwalkers)
+        for _ in range(most // _DRAWS_AT_ONCE):
             draws = rng.standard_normal((_DRAWS_AT_ONCE, ndim))
             rows = np.hstack([draws, self.evaluate(draws)])
             found.extend(rows[rows[:, ndim] > -np.inf])
@@ -111,7 +114,7 @@ class Planner(NamedTuple):
                 break
         else:
             raise DensityError(
-                f"log_likelihood is above -inf at only {len(found)} of {_MOST_DRAWS:,} prior "
+                f"log_likelihood is above -inf at only {len(found)} of {most:,} prior "
                 f"draws, and {self.nwalkers} walkers must start there. Narrow the prior to where "
                 "it is."
             )
