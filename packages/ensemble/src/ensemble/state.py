@@ -103,7 +103,7 @@ class EnsembleState:
             logdensity = logdensity if both is None else sized
         self.mixture = _choose_mixture(mixture, positions.shape, periods, both)
         table = self.mixture.table(*positions.shape)
-        self.proposers = self.mixture.proposers(*positions.shape, both)
+        self.proposers = self.mixture.proposers(len(positions), positions.shape[1], both)
         self.evaluator = make_evaluator(
             self.executor, logdensity, has_blobs, len(table), positions.dtype
         )

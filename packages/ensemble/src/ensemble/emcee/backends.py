@@ -84,10 +84,9 @@ class _Steps(Getters):
 
     def get_last_sample(self) -> State:
         """The latest stored step."""
-        last = [self.get_value(name, discard=self.iteration - 1) for name in _NAMES]
-        return State(
-            *(rows if rows is None else rows[0].copy() for rows in last), self.random_state
-        )
+        last = (self.get_value(name, discard=self.iteration - 1) for name in _NAMES)
+        coords, log_prob, blobs = (rows if rows is None else rows[0] for rows in last)
+        return State(coords, log_prob, blobs, self.random_state, copy=True)
 
     def __enter__(self) -> Self:
         return self

@@ -66,8 +66,8 @@ class DESnookerMove(RedBlueMove):
     """`ensemble.DESnookerMove`, with `gammas` for its scale. It always has four groups."""
 
     def __init__(self, gammas: float = 1.7, **options: Any) -> None:
-        super().__init__(**options | {"nsplits": 4})
-        self.gammas = gammas
+        super().__init__(**options)
+        self.gammas, self.nsplits = gammas, 4
 
 
 class WalkMove(RedBlueMove):

@@ -110,8 +110,8 @@ class EnsembleSampler(Getters):
         self._chain: Chain | None = None
         self._workers: tuple[Pool, Workers] | None = None
         self._latest: State | None = None
-        self._random_state = after_sweeps(np.random.get_state(), 0)  # noqa: NPY002
-        self.backend = Backend() if backend is None else backend
+        self._random_state = after_sweeps(tuple(np.random.get_state()), 0)  # noqa: NPY002
+        self.backend: Any = Backend() if backend is None else backend
         if not self.backend.initialized:
             self.reset()
         elif tuple(self.backend.shape) != (nwalkers, ndim):

@@ -32,7 +32,7 @@ Factor: TypeAlias = tuple[HostArray | slice, HostArray]
 class _Moments(NamedTuple):
     """For each fold: the number of points, their mean, and their sum of squares about it."""
 
-    count: int
+    size: int
     mean: HostArray
     scatter: HostArray
 
@@ -42,15 +42,15 @@ class _Moments(NamedTuple):
         return cls(points.shape[1], mean, offsets.mT @ offsets)
 
     def merged(self, other: Self) -> Self:
-        count, shift = self.count + other.count, other.mean - self.mean
-        scatter = shift.mT * (self.count * other.count / count * shift)
+        size, shift = self.size + other.size, other.mean - self.mean
+        scatter = shift.mT * (self.size * other.size / size * shift)
         scatter += self.scatter
         scatter += other.scatter
-        return type(self)(count, self.mean + other.count / count * shift, scatter)
+        return type(self)(size, self.mean + other.size / size * shift, scatter)
 
     def of_other_folds(self) -> Self:
         rolled = [
-            type(self)(self.count, np.roll(self.mean, k, 0), np.roll(self.scatter, k, 0))
+            type(self)(self.size, np.roll(self.mean, k, 0), np.roll(self.scatter, k, 0))
             for k in range(1, NUM_FOLDS)
         ]
         return reduce(type(self).merged, rolled)
@@ -137,6 +137,6 @@ def _fit(moments: _Moments) -> tuple[HostArray, HostArray, HostArray]:
     factor = np.linalg.cholesky(moments.scatter / (units * units.mT), upper=True)
     if not np.isfinite(factor).all():
         raise np.linalg.LinAlgError
-    units = units / np.sqrt(moments.count - 1)
+    units = units / np.sqrt(moments.size - 1)
     parts = moments.mean, factor * units, np.linalg.inv(factor) / units.mT
     return parts[0], np.ascontiguousarray(parts[1]), np.ascontiguousarray(parts[2])
