@@ -60,10 +60,7 @@ def with_statsmodels(model: list[Any], smooth: bool) -> Any:
 def by_smcx(smooth: bool, *model: Any) -> Any:
     import smcx
 
-    if smooth and hasattr(smcx, "rts_smoother"):
-        result = smcx.rts_smoother(smcx.kalman_filter(*model), model[2])
-    else:
-        result = (smcx.kalman_smoother if smooth else smcx.kalman_filter)(*model)
+    result = (smcx.kalman_smoother if smooth else smcx.kalman_filter)(*model)
     if smooth:
         return result.marginal_loglik, result.smoothed_means, result.smoothed_covariances
     return result.marginal_loglik, result.filtered_means, result.filtered_covariances
@@ -132,7 +129,7 @@ def nonlinear(library: str, task: str, *model: Any) -> Any:
 
 def measure(library: str, size: int, length: int, variant: str, task: str) -> Any:
     jax.config.update("jax_enable_x64", variant != "float32")
-    model, memory = make_model(size, length, variant), None
+    model = make_model(size, length, variant)
     if library == "statsmodels":
         run = with_statsmodels(model, task == "smoother")
     else:
@@ -143,16 +140,13 @@ def measure(library: str, size: int, length: int, variant: str, task: str) -> An
             call = partial(nonlinear, library, task)
         call = jax.vmap(call, (None,) * 6 + (0,)) if variant == "vmap" else call
         arrays = jax.device_put(model)
-        if variant != "plain":
-            call = jax.jit(call).lower(*arrays).compile()
-            sizes = call.memory_analysis()
-            memory = sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+        call = jax.jit(call).lower(*arrays).compile()
 
         def run():
             return jax.block_until_ready(call(*arrays))[0]
 
     first, warm, loglik = best_time(run, 0.05)
-    return {"first": first, "warm": warm, "loglik": float(np.ravel(loglik)[0]), "memory": memory}
+    return {"first": first, "warm": warm, "loglik": float(np.ravel(loglik)[0])}
 
 
 if __name__ == "__main__":
