@@ -59,6 +59,7 @@ def test_a_linear_stream_takes_each_steps_terms(exact):
         with pytest.raises(ArgumentError, match=message):
             by_keyword.update(0.0, **terms)
     assert by_keyword.num_steps == 80
+    assert not by_keyword.update(50.0, observation_covariance=50**2).rejected[0]
 
 
 def test_a_gate_has_its_probability_and_warns_of_a_lost_track():

@@ -65,7 +65,7 @@ def find_outliers(
     terms = terms | {"emissions": terms["emissions"].astype(float)}
     rejected, done, length = np.zeros(len(terms["emissions"]), bool), 0, _WINDOW
     while done < len(rejected):
-        rows = window(terms, start + done, length, start)
+        rows = terms | window(terms, start + done, length, start)
         after, fields = running.advance(state, start + done, rows)
         if (is_far := is_outlier(fields, limits)).any():
             length = int(is_far.argmax()) + 1
