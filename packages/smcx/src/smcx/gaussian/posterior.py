@@ -42,7 +42,7 @@ class _Gated(Evidence):
     @property
     def warnings(self: Any) -> tuple[str, ...]:
         """A sentence for each reason to doubt the result. Read it outside `jit`."""
-        found = super().warnings  # type: ignore[misc]
+        found = super().warnings
         if self.rejected is None:
             return found
         kept = ~np.isnan(self.standardized_innovations).all(axis=-1)

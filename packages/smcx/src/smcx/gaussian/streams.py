@@ -21,7 +21,7 @@ class _GaussianStream(Stream):
 
     def __init__(self, name: str, given: dict[str, Any]) -> None:
         # Copies, so that the model stays what it was when the stream was made.
-        self._given = given | {
+        self._given: dict[str, Any] = given | {
             name: np.array(array) if hasattr(given[name], "dtype") else array.tolist()
             for name, array in arguments.model_arrays(given).items()
         }
@@ -137,7 +137,8 @@ class LinearStream(_GaussianStream):
             carry, time, rows, on_host.resolution(emissions, unchecked)
         )
         fields = fields if self._dtype == np.float64 else on_host.narrowed(fields)
-        fields["rejected"] = rejected
+        if rejected is not None:
+            fields["rejected"] = rejected
         return carry, fields
 
     def _named(self, carry: Array) -> Fields:

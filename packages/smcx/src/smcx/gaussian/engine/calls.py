@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from sequince.arrays.arguments import require_memory
+from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
 from smcx.gaussian.engine import layout as at
 from smcx.gaussian.engine.layout import Floats, Model, Results, Terms
@@ -61,7 +62,7 @@ def gradient(
         slope.reshape(batch + (slope.shape[3:] if term is None else term.shape[len(batch) :]))
         for term, slope in zip(model[:-1], slopes, strict=False)
     ]
-    return results.marginal_loglik.reshape(batch)[()], Model(*shaped)
+    return results.marginal_loglik.reshape(batch)[()], Model._make([*shaped, None])
 
 
 def moments(
@@ -120,7 +121,7 @@ def laid_out(model: Model, is_batched: bool = False) -> Terms:
     )
 
 
-def _lay_out(name: str, term: Floats, is_batched: bool = False) -> Floats:
+def _lay_out(name: str, term: HostArray, is_batched: bool = False) -> Floats:
     # Compiled code takes a row's entries to be adjacent.
     if term.dtype != np.float64 or term.strides[-1] != 8:
         term = np.array(term, np.float64, order="C")

@@ -15,10 +15,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from smcx.data import Array
 from smcx.gaussian.arguments import Fields
 from smcx.gaussian.scan.factors import Factor, congruent, symmetric
 from smcx.gaussian.scan.loops import diagonal, product
@@ -110,6 +109,7 @@ def retrace(
 ) -> Update:
     """`known` with its derivatives. `move` and `look` each hold a matrix and a covariance."""
     (transition, shocks), (design, errors), (loadings, variances, _) = move, look, known.filtered
+    assert known.unloading is not None
     count, is_random = len(design), known.inverse_deviations != 0
     whitening, gain = jnp.split(known.gain, [count], axis=1)
     whitening *= known.inverse_deviations[None]
@@ -149,7 +149,8 @@ def retrace(
 def _between(noises: Parts, first: Parts, second: Parts) -> Array:
     """The covariances of some variables with others."""
     parts = zip(first, noises, second, strict=True)
-    return sum(product(product(left.T, noise), right) for left, noise, right in parts)
+    head, *rest = (product(product(left.T, noise), right) for left, noise, right in parts)
+    return sum(rest, head)
 
 
 def _less(first: Parts, second: Parts, slopes: Array) -> Parts:

@@ -14,9 +14,8 @@ import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from smcx.data import Array
 from smcx.gaussian.arguments import Fields, Terms
 from smcx.gaussian.scan.elimination import eliminate, substitute
 from smcx.gaussian.scan.factors import Factor, resolution
@@ -99,7 +98,11 @@ def _log_units(terms: Terms) -> Array:
         longer = jnp.maximum(held[0], (held[0][:, :, None] + links[None]).max(axis=1))
         return longer, (longer > held[0] + 0.1).any(), held[2] + 1
 
-    start = log_largest(terms["observation_matrix"]), True, 0
+    start: tuple[Array, ...] = (
+        log_largest(terms["observation_matrix"]),
+        jnp.asarray(True),
+        jnp.asarray(0),
+    )
     paths = lax.while_loop(lambda held: held[1] & (held[2] < len(links)), lengthen, start)[0]
     shocks, prior = ((paths + log_deviations(s)[None]).max(1) for s in ("transition", "initial"))
     noise = jnp.maximum(log_deviations("observation"), shocks)
@@ -134,7 +137,9 @@ def advance(
     innovations = jnp.where(is_random, given["standardized_innovations"], 0)
     columns = -changes[:, :count] * update.inverse_deviations[None]
     rows = columns.T, innovations, lax.stop_gradient(bounds).T
-    after, (squares, standardized) = lax.scan(_absorb, known._replace(effects=filtered), rows)
+    found: tuple[Array, Array]
+    after, found = lax.scan(_absorb, known._replace(effects=filtered), rows)
+    squares, standardized = found
 
     was, now = known.is_determined(), after.is_determined()
     is_new = jnp.any(was != now)
@@ -158,7 +163,9 @@ def advance(
     return after, fields, residuals
 
 
-def _absorb(known: Regression, entry: tuple[Array, ...]) -> tuple[Regression, tuple[Array, Array]]:
+def _absorb(
+    known: Regression, entry: tuple[Array, Array, Array]
+) -> tuple[Regression, tuple[Array, Array]]:
     """Rotate in one row, without square roots (Gentleman's method), leaving its residual."""
     columns, target, bounds = entry
     norms, indices = known.norms + bounds**2, jnp.arange(len(columns))

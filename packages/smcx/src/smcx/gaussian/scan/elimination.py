@@ -4,10 +4,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from smcx.data import Array
 from smcx.gaussian.scan.factors import Factor
 from smcx.gaussian.scan.loops import product, row
 from smcx.gaussian.scan.rules import divide, zeroed

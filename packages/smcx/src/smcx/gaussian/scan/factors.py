@@ -7,9 +7,8 @@ cannot turn negative, and keeps twice the digits of a dense one.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from smcx.data import Array
 from smcx.gaussian.scan.loops import diagonal, product
 from smcx.gaussian.scan.rules import divide, zeroed
 
@@ -18,7 +17,7 @@ class Factor(NamedTuple):
     loadings: Array
     """Shape (sources, variables)."""
     variances: Array
-    couplings: Array = None
+    couplings: Array | None = None
     """A dense covariance of the last sources, added to theirs. It is zero, but has derivatives."""
 
     def weighted(self, loadings: Array) -> Array:
@@ -100,7 +99,12 @@ def factorize(covariance: Array) -> tuple[Factor, Array]:
             done | is_pivot,
         ), None
 
-    start = symmetric(covariance), jnp.zeros_like(covariance), original, indices < 0
+    start: tuple[Array, ...] = (
+        symmetric(covariance),
+        jnp.zeros_like(covariance),
+        original,
+        indices < 0,
+    )
     (rest, loadings, variances, _), _ = lax.scan(take_pivot, start, length=size)
     # The slack admits a singular matrix that was rounded to float32 on its way here.
     deviations = jnp.sqrt(original)

@@ -50,7 +50,7 @@ class _Extended(NamedTuple):
         expected, look = self.observation_mean_fn(*given), self.observation_jacobian_fn(*given)
         now, spread = now | {"transition_matrix": move, "observation_matrix": look}, None
         update = recursion.update_at(carry.factor, now, first, wanted)
-        if "observation_covariances" in wanted:
+        if "observation_covariances" in wanted and update.predicted_covariance is not None:
             spread = congruent(update.predicted_covariance, look.T) + now["observation_covariance"]
             spread = symmetric(spread)
         size = jnp.abs(expected) + product(jnp.abs(look), jnp.abs(predicted))
@@ -96,7 +96,8 @@ def staged(given: Mapping[str, Any], terms: Terms, unchecked: str = "") -> Metho
         return _Extended(**functions)
     alpha, beta = _setting("alpha", given, 0), _setting("beta", given, -math.inf)
     reach = alpha * (state.size + _setting("kappa", given, -state.size)) ** 0.5
-    return Unscented(*(jnp.asarray(x, row.dtype) for x in (reach, beta - alpha**2)), **functions)
+    weight = jnp.asarray(beta - alpha**2, row.dtype)
+    return Unscented(jnp.asarray(reach, row.dtype), weight, **functions)
 
 
 def _flat(function: Callable[..., Array], *given: Array) -> Array:
@@ -166,7 +167,7 @@ def recur(
         fields["update"], mean = update.for_derivatives(), fields["filtered_means"]
         # A callback that has returned NaN at a missing emission must not go unnoticed.
         is_valid = jnp.isfinite(mean).all()
-        if "observation_means" in wanted:
+        if "observation_means" in wanted and spread is not None:
             is_valid &= jnp.isfinite(spread.sum() + expected).all()
         fields["log_evidence_increments"] *= poison(is_valid, mean)
         backward = update.backward and smoothing.BackwardStep.of(

@@ -5,9 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-
-from smcx.data import Array
+from jax import Array, lax
 
 _LIBRARY_REDUCTION = 4096
 """XLA hands a sum over this many elements to a library."""
@@ -37,7 +35,9 @@ def with_row(array: Array, index: Array, value: Array) -> Array:
     return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
 
 
-def loop(step: Callable[[Any, Any], Any], carry: Any, rows: Any, count: Array) -> tuple[Any, Any]:
+def loop(
+    step: Callable[[Any, Any], Any], carry: Any, rows: Any, count: Array | None
+) -> tuple[Any, Any]:
     """`lax.scan` over the first `count` rows, or if that is None, a scan that has derivatives.
 
     XLA rewrites a loop whose length it knows, so only a traced count gives the same bits at every

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from smcx import likelihood
-from smcx.data import Array
 from smcx.gaussian.arguments import Fields, Terms, is_half_turn_residue
 from smcx.gaussian.scan import derivatives, diffuse, smoothing
 from smcx.gaussian.scan.factors import Factor

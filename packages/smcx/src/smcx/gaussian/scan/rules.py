@@ -6,11 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-
-from smcx.data import Array
 
 
 def with_derivatives(values: Callable[..., Any], differentiable: Callable[..., Any]) -> Any:
@@ -106,12 +104,12 @@ def pinned(value: Array, formula: Array) -> Array:
     return lax.stop_gradient(value) + _zero(formula)
 
 
-def zeroed(values: Array, where: Array) -> Array:
+def zeroed(values: Array, where: Array | bool) -> Array:
     """`values` with rounding residue set to zero. An exact zero may still have a derivative."""
     return jnp.where(where, _zero(values), values)
 
 
-def divide(numerator: Array, denominator: Array, where: Array) -> Array:
+def divide(numerator: Array, denominator: Array, where: Array | bool) -> Array:
     """The quotient where `where` holds, and zero elsewhere, with finite derivatives."""
     denominator = jnp.where(where, denominator, 1)
     return jnp.where(where, _quotient(numerator, denominator), 0)

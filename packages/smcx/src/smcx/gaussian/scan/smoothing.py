@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from smcx.data import Array
 from smcx.gaussian.scan import diffuse
 from smcx.gaussian.scan.derivatives import Scoring
 from smcx.gaussian.scan.factors import Factor, congruent, factorize, root, symmetric
@@ -40,7 +39,7 @@ class BackwardStep(NamedTuple):
         (loadings, variances, *_), (gain, slopes, noise) = update.filtered, backward
         shift = product(residual, gain)
         if isinstance(noise, Scoring):
-            return cls(mean, shift, slopes, jnp.zeros_like(mean), None, scoring=noise)
+            return cls(mean, shift, slopes, jnp.zeros_like(mean), slopes[:0], scoring=noise)
         packed = jnp.where(_above_diagonal(loadings), loadings, noise)
         return cls(mean, shift, slopes, variances, packed)
 
@@ -64,7 +63,7 @@ def smooth(
     """The smoothed fields."""
     sources = regression and regression.sources()
 
-    def step(carry: tuple[Array, ...], backward: BackwardStep) -> tuple[Any, Any]:
+    def step(carry: tuple[Any, ...], backward: BackwardStep) -> tuple[Any, Any]:
         (shift, shifts, moments), loadings = carry, backward.loadings()
         if backward.scoring:
             moments, covariance = backward.scoring.back(*moments)
@@ -73,7 +72,7 @@ def smooth(
             moments = backward.noise() + congruent(moments, backward.slopes)
         mean = backward.mean + product(shift, loadings)
         shift = backward.shift + product(shift, backward.slopes)
-        if regression is not None and backward.effects:
+        if regression is not None and sources is not None and backward.effects:
             on_mean, on_shift, scales = backward.effects
             given = mean, covariance, on_mean + product(shifts, loadings), scales
             mean, covariance = diffuse.average(regression, sources, *given)

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from smcx.data import Array
 from smcx.gaussian.arguments import Terms, is_varying
 from smcx.gaussian.scan.factors import Factor, factorize, symmetric
 from smcx.gaussian.scan.rules import pinned

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from smcx.data import Array
 from smcx.gaussian.arguments import Fields
 from smcx.gaussian.scan import recursion, smoothing
 from smcx.gaussian.scan.elimination import triangularize
@@ -67,13 +66,15 @@ class _Affine(NamedTuple):
 
     shift: Array
     slopes: Array
-    noise: Array = None
+    noise: Array | None = None
 
     def then(self, later: "_Affine") -> "_Affine":
         return _Affine(
             later.shift + product(self.shift, later.slopes),
             product(self.slopes, later.slopes),
-            None if self.noise is None else later.noise + congruent(self.noise, later.slopes),
+            None
+            if self.noise is None or later.noise is None
+            else later.noise + congruent(self.noise, later.slopes),
         )
 
 

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from smcx.data import Array
 from smcx.gaussian.scan.elimination import triangularize
 from smcx.gaussian.scan.factors import Factor, congruent
 from smcx.gaussian.scan.loops import diagonal, product
@@ -18,7 +17,7 @@ from smcx.gaussian.scan.update import BackwardKernel, Spread, Update, condition,
 from smcx.tracing import precision
 from smcx.tracing.staging import Callback
 
-Step: TypeAlias = tuple[Update, Array, Array, Array, Array]
+Step: TypeAlias = tuple[Update, Array, Array, Array | None, Array]
 """The update, the predicted mean, and the emission's mean, covariance and size of terms."""
 
 _LEAST_JUMP = 4
@@ -106,7 +105,7 @@ class Unscented(NamedTuple):
 
 
 def _has_jump(
-    function: Callback, inputs: Array, points: Array, values: Array, least: Array
+    function: Callback, inputs: Array | None, points: Array, values: Array, least: Array
 ) -> Array:
     """Whether the sharpest bend between opposite points survives when their distance shrinks."""
     ahead, behind = jnp.split(values[1:] - values[:1], 2)

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from smcx.data import Array
+from smcx.gaussian.arguments import Fields
 from smcx.gaussian.scan.elimination import eliminate, substitute, triangularize
 from smcx.gaussian.scan.factors import Factor, resolution
 from smcx.gaussian.scan.loops import product
@@ -32,7 +32,7 @@ class Spread(NamedTuple):
     factor: Factor
     magnitudes: Array
     """One for each variable, in the units of a standard deviation."""
-    is_noise_singular: Array = None
+    is_noise_singular: Array | bool = False
     """Of the noise that was added last."""
 
     @classmethod
@@ -67,8 +67,8 @@ class Update(NamedTuple):
 
     filtered: Any
     """A `Factor`, or in the pass for derivatives, a `Correlated`."""
-    predicted_covariance: Array
-    filtered_covariance: Array
+    predicted_covariance: Array | None
+    filtered_covariance: Array | None
     magnitudes: Array
     """Of the predicted state."""
     gain: Array
@@ -78,7 +78,7 @@ class Update(NamedTuple):
     is_certain: Array
     log_scale: Array
     backward: BackwardKernel | None
-    unloading: Array
+    unloading: Array | None
     """The inverse of the filtered loadings, for derivatives."""
 
     def for_derivatives(self) -> "Update":
@@ -123,9 +123,7 @@ def condition(state: Spread, emission: Spread, observed: Array, wanted: frozense
     )
 
 
-def correct(
-    update: Update, mean: Array, residual: Array, magnitude: Callable[[], Array]
-) -> dict[str, Array]:
+def correct(update: Update, mean: Array, residual: Array, magnitude: Callable[[], Array]) -> Fields:
     """One time's entry of each field of a filter's result, given the predicted mean.
 
     `residual` is zero where the emission is missing. `magnitude()` bounds the terms that made it.

@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from smcx.data import Array
 from smcx.gaussian.arguments import Fields, Terms
 from smcx.gaussian.scan.factors import factorize
 
