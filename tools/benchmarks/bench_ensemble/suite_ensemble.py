@@ -33,7 +33,7 @@ def measure(name, cases):
 
 
 def speed(quick):
-    cases = product(MOVES, SPEED_TARGETS, WALKERS, [2**18 if quick else 2**20])
+    cases = product(MOVES, SPEED_TARGETS, WALKERS, [2**18 if quick else 2**21])
     rates = measure("throughput", cases).reshape(len(MOVES), len(SPEED_TARGETS), len(WALKERS), 4)
     ratios = rates[..., 1:] / rates[..., :1]
     rows = []
@@ -149,7 +149,7 @@ def recovery(quick):
 
 
 def overheads(quick):
-    cases = [[10_000 if quick else 30_000]]
+    cases = [[10_000 if quick else 60_000]]
     ((ours, theirs),) = measure("saving", cases)
     rows = [
         [
