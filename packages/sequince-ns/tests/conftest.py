@@ -1,10 +1,12 @@
 import math
+import warnings
 
 import numpy as np
 import pytest
 
-from sequince import ParticleState, make_nested_sampling_smc
+from sequince import ParticleState, ReliabilityWarning, make_nested_sampling_smc
 from sequince.arrays import backend
+from sequince_ns import sample
 
 
 class BoxedNormal:
@@ -58,3 +60,19 @@ def assert_near():
         assert abs(result.log_evidence - exact) < 4 * result.log_evidence_error < 4 * largest_error
 
     return check
+
+
+@pytest.fixture
+def in_short_jobs():
+    """Calls `sample` until it is complete, with time for only one step in each call."""
+
+    def run(*arguments, **options):
+        results = []
+        with warnings.catch_warnings(action="ignore", category=ReliabilityWarning):
+            while not (results and results[-1].complete):
+                results.append(sample(*arguments, max_seconds=1e-9, **options))
+        assert len(results) > 5
+        assert all("partial result" in each.warnings[0] for each in results[:-1])
+        return results[-1]
+
+    return run

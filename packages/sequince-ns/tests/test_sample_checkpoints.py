@@ -75,7 +75,7 @@ def test_slow_calls_are_kept_before_the_first_level(tmp_path):
         def slow(x):
             if len(seen) == calls:
                 raise StoppedError
-            time.sleep(2e-4)
+            time.sleep(0.02)
             seen.append(x[0])
             return -x @ x
 
@@ -83,8 +83,8 @@ def test_slow_calls_are_kept_before_the_first_level(tmp_path):
             sample(slow, BOX, seed=0, num_particles=200, checkpoint=tmp_path)
         return set(seen)
 
-    # Only a few points are evaluated again, to check the likelihood.
-    assert len(job(400) & job(400)) < 20
+    # A few points check the likelihood, and the last fifth of a second's calls were not yet kept.
+    assert len(job(60) & job(60)) < 30
 
 
 def test_an_unfinished_run_is_partial(tmp_path):

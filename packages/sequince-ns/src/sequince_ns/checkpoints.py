@@ -1,7 +1,7 @@
 """The checkpoint folder of `sample`.
 
 It has the form of a pipeline's checkpoint, for the first search. The rest of the state, and the
-findings once there are any, are entries of that run's metadata.
+findings so far, are entries of that run's metadata.
 """
 
 import contextlib
@@ -26,6 +26,7 @@ from sequince_ns.likelihood import Likelihood, Sample, Weighted, joined
 from sequince_ns.results.findings import FINDINGS, IN_NORMAL_COORDINATES, STATE, Findings
 from sequince_ns.results.format_1 import rounds_of
 from sequince_ns.state import State
+from sequince_ns.verdict import findings_so_far
 
 _KIND = "nested sampling checkpoint"
 
@@ -86,7 +87,8 @@ class Checkpoint:
             state = _state_of_format_1(first, self._folder.path, transform)
         self._require_same_model(state, first)
         # If the loop finds nothing to do, a finished folder needs no write, and may be read-only.
-        self._finished = state if metadata.get(FINDINGS) or STATE not in metadata else None
+        is_finished = metadata.get(FINDINGS) and not metadata[FINDINGS].get("is_partial")
+        self._finished = state if is_finished or STATE not in metadata else None
         return state
 
     def _require_same_model(self, state: State, first: SMCResult) -> None:
@@ -116,7 +118,7 @@ class Checkpoint:
         assert self._folder is not None
         assert state.first is not None
         entries = self._settings | {IN_NORMAL_COORDINATES: True, STATE: state.to_tree()}
-        entries[FINDINGS] = findings and findings.to_tree()
+        entries[FINDINGS] = (findings or findings_so_far(state, self._likelihood)).to_tree()
         run = replace(state.first, context=state.first.context.with_metadata(**entries))
         with self._pacer.saving():
             head = run.to_tree(with_outputs=False)

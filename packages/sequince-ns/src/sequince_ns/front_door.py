@@ -1,33 +1,50 @@
 """Nested sampling in one call."""
 
+import math
+import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
+
+import numpy as np
 
 from sequince import random
-from sequince.arrays.arguments import require_between, require_count, require_memory
+from sequince.arrays.arguments import (
+    require_between,
+    require_callable,
+    require_count,
+    require_memory,
+)
 from sequince.arrays.types import Seed
-from sequince.errors import ReliabilityWarning
+from sequince.errors import ArgumentError, ReliabilityWarning
 from sequince.model.evaluation import BatchEvaluator
+from sequince.model.gradients import differentiate
 from sequince.model.pools import Pool
-from sequince.model.priors import Prior
+from sequince.model.priors import Prior, as_prior
 from sequince.model.runs import running
-from sequince.progress import Reporter
+from sequince.progress import ProgressCallback, Reporter
 from sequince.steps.mutation import AdaptiveMutation
 from sequince.storage.files import PathLike
+from sequince_ns import tuning
+from sequince_ns.budget import Budget, fewest_calls
 from sequince_ns.checkpoints import Checkpoint
+from sequince_ns.gradient_stages import GradientStages
 from sequince_ns.integration.rounds import Goal, Rounds
 from sequince_ns.likelihood import Likelihood
 from sequince_ns.loop import Loop
 from sequince_ns.proposal.coordinates import proposal_coordinates
 from sequince_ns.results.findings import FINDINGS, IN_NORMAL_COORDINATES
 from sequince_ns.results.run import NestedSamplingSMCResult
+from sequince_ns.search.starts import as_leads
+from sequince_ns.stages import Stages
 from sequince_ns.state import State
-from sequince_ns.verdict import findings_of
+from sequince_ns.verdict import findings_of, findings_so_far
+from sequince_ns.watching import OutOfTime, Watch
 
 _FEWEST_CALLS = 1000
 """With a smaller budget, the rounds could not show their own error or tail."""
+_GRADIENT_CHECK_CALLS = 45
 
 
 def sample(
@@ -38,6 +55,10 @@ def sample(
     precision: float | None = 0.01,
     effective_samples: int = 4000,
     max_refinement_calls: int = 1_000_000,
+    max_calls: int | None = None,
+    max_seconds: float | None = None,
+    start: Any = None,
+    gradient: Callable[[Any], Any] | Literal[False] | None = None,
     num_particles: int | None = None,
     vectorized: bool = False,
     blobs: bool = False,
@@ -46,6 +67,7 @@ def sample(
     pool: Pool | None = None,
     checkpoint: PathLike | None = None,
     progress: bool = True,
+    callback: ProgressCallback | None = None,
 ) -> NestedSamplingSMCResult:
     """Compute the evidence and the posterior of a model.
 
@@ -61,6 +83,13 @@ def sample(
         precision: The standard error of log Z to reach. None gives nested sampling alone.
         effective_samples: The least effective sample size to reach.
         max_refinement_calls: The calls of importance sampling after which it settles for less.
+        max_calls: A budget for the whole run, which is planned to make the most of it. A small one
+            means direct climbs in place of searches.
+        max_seconds: After this long, save the checkpoint and return the result so far.
+        start: Points that are known to be good: an array (n, d), a dict or a data frame by name, or
+            an earlier result or chain. They only guide the search.
+        gradient: That of `log_likelihood`, as a function like it. With over 40 parameters it takes
+            the place of the searches. `vectorize_jax` brings its own, which False turns off.
         num_particles: More particles make every search larger, and a mode less likely to be missed.
         vectorized: The likelihood takes a batch. With few parameters it is then taken to be cheap,
             and is called at up to half a million more points in search of narrow modes.
@@ -69,7 +98,8 @@ def sample(
         log_likelihood_upper_bound: If known, a search goes on until no peak that high could matter.
         pool: Anything with a `map` method, whose workers share the likelihood calls.
         checkpoint: A folder to save the run in. If it holds a run already, that run continues.
-        progress: Show a progress bar if standard error is a terminal.
+        progress: Show a bar on a terminal, and elsewhere log a long run.
+        callback: A function that is given a `sequince.Progress` now and then.
 
     Returns:
         The evidence with its error, weighted posterior samples, and a report of the search.
@@ -82,7 +112,7 @@ def sample(
         >>> round(result.log_evidence), len(result.search.modes)
         (-4, 1)
     """
-    prior = prior if isinstance(prior, Prior) else Prior(prior)
+    prior = as_prior(prior, log_likelihood)
     seed, goal = random.as_seed(seed, "seed"), None
     if precision is not None:
         goal = Goal(
@@ -90,28 +120,102 @@ def sample(
             require_count("effective_samples", effective_samples),
             require_count("max_refinement_calls", max_refinement_calls, _FEWEST_CALLS),
         )
+    deadline = time.monotonic() + _seconds(max_seconds, checkpoint)
+    budget = _budget(max_calls, prior.ndim, goal)
+    if goal is None and (start is not None or gradient):
+        raise ArgumentError("start and gradient need a precision, and it is None.")
+    leads = np.empty((0, prior.ndim)) if start is None else as_leads(start, prior)
     size = _population_size(num_particles, prior.ndim, is_refined=goal is not None)
     coordinates = proposal_coordinates(prior, periodic)
     evaluator = BatchEvaluator(log_likelihood, vectorized=vectorized, pool=pool, blobs=blobs)
     likelihood = Likelihood(evaluator, prior)
     saved = Checkpoint(checkpoint, likelihood, {"seed": seed, "number of parameters": prior.ndim})
-    loop = Loop(likelihood, coordinates, log_likelihood_upper_bound, seed, size, goal, saved.update)
+
+    def save(state: State) -> None:
+        saved.update(state)
+        watch.note(state)
+        watch.require_time()
+
     with running(), saved.held():
         state = saved.restore(coordinates.for_refining) or State.start(prior.ndim)
+        with_gradients = None
+        if goal is not None and _takes_gradients(gradient, prior):
+            # Near the prior's centre, a likelihood is least likely to overflow.
+            check_at = prior.from_normal(
+                np.random.default_rng(seed).normal(0, 0.5, (6, prior.ndim))
+            )
+            options: dict[str, Any] = {"vectorized": vectorized, "pool": pool, "blobs": blobs}
+            state = state if state.first else replace(state, num_calls=_GRADIENT_CHECK_CALLS)
+            if both := differentiate(log_likelihood, gradient, check_at=check_at, **options):
+                require_memory(80 * prior.ndim**2, f"{prior.ndim:,} parameters", "Use fewer.")
+                with_gradients = GradientStages(likelihood, both, goal, budget)
+        stages = Stages(
+            likelihood, coordinates, log_likelihood_upper_bound, size, goal, budget, save
+        )
+        loop = Loop(stages, seed, leads, with_gradients)
         loop.require_resumable(state)
         if blobs and any(each.blobs is None and each.draws.size for each in state.rounds.rounds):
             state = replace(state, rounds=Rounds(), round_calls=0)
-        with Reporter(progress, unit="calls", initial=state.num_calls) as bar:
-            likelihood.report = bar.update
-            state = loop.run(state, lambda stage: bar.describe(stage=stage))
-        findings = findings_of(state, loop)
-        saved.finish(state, findings)
+        _require_calls_left(state, budget)
+        with Reporter(progress, callback, unit="calls", initial=state.all_calls) as reporter:
+            watch = Watch(reporter, state, goal, budget.max_calls, deadline)
+            watch.note(state)
+            likelihood.report, likelihood.at_rest = reporter.update, watch.require_time
+            try:
+                state = loop.run(state, lambda stage: reporter.describe(stage=stage))
+            except OutOfTime:
+                state = watch.state if watch.state.first else stages.unstarted(state)
+                findings = findings_so_far(state, likelihood)
+                findings = replace(findings, num_likelihood_calls=likelihood.num_calls)
+            else:
+                findings = findings_of(state, loop)
+                saved.finish(state, findings)
     for warning in findings.warnings:
         warnings.warn(warning, ReliabilityWarning, stacklevel=2)
     assert state.first is not None
     entries = {IN_NORMAL_COORDINATES: True, FINDINGS: findings.to_tree()}
     run = replace(state.first, context=state.first.context.with_metadata(**entries))
     return NestedSamplingSMCResult(run, prior=prior)
+
+
+def _seconds(max_seconds: float | None, checkpoint: PathLike | None) -> float:
+    if max_seconds is None:
+        return math.inf
+    if checkpoint is None:
+        raise ArgumentError("max_seconds needs a checkpoint, for the run to go on from.")
+    return require_between("max_seconds", max_seconds, 0)
+
+
+def _budget(max_calls: int | None, ndim: int, goal: Goal | None) -> Budget:
+    if max_calls is None:
+        return Budget()
+    if goal is None:
+        raise ArgumentError(
+            "max_calls needs a precision: nested sampling alone cannot keep to one."
+        )
+    return Budget(
+        require_count(f"With {ndim} parameters, max_calls", max_calls, fewest_calls(ndim))
+    )
+
+
+def _require_calls_left(state: State, budget: Budget) -> None:
+    needed = state.all_calls + _FEWEST_CALLS * (
+        state.first is not None and not state.rounds.has_draws
+    )
+    if needed > budget.max_calls and not (state.is_scouted and state.all_calls < budget.max_calls):
+        raise ArgumentError(
+            f"The run in the checkpoint has made {state.all_calls:,} calls, and max_calls counts "
+            f"those too. Raise it to {needed:,} or more."
+        )
+
+
+def _takes_gradients(gradient: Callable[[Any], Any] | Literal[False] | None, prior: Prior) -> bool:
+    """With few parameters the searches are quick, and they find more modes than climbs do."""
+    if gradient is not None and gradient is not False:
+        require_callable("gradient", gradient)
+        if not prior.is_continuous:
+            raise ArgumentError("gradient needs a prior of continuous SciPy distributions.")
+    return gradient is not False and prior.is_continuous and prior.ndim > tuning.MANY_PARAMETERS
 
 
 def _population_size(num_particles: int | None, ndim: int, *, is_refined: bool) -> int:

@@ -1,13 +1,14 @@
 """The user's likelihood, as every part of `sample` calls it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from sequince.arrays.types import Array, HostArray
-from sequince.model.evaluation import BatchEvaluator
+from sequince.model.evaluation import BatchEvaluator, Evaluated, join
 from sequince.model.priors import Prior, log_standard_normal
 from sequince.smc import ParticleState
 from sequince.storage.journal import CallJournal
@@ -51,6 +52,10 @@ def joined(*parts: Sample) -> Sample:
     return Sample(*map(np.concatenate, zip(*parts, strict=True)))
 
 
+class OutOfCalls(BaseException):
+    """A batch would pass the limit, and was not begun. The stage keeps what it has so far."""
+
+
 @dataclass(eq=False)
 class Likelihood:
     """A function of the prior's standard normal coordinates, which counts its calls.
@@ -62,20 +67,31 @@ class Likelihood:
     evaluator: BatchEvaluator
     prior: Prior
     report: Callable[[int], object] = lambda calls: None
+    """It is given the number of calls, as they are made."""
+    at_rest: Callable[[], object] = lambda: None
+    """It is called whenever the journal has new calls, and may stop the run."""
     journal: CallJournal | None = None
     outside: HostArray | None = None
     """With a journal: some points of zero likelihood, for a resumed run to check."""
     num_calls: int = 0
+    limit: float = math.inf
 
     def __call__(self, points: Array) -> HostArray:
         """Shape (..., d) to shape (...)."""
         points = np.asarray(points)
         return self.with_blobs(points.reshape(-1, self.prior.ndim))[0].reshape(points.shape[:-1])
 
-    def take_count(self) -> int:
-        """The calls since this was last asked."""
-        count, self.num_calls = self.num_calls, 0
-        return count
+    @property
+    def calls_left(self) -> float:
+        return self.limit - self.num_calls
+
+    def require_calls(self, count: int) -> None:
+        if count > self.calls_left:
+            raise OutOfCalls
+
+    def count(self, calls: int) -> None:
+        self.num_calls += calls
+        self.report(calls)
 
     def at(self, points: HostArray) -> Sample:
         return Sample(points, self(points))
@@ -86,11 +102,20 @@ class Likelihood:
     def with_blobs(self, points: HostArray) -> tuple[HostArray, HostArray | None]:
         if not len(points):
             return np.empty(0), None
+        self.require_calls(len(points))
+        pieces, parameters = [], self.parameters(points)
         if self.journal is None:
-            values, blobs = self.evaluator.evaluate(self.parameters(points))
+            made: Iterable[tuple[Evaluated, bool]] = (
+                (piece, False) for piece in self.evaluator.pieces(parameters)
+            )
         else:
-            values, blobs = self.journal.evaluate(self.evaluator, self.parameters(points))
+            made = self.journal.pieces(self.evaluator, parameters)
+        for piece, is_recorded in made:
+            pieces.append(piece)
+            self.count(len(piece.values))
+            if is_recorded:
+                self.at_rest()
+        values, blobs = join(pieces)
+        if self.journal is not None:
             self.outside = keep_outside(self.outside, points, values)
-        self.num_calls += len(points)
-        self.report(len(points))
         return values, blobs

@@ -1,7 +1,8 @@
 """Where a call of `sample` has got to."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from sequince.arrays.types import HostArray
 from sequince.model.transforms import Transform
 from sequince.proposals.mixture import Mixture
 from sequince.smc import SMCResult
+from sequince_ns.gradients.annealing import Schedule
+from sequince_ns.gradients.references import Peak, Reference
 from sequince_ns.integration.parts import Fit, Part, Proposal
 from sequince_ns.integration.rounds import Round, Rounds
 from sequince_ns.likelihood import Sample
@@ -40,6 +43,26 @@ class State:
     round_calls: int = 0
     """Those of the rounds since the last search."""
     prior_draws: int = 0
+    followed: HostArray = field(default_factory=lambda: np.empty(0))
+    """The user's starting points, once they have been climbed from."""
+
+    # With a budget or with gradients.
+    is_scouted: bool = False
+    """`first` is only a sample of the prior, and so is the first entry of `searched`."""
+    num_climbs: int = 0
+    has_valleys: bool = False
+    """Whether the climbs saw signs of other peaks, or of a curved ridge."""
+    most_particles: int | None = None
+    """What the budget allowed the latest search."""
+    largest_search: int = 0
+    spent: float = 0
+    """A budget that turned out to be too small to begin another search."""
+
+    # With gradients.
+    peaks: tuple[tuple[Peak, tuple[int, ...]], ...] = ()
+    """Each with the numbers of the climbs that reached it."""
+    references: tuple[tuple[Reference, Schedule], ...] = ()
+    is_tuning: bool = False
 
     @classmethod
     def start(cls, ndim: int) -> "State":
@@ -49,6 +72,17 @@ class State:
     def latest(self) -> SMCResult | None:
         """The search that the proposal has yet to take in."""
         return self.later if self.searched else self.first
+
+    @property
+    def num_searches(self) -> int:
+        return max(len(self.searched) - self.is_scouted, 0)
+
+    @property
+    def all_calls(self) -> int:
+        search = self.latest
+        return self.num_calls + (
+            search.num_likelihood_calls if search and not search.complete else 0
+        )
 
     def to_tree(self) -> dict[str, Any]:
         """As plain data, without the first search."""
@@ -71,6 +105,8 @@ class State:
             "later": self.later and self.later.to_tree(with_outputs=True),
             "searched": list(map(tuple, self.searched)),
             "rounds": [vars(each) | {"draws": tuple(each.draws)} for each in self.rounds.rounds],
+            "peaks": [(peak._asdict(), climbs) for peak, climbs in self.peaks],
+            "references": [(fit._asdict(), steps._asdict()) for fit, steps in self.references],
         }
 
     @classmethod
@@ -96,5 +132,12 @@ class State:
             "later": tree["later"] and SMCResult.from_tree(tree["later"]),
             "searched": tuple(map(Sample._make, tree["searched"])),
             "rounds": Rounds(tuple(rounds)),
+            "peaks": tuple((Peak(**peak), tuple(climbs)) for peak, climbs in tree.get("peaks", ())),
+            "references": tuple(
+                (Reference(**fit), Schedule(**steps)) for fit, steps in tree.get("references", ())
+            ),
         }
         return cls(**tree | restored)
+
+
+Stage: TypeAlias = Callable[[State, np.random.Generator], State]

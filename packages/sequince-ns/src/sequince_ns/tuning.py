@@ -8,6 +8,13 @@ RUGGED_TURNS = 12
 """The peaks and troughs along one axis of the prior that make a likelihood rugged."""
 SWEEP_DIMENSIONS = 6
 """Up to this many parameters, the prior of a smooth batched likelihood is swept."""
+MANY_PARAMETERS = 40
+"""Above this many, a gradient takes the place of the searches."""
+
+# A search of a smooth likelihood.
+REFILL_BELOW, REFILL_TO = 0.42, 1.35
+"""In `num_particles`. Refilling at every other level halves the fits, and doubles the batches that
+a pool's workers share."""
 
 # A search of a rugged likelihood.
 FIRST_POPULATION = 0.3

@@ -1,72 +1,129 @@
 """The findings of a finished loop, with every reason to doubt them."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from sequince.arrays.types import HostArray
+from sequince import weights
 from sequince.errors import DensityError
 from sequince_ns import tuning
-from sequince_ns.likelihood import joined
+from sequince_ns.gradient_stages import memberships
+from sequince_ns.integration.census import Census
+from sequince_ns.likelihood import Likelihood, Sample, joined
 from sequince_ns.loop import Loop, shortfall
+from sequince_ns.nested.schedules import METADATA_KEY
 from sequince_ns.nested.shells import Shells
 from sequince_ns.proposal.coordinates import require_within_precision
 from sequince_ns.results.findings import Findings, Mode, SearchReport, WeightedSamples
+from sequince_ns.search.searches import THINNED_ABOVE
 from sequince_ns.state import State
 
 _NEGLIGIBLE_SHARE = 1e-3
 _MOST_UNCONFIRMED = 0.1
+_FEWEST_SAMPLES, _LEAST_EFFICIENCY = 30, 0.1
+_SAMPLES_SO_FAR = 1000
 
 
 def findings_of(state: State, loop: Loop) -> Findings:
     assert state.first is not None
-    prior, warnings = loop.likelihood.prior, list(state.first.warnings)
+    likelihood = loop.stages.likelihood
+    warnings = [] if state.is_scouted else list(state.first.warnings)
     if state.is_constant:
         warnings.append(
             f"log_likelihood was {float(state.first.state.log_likelihood[0]):.6g} at all "
             f"{state.prior_draws:,} draws of the prior, so it is taken to be constant. If that "
             "value stands for a broken constraint, build the constraint into the prior."
         )
-    if not state.searched:
-        return _of_shells(state, loop, warnings)
+    if not (state.searched or state.references):
+        return _of_shells(state, likelihood, warnings)
     rounds = state.rounds
     if not rounds.has_draws:
         raise DensityError(
             "No fresh draw had a finite likelihood, though the search's points did. The support "
             "may have no volume, as when a parameter must equal another exactly."
         )
-    draws = joined(*(each.draws for each in rounds.rounds))
-    require_within_precision(prior, draws.points, rounds.shares)
-    samples = loop.likelihood.parameters(draws.points)
-    report, doubt = _report(state, loop), _doubt(state)
+    require_within_precision(likelihood.prior, _draws(state).points, rounds.shares)
+    report, doubt = _report(state, loop), _doubt(state, loop)
     unconfirmed = sum(mode.mass for mode in report.modes if mode.num_searches < 2)
-    if len(state.searched) == tuning.MOST_SEARCHES and unconfirmed > _MOST_UNCONFIRMED:
+    if state.num_searches == tuning.MOST_SEARCHES and unconfirmed > _MOST_UNCONFIRMED:
         warnings.append(
             f"After {report.num_searches} searches, {unconfirmed:.0%} of the evidence lies in "
             "modes that only one of them found, so others were probably missed. Raise "
             "num_particles, or narrow the prior."
         )
-    first = state.proposal.parts[0]
-    is_alone = first.log_mass > state.proposal.log_evidence + math.log1p(-_NEGLIGIBLE_SHARE)
-    return Findings(
-        log_evidence=rounds.log_evidence,
+    elif _is_underexplored(state, loop, report):
+        warnings.append(
+            "The likelihood shows signs of several peaks or a curved ridge, and max_calls allowed "
+            "too little search. The evidence may be far too low. Raise max_calls."
+        )
+    return replace(
+        _of_rounds(state, likelihood),
         log_evidence_error=max(rounds.error, shortfall(state)),
-        num_likelihood_calls=state.num_calls,
-        names=prior.names,
-        posterior=WeightedSamples(
-            samples, rounds.shares, draws.log_likelihoods, _blobs(state, loop)
-        ),
         warnings=(*warnings, doubt) if doubt else tuple(warnings),
         doubt=doubt,
-        tail_index=rounds.tail_index,
         search=report,
-        shells_suffice=is_alone and len(state.searched) == report.num_labellings == 1,
+        shells_suffice=not state.is_scouted and _has_one_part(state) and report.num_labellings == 1,
     )
 
 
-def _of_shells(state: State, loop: Loop, warnings: list[str]) -> Findings:
+def findings_so_far(state: State, likelihood: Likelihood) -> Findings:
+    """Those of a run that is under way. Before any round, the samples are the best so far."""
+    if state.rounds.has_draws:
+        findings = _of_rounds(state, likelihood)
+    else:
+        assert state.first is not None
+        live, book = Sample.of(state.first.state), state.first.context.metadata[METADATA_KEY]
+        live = live.best(min(_SAMPLES_SO_FAR, np.count_nonzero(live.log_likelihoods > -math.inf)))
+        shares = weights.normalize(live.log_likelihoods) if live.size else np.empty(0)
+        posterior = WeightedSamples(likelihood.parameters(live.points), shares, live[1])
+        so_far = state.proposal.log_evidence if state.proposal.parts else book["log_evidence"]
+        findings = Findings(float(so_far), math.inf, 0, likelihood.prior.names, posterior, ())
+    warning = (
+        "This is a partial result, and its evidence may be far too low. The run has not finished: "
+        "call sample again with the same checkpoint."
+    )
+    return replace(
+        findings, num_likelihood_calls=state.all_calls, warnings=(warning,), is_partial=True
+    )
+
+
+def _draws(state: State) -> Sample:
+    return joined(*(each.draws for each in state.rounds.rounds))
+
+
+def _of_rounds(state: State, likelihood: Likelihood) -> Findings:
+    rounds, draws = state.rounds, _draws(state)
+    blobs = [each.blobs for each in rounds.rounds if each.blobs is not None]
+    has_blobs = blobs and likelihood.evaluator.density.has_blobs
+    posterior = WeightedSamples(
+        likelihood.parameters(draws.points),
+        rounds.shares,
+        draws.log_likelihoods,
+        np.concatenate(blobs) if has_blobs else None,
+    )
+    figures = rounds.log_evidence, rounds.error, state.num_calls, likelihood.prior.names
+    return Findings(*figures, posterior, (), tail_index=rounds.tail_index, shells_suffice=False)
+
+
+def _has_one_part(state: State) -> bool:
+    """Whether one search's shells hold all the mass. In many dimensions they are thinned."""
+    least = state.proposal.log_evidence + math.log1p(-_NEGLIGIBLE_SHARE)
+    is_whole = state.proposal.group.shape[1] <= THINNED_ABOVE
+    return is_whole and len(state.searched) == 1 and state.proposal.parts[0].log_mass > least
+
+
+def _is_underexplored(state: State, loop: Loop, report: SearchReport) -> bool:
+    if loop.stages.budget.max_calls == math.inf or state.references:
+        return False
+    has_many = state.is_rugged or len(report.modes) > 1
+    has_many |= state.has_valleys and not state.num_searches
+    return has_many and state.num_searches < tuning.MOST_SEARCHES and not loop.is_settled(state)
+
+
+def _of_shells(state: State, likelihood: Likelihood, warnings: list[str]) -> Findings:
     assert state.first is not None
-    prior, shells = loop.likelihood.prior, Shells(state.first)
+    prior, shells = likelihood.prior, Shells(state.first)
     points, shares, values = shells.posterior()
     require_within_precision(prior, points, shares)
     if any(state.first.history("hit_sweep_limit")):
@@ -74,26 +131,39 @@ def _of_shells(state: State, loop: Loop, warnings: list[str]) -> Findings:
             "The Markov chains did not mix at some levels, so the evidence may be biased. Leave "
             "precision at its default, which does not need them to."
         )
-    posterior = WeightedSamples(
-        loop.likelihood.parameters(points), shares, values, state.shell_blobs
-    )
+    posterior = WeightedSamples(likelihood.parameters(points), shares, values, state.shell_blobs)
     return Findings(
         shells.log_evidence, shells.error, state.num_calls, prior.names, posterior, tuple(warnings)
     )
 
 
 def _report(state: State, loop: Loop) -> SearchReport:
-    masses, peaks, counts = loop.census(state)
+    masses, peaks, counts = _census_of_peaks(state) if state.references else loop.census(state)
+    points = loop.stages.likelihood.parameters(peaks.points)
     # A mode that no search's own particles reached was found by following up one of them.
-    rows = masses.tolist(), loop.likelihood.parameters(peaks.points), peaks.log_likelihoods.tolist()
+    rows = masses.tolist(), points, peaks.log_likelihoods.tolist()
     modes = tuple(map(Mode, *rows, np.maximum(counts, 1).tolist()))
     basin = -math.log(0.05) / state.prior_draws
-    return SearchReport(
-        modes, len(state.searched), state.is_rugged, basin, len(state.proposal.group)
-    )
+    figures = state.num_searches, state.is_rugged, basin, len(state.proposal.group)
+    return SearchReport(modes, *figures, state.num_climbs)
 
 
-def _doubt(state: State) -> str | None:
+def _census_of_peaks(state: State) -> Census:
+    draws = _draws(state)
+    labels = np.zeros(draws.size, int)
+    if len(state.references) > 1:
+        labels = memberships(state, draws.points).argmax(axis=1)
+    masses = np.bincount(labels, state.rounds.shares)
+    order = np.argsort(-masses)[: np.count_nonzero(masses)]
+    peaks = joined(*(draws.take(labels == mode).best() for mode in order))
+    return Census(masses[order], peaks, np.array([len(state.peaks[mode][1]) for mode in order]))
+
+
+def _doubt(state: State, loop: Loop) -> str | None:
+    is_spent = state.num_calls > loop.stages.budget.for_exploring
+    remedy = "Raise max_calls." if is_spent else "Raise max_refinement_calls."
+    if state.references:
+        remedy += " If the model has a funnel, write it non-centred, or pass gradient=False."
     if gap := shortfall(state):
         return (
             f"Importance sampling found {gap:.2g} nats less than nested sampling did, so it may "
@@ -103,11 +173,12 @@ def _doubt(state: State) -> str | None:
         return (
             "The importance weights have a heavy tail (Pareto index "
             f"{state.rounds.tail_index:.2f}), so the evidence may be too low by more than its "
-            "error bar. Raise max_refinement_calls."
+            f"error bar. {remedy}"
+        )
+    if is_spent and state.rounds.ess < _FEWEST_SAMPLES + _LEAST_EFFICIENCY * state.rounds.size:
+        return (
+            f"Importance sampling kept {state.rounds.ess:.0f} effective samples of "
+            f"{state.rounds.size:,} draws, so it has not learnt the posterior's shape, and the "
+            f"evidence may be too low by more than its error bar. {remedy}"
         )
     return None
-
-
-def _blobs(state: State, loop: Loop) -> HostArray | None:
-    blobs = [each.blobs for each in state.rounds.rounds if each.blobs is not None]
-    return np.concatenate(blobs) if blobs and loop.likelihood.evaluator.density.has_blobs else None

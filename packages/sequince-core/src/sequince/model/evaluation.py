@@ -23,7 +23,7 @@ WROTE_TO_ARGUMENT = (
 )
 _FLOATS = frozenset({float, np.float64, np.float32})
 _SECONDS_PER_PIECE, _MOST_ROWS_PER_PIECE = 0.2, 4096
-_BATCHES_PER_POOL = 32
+_FEWEST_BATCHES, _MOST_BATCHES, _ROWS_PER_BATCH = 32, 1024, 4
 
 
 class Evaluated(NamedTuple):
@@ -230,5 +230,6 @@ class BatchEvaluator:
     @staticmethod
     def split(points: HostArray, start: int = 0) -> list[HostArray]:
         """Batches for a pool. Rounding can depend on their sizes, so those ignore the workers."""
-        edges = np.linspace(0, len(points), _BATCHES_PER_POOL + 1).astype(int)
+        count = min(max(len(points) // _ROWS_PER_BATCH, _FEWEST_BATCHES), _MOST_BATCHES)
+        edges = np.linspace(0, len(points), count + 1).astype(int)
         return np.split(points, np.unique(np.maximum(edges, start)))[1:-1]

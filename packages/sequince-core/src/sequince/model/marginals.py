@@ -30,6 +30,10 @@ class Marginal(ABC):
     @abstractmethod
     def to_normal(self, x: Array) -> Array: ...
 
+    def slopes(self, z: HostArray, x: HostArray) -> HostArray:
+        """dx/dz, where x is `from_normal(z)`."""
+        return np.exp(-0.5 * z * z - LOG_ROOT_TWO_PI - np.asarray(self.log_density(x)))
+
 
 class _LocationScale(Marginal):
     def __init__(self, parameters: Sequence[tuple[float, float]]) -> None:
@@ -52,6 +56,9 @@ class _Normal(_LocationScale):
     def to_normal(self, x: Array) -> Array:
         mean, scale = self._beside(x)
         return (x - mean) / scale
+
+    def slopes(self, z: HostArray, x: HostArray) -> HostArray:
+        return self._parameters[1]
 
 
 class _Uniform(_LocationScale):

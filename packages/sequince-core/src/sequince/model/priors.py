@@ -118,6 +118,16 @@ class Prior:
         """Map (n, d) standard normal points to prior points, quantile by quantile."""
         return self._by_column(normal, lambda marginal: marginal.from_normal)
 
+    def from_normal_with_slopes(self, normal: HostArray) -> tuple[HostArray, HostArray]:
+        """`from_normal`, and each parameter's derivative by its own coordinate, both (n, d)."""
+        points, slopes = np.empty_like(normal), np.empty_like(normal)
+        for columns, marginal in self._groups:
+            is_a_run = columns[-1] - columns[0] == len(columns) - 1
+            block = slice(columns[0], columns[-1] + 1) if is_a_run else columns
+            points[:, block] = marginal.from_normal(normal[:, block])
+            slopes[:, block] = marginal.slopes(normal[:, block], points[:, block])
+        return points, slopes
+
     def to_normal(self, points: AnyArray) -> AnyArray:
         """The inverse of `from_normal`."""
         return self._by_column(points, lambda marginal: marginal.to_normal)
@@ -144,6 +154,22 @@ class Prior:
             for columns, marginal in self._groups
         ]
         return xp.take(xp.concat(parts, axis=1), backend.from_numpy(self._order, points), axis=1)
+
+
+def as_prior(prior: Prior | Iterable[Any] | Mapping[Any, Any], density: object) -> Prior:
+    """A `Prior` for `density`. If that has `names`, a dict takes their order, and a list them."""
+    names = tuple(getattr(density, "names", None) or ())
+    if names and isinstance(prior, Mapping) and set(prior) == set(names):
+        prior = {name: prior[name] for name in names}
+    elif names and isinstance(prior, list | tuple) and len(prior) == len(names):
+        prior = dict(zip(names, prior, strict=True))
+    prior = prior if isinstance(prior, Prior) else Prior(prior)
+    if names and prior.names not in (names, as_names(None, len(names))):
+        raise ArgumentError(
+            f"The likelihood's parameters are {', '.join(names)}, in that order; but the prior's "
+            f"are {', '.join(prior.names)}."
+        )
+    return prior
 
 
 class _CubePrior(Prior):

@@ -67,12 +67,20 @@ class CallJournal:
             points: A NumPy array of shape (n, d), with n at least 1.
             label: Any other numbers that the values depend on.
         """
+        return join([piece for piece, _ in self.pieces(density, points, label)])
+
+    def pieces(
+        self, density: Callable[[Floats], Floats], points: Floats, label: Sequence[float] = ()
+    ) -> Iterator[tuple[Evaluated, bool]]:
+        """The same in consecutive pieces, each with whether it has just been recorded."""
         pieces = list(self._replay(_keys(points, label))) if self._known else []
         if pieces and not self._is_checked:
             saved = join(pieces).values
             require_unchanged(self._name, density, points[: len(saved)], saved)
             self._is_checked = True
         first = recorded = done = start = len(pieces)
+        if pieces:
+            yield join(pieces), False
         began = since = time.monotonic()
         for piece in _pieces(density, points, done):
             pieces.append(piece)
@@ -82,7 +90,7 @@ class CallJournal:
             if now - began >= _SLOW_SECONDS * (done - start):
                 self._record(_keys(points[recorded:done], label), join(pieces[first:]), now - since)
                 first, recorded, since = len(pieces), done, time.monotonic()
-        return join(pieces)
+            yield piece, recorded == done
 
     def _record(self, keys: Floats, piece: Evaluated, seconds: float) -> None:
         # A NaN is a fault that the user will mend.

@@ -11,6 +11,7 @@ from sequince.statistics import resamplers
 from sequince_ns import tuning
 from sequince_ns.integration.parts import Part, Proposal
 from sequince_ns.likelihood import Likelihood, Sample, Weighted
+from sequince_ns.search.ascent import ascend, sample_around
 from sequince_ns.search.climbing import climb
 from sequince_ns.search.leads import beyond_a_valley
 from sequince_ns.search.symmetry import generated_group
@@ -38,6 +39,10 @@ class Grower:
     negligible: float
     """A share of the evidence."""
     rng: np.random.Generator
+    is_frugal: bool
+    """Whether calls are scarce. It then climbs from one lead, as if the peak were smooth."""
+    tolerated: float
+    """A point is neglected if its importance weight is over this many times the mean."""
 
     def add(self, proposal: Proposal, found: Weighted, least_share: float = 0) -> Proposal:
         """With a part for what is neglected of `found`, if that is enough to matter."""
@@ -65,7 +70,7 @@ class Grower:
         # Mass adds its share times its weight to the variance. So a light peak that the proposal
         # does reach, if seldom, needs no part of its own.
         price = math.log(max(len(proposal.parts) / _CHEAP_PARTS, 1))
-        least = max(math.log(tuning.NEGLECT), price - log_share)
+        least = max(math.log(self.tolerated), price - log_share)
         is_new = proposal.neglect(found.sample.take(rows)) > least
         # A search that has not mixed can underrate a background many times over.
         share = shares[is_new].sum()
@@ -84,6 +89,7 @@ class Grower:
         for swap in self.swaps:
             images = Sample(sample.points[:, swap], sample.log_likelihoods)
             if np.mean(proposal.log_weights(images) > proposal.log_weights(sample) + 2) > 0.1:
+                self.likelihood.limit += 3  # A budget holds more than this back.
                 # The swap was found far from the posterior, where small terms may not have shown.
                 errors = self.likelihood(images.points[:3]) - sample.log_likelihoods[:3]
                 if np.abs(errors).max() < 1:
@@ -93,7 +99,12 @@ class Grower:
     def climb_from(self, proposal: Proposal, leads: Sample) -> Proposal:
         """With the peaks above the first few of `leads`."""
         leads = leads.take(slice(_CANDIDATES_PER_LEAD * self.num_leads))
-        peaks = climb(self.likelihood, leads.best(leads.size), self.num_leads, self.rng)
+        if self.is_frugal and leads.size:
+            summit = ascend(self.likelihood, leads.take(slice(1)))
+            is_high = summit.sample.log_likelihoods[0] > proposal.log_evidence - _DEEPEST_LEAD
+            peaks = sample_around(self.likelihood, summit, self.rng) if is_high else []
+        else:
+            peaks = climb(self.likelihood, leads.best(leads.size), self.num_leads, self.rng)
         for peak in sorted(peaks, key=lambda peak: -peak.log_mass):
             proposal = self.add(proposal, peak, _NEW_PEAK)
         return proposal

@@ -49,7 +49,7 @@ class Round:
 class Goal(NamedTuple):
     precision: float
     effective_samples: int
-    max_calls: int
+    max_calls: float
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,16 @@ class Rounds:
         # Nearly equal weights can have any index, and then it does not matter.
         return bool(self.shares.max() > _NEGLIGIBLE_SHARE and self.tail_index > _WORST_TAIL_INDEX)
 
+    @property
+    def information(self) -> float:
+        values = np.concatenate([each.draws.log_likelihoods for each in self.rounds])
+        return float(self.shares @ values) - self.log_evidence
+
+    def shortfall(self, goal: Goal) -> float:
+        """How many times the draws so far the goal needs."""
+        least = 2.0 if self.has_heavy_tail or len(self.rounds) == 1 else 0.0
+        return max((self.error / goal.precision) ** 2, goal.effective_samples / self.ess, least)
+
     def next_size(self, goal: Goal, calls_made: int, num_parts: int) -> int:
         """How many draws the next round should make; zero to stop."""
         first = tuning.FIRST_ROUND * math.sqrt(num_parts)
@@ -112,10 +122,8 @@ class Rounds:
         allowed = min(goal.max_calls - calls_made, 10 * goal.max_calls - self.size)
         if not self.has_draws:
             # The first round counts for little, so it must not use up a small budget.
-            return int(max(min(first, allowed / 4), 0))
-        shortfall = max((self.error / goal.precision) ** 2, goal.effective_samples / self.ess)
-        if self.has_heavy_tail or len(self.rounds) == 1:
-            shortfall = max(shortfall, 2.0)
+            return int(max(min(first, allowed / 5), 0))
+        shortfall = self.shortfall(goal)
         if shortfall <= 1 or allowed < max(goal.max_calls / 50, 2):
             return 0
         wanted = max(1.1 * (shortfall - 1) * self.size, first)

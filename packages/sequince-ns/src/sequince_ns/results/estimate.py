@@ -50,7 +50,7 @@ class Estimate(Result):
         if not (partial or self.complete):
             raise ResultError(
                 "The run is suspended, so its samples do not yet follow the posterior. Resume it, "
-                "or pass partial=True for the shells so far."
+                "or pass partial=True for the samples so far."
             )
         return self._posterior
 

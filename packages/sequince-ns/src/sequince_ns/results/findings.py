@@ -61,11 +61,14 @@ class SearchReport(NamedTuple):
     """The share of the prior that the independent draws had a 95% chance to hit."""
     num_labellings: int
     """The orders of interchangeable parameters that were added to those that the searches saw."""
+    num_climbs: int = 0
+    """The direct climbs that came before the searches, with a budget or with gradients."""
 
     def __str__(self) -> str:
         kind = "rugged" if self.is_rugged else "smooth"
+        climbs = f"Direct climbs: {self.num_climbs}. " if self.num_climbs else ""
         lines = [
-            f"Searches of a {kind} likelihood: {self.num_searches}. A basin of "
+            f"{climbs}Searches of a {kind} likelihood: {self.num_searches}. A basin of "
             f"{self.smallest_basin:.0e} of the prior would probably have been hit.",
             f"{'mass':>6}  {'found by':>8}  {'log L':>10}  peak",
         ]
@@ -94,6 +97,7 @@ class Findings:
     search: SearchReport | None = None
     shells_suffice: bool = True
     """Whether the shells are sound, and hold all the modes."""
+    is_partial: bool = False
 
     def to_tree(self) -> dict[str, Any]:
         search = self.search and self.search._asdict() | {

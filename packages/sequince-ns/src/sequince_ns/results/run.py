@@ -125,7 +125,8 @@ class NestedSamplingSMCResult(Estimate):
     @property
     def complete(self) -> bool:
         """Whether the run has ended, as opposed to being suspended or still under way."""
-        is_under_way = STATE in self.smc_result.context.metadata and not self._findings
+        found = self._findings
+        is_under_way = found.is_partial if found else STATE in self.smc_result.context.metadata
         return self.stop_reason is not None and not is_under_way
 
     @property
@@ -221,11 +222,12 @@ class NestedSamplingSMCResult(Estimate):
         return (
             f"NestedSamplingSMCResult(log Z = {self.log_evidence:.3f} ± "
             f"{self.log_evidence_error:.3f}, {self.num_likelihood_calls} likelihood calls"
+            f"{', no full search' if self.search and not self.search.num_searches else ''}"
             f"{'' if self.complete else ', incomplete'}"
             f"{', see .warnings' if self.warnings else ''})"
         )
 
 
 def open_checkpoint(path: PathLike) -> NestedSamplingSMCResult:
-    """The result in a checkpoint folder of `sample`, or its first search if it is unfinished."""
+    """The result in a checkpoint folder of `sample`, or the result so far."""
     return NestedSamplingSMCResult(read_checkpoint(path))

@@ -28,7 +28,7 @@ def climb(
     """The peaks above the first `most` leads that lie apart. All climb in the same batches."""
     if not leads.size:
         return []
-    steps, slopes = _widths_and_slopes(likelihood, leads)
+    steps, slopes = widths_and_slopes(likelihood, leads)
     is_near = (np.abs(leads.points - leads.points[:, None]) < _SAME_PEAK * steps[:, None]).all(-1)
     rows = np.flatnonzero(~np.triu(is_near, 1).any(axis=0))[:most]
     ndim = steps.shape[1]
@@ -43,7 +43,7 @@ def climb(
         values = likelihood(points)
         log_volumes = np.log(np.linalg.diagonal(factors)).sum(axis=1, keepdims=True)
         log_weights = values + log_volumes + 0.5 * (noise**2 - points**2).sum(axis=-1)
-        shares, powers = _tempered(log_weights)
+        shares, powers = tempered(log_weights)
         heights = np.quantile(log_weights, 0.7, axis=1, method="higher")
         # A low power means that the distribution is still far from the shape of the peak.
         idle = np.where(heights > records + 0.1, 0, idle + np.where(powers > 0.2, 1, 0.25))
@@ -55,14 +55,14 @@ def climb(
             peaks.append(
                 Weighted(Sample(points[k, kept], values[k, kept]), shares[k, kept], log_mass)
             )
-        means, factors = (shares[:, None] @ points)[:, 0], factors @ _stretch(noise, shares)
+        means, factors = (shares[:, None] @ points)[:, 0], factors @ stretch(noise, shares)
         means, factors, records, idle = (a[~is_over] for a in (means, factors, records, idle))
         if not len(means):
             break
     return peaks
 
 
-def _stretch(noise: HostArray, shares: HostArray) -> HostArray:
+def stretch(noise: HostArray, shares: HostArray) -> HostArray:
     """The change to each distribution's Cholesky factor, given its weighted standard draws."""
     ndim = noise.shape[-1]
     # Measured from the old mean, the spread grows along a slope and does not collapse.
@@ -74,7 +74,7 @@ def _stretch(noise: HostArray, shares: HostArray) -> HostArray:
 
 
 @np.errstate(invalid="ignore")
-def _widths_and_slopes(likelihood: Likelihood, leads: Sample) -> tuple[HostArray, HostArray]:
+def widths_and_slopes(likelihood: Likelihood, leads: Sample) -> tuple[HostArray, HostArray]:
     """For each lead and axis, a step over which the log likelihood bends by about a nat, found by
     bisection; and how much it rises over that step."""
     ndim = leads.points.shape[1]
@@ -91,7 +91,7 @@ def _widths_and_slopes(likelihood: Likelihood, leads: Sample) -> tuple[HostArray
     return np.exp(log_steps), slopes
 
 
-def _tempered(log_weights: HostArray) -> tuple[HostArray, HostArray]:
+def tempered(log_weights: HostArray) -> tuple[HostArray, HostArray]:
     """Each row's weights to the highest power that keeps enough of its ESS, and that power."""
     candidates = _POWERS[:, None, None] * log_weights
     wanted = _KEPT_ESS * (log_weights > -1e100).sum(axis=1)

@@ -22,6 +22,7 @@ from sequince.statistics import resamplers
 from sequince.steps.base import HostStep, StepResult, normalize_weights, record
 from sequince.steps.mutation import REMAINING_IMPORTANCE, Mutation
 from sequince.steps.resampling import Resample
+from sequince_ns import tuning
 from sequince_ns.likelihood import Sample
 from sequince_ns.nested.steps import SurvivorWeighting
 from sequince_ns.proposal.distribution import ImportanceProposal
@@ -38,6 +39,7 @@ _ENOUGH = 0.7
 _FEWEST_CALLS, _MOST_CALLS = 0.5, 20
 """A level's budget for each particle, when none and when all of the evidence remains."""
 _MOST_DRAWS_PER_CALL = 40
+_POINTS_PER_ENTRY = 2
 _NEARLY_DONE = 0.1
 """A share of the evidence that may be left to few particles."""
 SPARSE = 0.25
@@ -78,6 +80,13 @@ class Replenish(HostStep):
         level, nearby = Sample.of(state), self._discarded(state, context, key)
         state, context = _survivors(state, context, key)
         book, ess = context.metadata["replenishing"], float(state.ess)
+        remaining = float(context.metadata[REMAINING_IMPORTANCE]) if self.tapers else 1.0
+        # The next fit then has fewer points, which must still be ample for its components.
+        num_fitted = 1 if book["clusters"] is None else len(np.unique(book["clusters"]["labels"]))
+        has_room = tuning.REFILL_TO * self.size / 4 > _POINTS_PER_ENTRY * num_fitted * state.ndim**2
+        alternates = has_room and remaining > 3 * _NEARLY_DONE
+        if alternates and ess > tuning.REFILL_BELOW * self.size:
+            return state, context, key, None
         order, shares = map(
             np.asarray, mixtures.favour_best(state.weights, state.log_likelihood, state.ndim)
         )
@@ -99,8 +108,7 @@ class Replenish(HostStep):
             proposal.bijection, level.points, level.log_likelihoods, state.num_particles
         )
         proposal = replace(proposal, surrogate=surrogate)
-        remaining = float(context.metadata[REMAINING_IMPORTANCE]) if self.tapers else 1.0
-        wanted = max(self.size - ess, self.size / 4)
+        wanted = max(self.size * (tuning.REFILL_TO if alternates else 1) - ess, self.size / 4)
         # A level's error reaches the evidence in proportion to the share that remains.
         budget = self.size * (_FEWEST_CALLS + _MOST_CALLS * remaining**2)
         fresh = self._draw(proposal, log_floor, wanted, budget, context, key)
@@ -161,7 +169,7 @@ class Replenish(HostStep):
         efficiency = context.metadata["replenishing"]["efficiency"]
         batches, calls, ess = [], 0, 0.0
         while True:
-            count = min((wanted - ess) / efficiency, max(self.size, calls), budget - calls)
+            count = min((wanted - ess) / efficiency, max(2 * self.size, calls), budget - calls)
             particles, log_masses = _thinned_draws(proposal, log_floor, math.ceil(count), key)
             points, used = target.evaluate(particles, context)
             inside = target.log_density(points, context) > -math.inf

@@ -1,0 +1,1 @@
+"""How `sample` finds and measures a posterior of many parameters, when it has the gradient."""
