@@ -1,3 +1,4 @@
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -77,6 +78,11 @@ def test_blobs_stay_in_line_if_a_noisy_likelihood_is_zero_at_its_second_call():
 )
 def test_bad_blobs_are_named_in_the_first_calls(log_likelihood, options, message):
     calls = []
+
+    def slow(x):
+        calls.append(time.sleep(0.01))
+        return log_likelihood(x)
+
     with pytest.raises(DensityError, match=message):
-        sample(lambda x: calls.append(1) or log_likelihood(x), BOX, **QUICK, **options)
+        sample(slow, BOX, **QUICK, **options)
     assert len(calls) <= 50

@@ -10,7 +10,7 @@ from harness import print_table, run_worker, verdict
 
 import sequince_ns
 
-HELD_OUT = range(1000, 1200)
+HELD_OUT = range(2000, 2200)
 GOAL, TARGET = 0.1, 10
 
 

@@ -146,7 +146,9 @@ def sample(
             )
             options: dict[str, Any] = {"vectorized": vectorized, "pool": pool, "blobs": blobs}
             state = state if state.first else replace(state, num_calls=_GRADIENT_CHECK_CALLS)
-            if both := differentiate(log_likelihood, gradient, check_at=check_at, **options):
+            if both := differentiate(
+                log_likelihood, gradient or None, check_at=check_at, **options
+            ):
                 require_memory(80 * prior.ndim**2, f"{prior.ndim:,} parameters", "Use fewer.")
                 with_gradients = GradientStages(likelihood, both, goal, budget)
         stages = Stages(

@@ -112,6 +112,8 @@ class Likelihood:
             made = self.journal.pieces(self.evaluator, parameters)
         for piece, is_recorded in made:
             pieces.append(piece)
+            if piece.blobs is not None:
+                join([pieces[0], piece])  # Blobs of unlike shapes are refused at once.
             self.count(len(piece.values))
             if is_recorded:
                 self.at_rest()

@@ -80,7 +80,8 @@ class Stages:
     def climb(self, leads: Sample, state: State, rng: np.random.Generator) -> State:
         """From the best of the scout's draws and `leads`, and then from the next best."""
         assert state.first is not None
-        drawn = Sample(*Shells(state.first).posterior()[::2])
+        shells = Shells(state.first)
+        drawn, log_mass = Sample(*shells.posterior()[::2]), shells.log_evidence
         state = replace(state, searched=(drawn,))
         grower = replace(self._grower(state, rng), search=0)
         leads = joined(leads.best(leads.size), drawn.best(_SCOUTS_LEADS))
@@ -94,7 +95,6 @@ class Stages:
                 for found in sample_around(self.likelihood, summit, rng):
                     proposal = grower.add(proposal, found, 0.3)
         # The draws themselves show mass that lies nowhere near a peak, as in a funnel.
-        log_mass = Shells(state.first).log_evidence
         shares = tempered(drawn.log_likelihoods[None])[0][0]
         if not proposal.parts or log_mass > proposal.log_evidence - 3:
             proposal = grower.add(proposal, Weighted(drawn, shares, log_mass))

@@ -7,12 +7,12 @@ import numpy as np
 
 from sequince import weights
 from sequince.errors import DensityError
+from sequince.statistics import resamplers
 from sequince_ns import tuning
 from sequince_ns.gradient_stages import memberships
 from sequince_ns.integration.census import Census
-from sequince_ns.likelihood import Likelihood, Sample, joined
+from sequince_ns.likelihood import Likelihood, Sample, Weighted, joined
 from sequince_ns.loop import Loop, shortfall
-from sequince_ns.nested.schedules import METADATA_KEY
 from sequince_ns.nested.shells import Shells
 from sequince_ns.proposal.coordinates import require_within_precision
 from sequince_ns.results.findings import Findings, Mode, SearchReport, WeightedSamples
@@ -68,17 +68,23 @@ def findings_of(state: State, loop: Loop) -> Findings:
 
 
 def findings_so_far(state: State, likelihood: Likelihood) -> Findings:
-    """Those of a run that is under way. Before any round, the samples are the best so far."""
+    """Those of a run that is under way. Before any round, they are rough."""
     if state.rounds.has_draws:
         findings = _of_rounds(state, likelihood)
     else:
-        assert state.first is not None
-        live, book = Sample.of(state.first.state), state.first.context.metadata[METADATA_KEY]
-        live = live.best(min(_SAMPLES_SO_FAR, np.count_nonzero(live.log_likelihoods > -math.inf)))
-        shares = weights.normalize(live.log_likelihoods) if live.size else np.empty(0)
-        posterior = WeightedSamples(likelihood.parameters(live.points), shares, live[1])
-        so_far = state.proposal.log_evidence if state.proposal.parts else book["log_evidence"]
-        findings = Findings(float(so_far), math.inf, 0, likelihood.prior.names, posterior, ())
+        found = _mass_so_far(state)
+        log_masses = np.concatenate(
+            [np.log(each.weights + 1e-300) + each.log_mass for each in found]
+        )
+        log_shares, so_far = weights.log_normalize(log_masses)
+        rows, _ = resamplers.systematic(
+            np.random.default_rng(0), np.exp(log_shares), _SAMPLES_SO_FAR
+        )
+        points, values = joined(*(each.sample for each in found)).take(rows)
+        shares = np.full(len(rows), 1 / len(rows))
+        posterior = WeightedSamples(likelihood.parameters(points), shares, values)
+        log_evidence = float(so_far) if state.first and state.first.num_iterations else -math.inf
+        findings = Findings(log_evidence, math.inf, 0, likelihood.prior.names, posterior, ())
     warning = (
         "This is a partial result, and its evidence may be far too low. The run has not finished: "
         "call sample again with the same checkpoint."
@@ -86,6 +92,23 @@ def findings_so_far(state: State, likelihood: Likelihood) -> Findings:
     return replace(
         findings, num_likelihood_calls=state.all_calls, warnings=(warning,), is_partial=True
     )
+
+
+def _mass_so_far(state: State) -> list[Weighted]:
+    if state.proposal.parts:
+        return [Weighted(part.sample, part.weights, part.log_mass) for part in state.proposal.parts]
+    assert state.first is not None
+    found, shells, live = [], Shells(state.first), state.first.state
+    if shells.log_evidence > -math.inf:
+        points, shares, values = shells.posterior()
+        found.append(Weighted(Sample(points, values), shares, shells.log_evidence))
+    if not state.first.complete:
+        log_shares, log_mean = weights.log_normalize(
+            np.asarray(live.log_weights + live.log_likelihood)
+        )
+        log_mass = float(log_mean) + float(state.first.context.log_normalizer)
+        found.append(Weighted(Sample.of(live), np.exp(log_shares), log_mass))
+    return found
 
 
 def _draws(state: State) -> Sample:

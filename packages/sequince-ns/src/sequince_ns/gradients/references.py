@@ -91,12 +91,8 @@ def are_apart(
 ) -> bool:
     """Whether the bound dips on the way from one fit to the other."""
     signs = _signs(len(one.mean), rng)
-    bounds = [
-        _bound(
-            log_posterior, Peak(*(a + t * (b - a) for a, b in zip(one, other, strict=True))), signs
-        )
-        for t in np.linspace(0, 1, 7)
-    ]
+    way = np.linspace(one.mean, other.mean, 7), np.linspace(one.log_scales, other.log_scales, 7)
+    bounds = [_bound(log_posterior, Peak(m, s, 0), signs) for m, s in zip(*way, strict=True)]
     return min(bounds) < min(bounds[0], bounds[-1]) - 2
 
 
