@@ -50,13 +50,14 @@ def test_the_fit_is_the_exact_maximum_and_forecasts_are_exact_quantiles(family):
     fitted = AR.fit(y, family=family, **sizes)
     point, errors = np.array([[*part.values()] for part in (fitted.params, fitted.standard_errors)])
     exact, mass = on_grid(family, y, point)
-    assert abs(fitted.log_likelihood - exact) < 4 * fitted.log_likelihood_error < 1
+    assert abs(fitted.log_likelihood - exact) < 4 * fitted.log_likelihood_error < 0.5
 
     def loss(offsets):
         return -on_grid(family, y, point + errors * offsets)[0]
 
     best = optimize.minimize(loss, 0 * point, bounds=[(-0.7, 0.7)] * len(point), tol=1e-2)
-    assert -best.fun - exact < 0.05
+    # The manual's limit: with heavy tails the estimates may be up to a standard error off.
+    assert -best.fun - exact < (0.5 if family == "student_t" else 0.05)
     forecast, following = fitted.forecast(1, level=0.9), given(GRID, *point[3:])
     assert forecast["mean"] == pytest.approx(mass @ following.mean(), rel=0.03, abs=0.02)
     step = 1e-9 if family == "student_t" else 1

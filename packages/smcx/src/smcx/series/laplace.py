@@ -2,10 +2,9 @@
 
 Each observation's log density is replaced by a parabola in the signal, which is a Gaussian
 pseudo-observation that the Kalman engine can take (Durbin and Koopman, 1997). Laplace's method fits
-the parabolas at the mode, which is poor for small counts and fails at an outlier of Student's t.
-Here each is fitted over the signal's remaining spread, so as to give the mean and variance that the
-true density would (Minka, 2001). The approximate likelihood is then stationary in the parabolas, so
-its gradient is the engine's.
+the parabolas at the mode. Here their slope and curvature are averaged over the signal's remaining
+spread (Opper and Archambeau, 2009), which matters for small counts and for Student's t. It also
+makes the approximate likelihood a stationary lower bound, so its gradient is the engine's.
 
 Importance sampling from the approximation then corrects it. The variance of a product of all the
 weights grows exponentially with the length. But what a parabola leaves out is of third order, so it
@@ -27,8 +26,8 @@ from smcx.series.observations import Observations
 from smcx.series.system import System
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(20)
-_WEIGHTS /= _WEIGHTS.sum()
-_MOMENTS = (_WEIGHTS * [_NODES**0, _NODES, _NODES**2]).T
+_RULES = (_WEIGHTS / _WEIGHTS.sum() * [_NODES**0, _NODES, _NODES**2 - 1]).T
+"""By Stein's lemma, values at the nodes give a function's mean, mean slope and mean curvature."""
 _MOST_ITERATIONS = 200
 _NUMBERS_AT_ONCE = 2**20
 _BLOCK = 32
@@ -38,7 +37,7 @@ _BLOCK = 32
 class Approximation(NamedTuple):
     """For each model of a batch. The last two have a column for each time."""
 
-    value: HostArray
+    bound: HostArray
     gaussian_value: HostArray
     by_entries: HostArray
     pseudo: HostArray
@@ -57,10 +56,10 @@ class LaplaceLikelihood(GaussianLikelihood):
     def gradient(self, entries: HostArray) -> tuple[HostArray, HostArray]:
         """Of the approximation. A search moves little, so it goes on from the last parabolas."""
         found = self._approximate(entries, self._last)
-        if np.isfinite(found.value).any():
-            best, seen = np.nanargmax(found.value), self.is_seen
+        if np.isfinite(found.bound).any():
+            best, seen = np.nanargmax(found.bound), self.is_seen
             self._last = np.array([found.pseudo[best, seen], found.pseudo_variances[best, seen]])
-        return found.value, found.by_entries
+        return found.bound, found.by_entries
 
     def values(self, entries: HostArray) -> HostArray:
         return self.with_errors(entries, self._draws)[0]
@@ -69,7 +68,7 @@ class LaplaceLikelihood(GaussianLikelihood):
         """By importance sampling. All models use the same random numbers."""
         found = self._approximate(entries)
         values, errors = np.full(len(entries), -np.inf), np.zeros(len(entries))
-        for row in np.flatnonzero(np.isfinite(found.value)):
+        for row in np.flatnonzero(np.isfinite(found.bound)):
             one = Approximation(*(part[row] for part in found))
             _, logs = self._sample(entries[row], one, draws, np.random.default_rng(0), 0)
             windows, overlaps = logs[:, :-1] + logs[:, 1:], logs[:, 1:-1]
@@ -130,38 +129,34 @@ class LaplaceLikelihood(GaussianLikelihood):
             mean, variance = z - v * pull, np.maximum(v - v**2 * information, 1e-8 * v)
             spread = np.sqrt(variance)
             nodes = mean[..., None] + spread[..., None] * _NODES
-            logs = family.log_density(y, nodes, sizes, own[..., None])
-            logs += (variance / v / 2)[..., None] * _NODES**2 - (pull * spread)[..., None] * _NODES
-            logs -= (level := logs @ _WEIGHTS)[..., None]
-            # A parabola that is still far off is corrected by a root of its error, which the nodes
-            # can resolve.
-            root = np.maximum(np.sqrt(logs**2 @ _WEIGHTS), 1)
-            ratios = np.exp(np.minimum(logs / root[..., None], 30))
-            mass, shift, square = np.moveaxis(ratios @ _MOMENTS, -1, 0)
-            shift, square = shift / mass, square / mass
-            wanted = 1 / v + root * (1 / (square - shift**2) - 1) / variance
-            wanted = np.maximum(wanted, family.least_precision(own))
-            misfit = np.hstack([root * shift, (wanted - 1 / v) * variance])
+            level, slope, bend = np.moveaxis(
+                family.log_density(y, nodes, sizes, own[..., None]) @ _RULES, -1, 0
+            )
+            slope, wanted = (
+                slope / spread,
+                np.maximum(-bend / variance, family.least_precision(own)),
+            )
+            misfit = np.hstack([(slope - pull) * spread, (wanted - 1 / v) * variance])
             if not ((gap := (misfit**2).sum(axis=1)) > 1e-7).any():
                 break
             has_overshot = ((misfit + 0.3 * before) * before).sum(axis=1, keepdims=True) < 0
             rates, before = np.where(has_overshot, rates / 2, np.minimum(1.2 * rates, 1)), misfit
             # A parabola is trusted for a few of the signal's standard deviations only.
             precision = 1 / v + rates * (wanted - 1 / v)
-            change = (rates * root * shift).clip(-3, 3) / spread
+            change = (rates * (slope - pull)).clip(-3 / spread, 3 / spread)
             pseudo[:, seen], variances[:, seen] = mean + (pull + change) / precision, 1 / precision
-        errors = level + root * np.log(mass) + (np.log(2 * np.pi * v) + v * pull**2) / 2
-        total = np.where(gap < 1e-3, value + errors.sum(axis=1), np.nan)
+        parabolas = np.log(2 * np.pi * v) + v * pull**2 + variance / v
+        bound = np.where(gap < 1e-3, value + (level + parabolas / 2).sum(axis=1), np.nan)
         by_family = np.zeros((shape[0], 2))
         for index in np.flatnonzero(own.any(axis=(1, 2))):
             step = 1e-4 * own * (np.arange(2) == index)[:, None, None]
             ahead, behind = (
-                (ratios * family.log_density(y, nodes, sizes, moved[..., None])) @ _WEIGHTS / mass
+                family.log_density(y, nodes, sizes, moved[..., None]) @ _RULES[:, 0]
                 for moved in (own + step, own - step)
             )
             by_family[:, index] = (ahead - behind).sum(axis=1) / (2 * step[index, :, 0])
         by_entries = self.system.slopes(by_model, by_family)
-        return Approximation(total, value, by_entries, pseudo, variances)
+        return Approximation(bound, value, by_entries, pseudo, variances)
 
     def _sample(
         self,
