@@ -92,5 +92,5 @@ def main(quick: bool) -> None:
         own_matrices()
         cold_start()
         maxima(path, 40 if quick else 240)
-        many(path, 100 if quick else 700)
+        many(path, 100 if quick else 400)
         counts()

@@ -48,7 +48,7 @@ def test_the_nile_in_any_units(power, offset, padding):
     flow = np.pad((FLOW + offset) * unit, padding, constant_values=np.nan)
     fitted = (Level() + Noise()).fit(flow)
     assert_allclose(np.array([*fitted.params.values()]) / unit**2, [1469.176, 15098.518], 1e-4)
-    assert fitted.log_likelihood + 99 * np.log(unit) == pytest.approx(-632.545625, abs=1e-5)
+    assert fitted.log_likelihood + 99 * np.log(unit) == pytest.approx(-633.464564, abs=1e-5)
 
 
 def unobserved(**options):
@@ -88,7 +88,9 @@ def test_everything_agrees_with_statsmodels_at_our_estimates(model, peer_of, y):
     theirs = peer.smooth(params[:-2], cov_type="none")
     is_counted = ~np.isnan(residuals := fitted.residuals())
     assert is_counted.sum() == fitted.num_observations
-    assert fitted.log_likelihood == pytest.approx(theirs.llf_obs[is_counted].sum(), abs=1e-6)
+    kept = 2 if isinstance(model, ARIMA) else peer.k_states
+    expected = theirs.llf_obs[is_counted].sum() - kept * np.log(2 * np.pi) / 2
+    assert fitted.log_likelihood == pytest.approx(expected, abs=1e-6)
     assert_allclose(
         residuals[102:],
         np.where(is_counted, theirs.standardized_forecasts_error[0], np.nan)[102:],

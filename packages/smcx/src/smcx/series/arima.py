@@ -133,6 +133,7 @@ def arima(
         transition=transition,
         loading=loading,
         is_diffuse=[state >= first_lag for state in range(total)],
+        is_differenced=True,
         shown={label: loading},
     )
 

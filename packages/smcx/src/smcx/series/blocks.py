@@ -52,6 +52,8 @@ class Block:
     loading: HostArray = field(default_factory=lambda: np.empty(0))
     """The states' weights in the observation: shape (n,), or (T, n) if they vary."""
     is_diffuse: Sequence[bool] | bool = True
+    is_differenced: bool = False
+    """Whether its diffuse states only undo differences."""
     shown: Mapping[str, HostArray] = field(default_factory=dict)
     """By name, the states' weights in each column of `components`."""
     coefficients: Sequence[str] = ()

@@ -27,7 +27,7 @@ class SeriesDensity(BatchedLogDensity):
         >>> density.names, density.num_observations
         (('level_variance', 'noise_variance'), 3)
         >>> density([[1, 0], [-1, 1]]).round(3)
-        array([-5.757,   -inf])
+        array([-6.676,   -inf])
     """
 
     names: tuple[str, ...]

@@ -2,7 +2,8 @@
 
 Diffuse states use up one observation each. The likelihood is that of the other observations, given
 those. So it does not depend on the units of the states or inputs, and for ARIMA it is the
-likelihood of the differenced series.
+likelihood of the differenced series. By the custom of structural models, each other diffuse state
+adds -log(2π)/2.
 """
 
 from collections.abc import Iterator
@@ -45,7 +46,7 @@ class GaussianLikelihood:
         """The data, on the scale of the signal."""
 
     def start(self) -> tuple[int, float]:
-        """How many observations the diffuse states use up, and the engine's terms for them."""
+        """How many observations the diffuse states use up, and what to subtract for them."""
         if not self.system.is_diffuse.any():
             return 0, 0.0
         # Neither depends on the parameters or the values.
@@ -54,7 +55,10 @@ class GaussianLikelihood:
         model = model._replace(observation_covariance=np.ones((1, 1, 1)))
         found = engine.moments(model, 0 * self.data.values[None, :, None], smooth="last")
         is_used = self.is_seen & ~np.isfinite(found["standardized_innovations"][0, :, 0])
-        return int(is_used.sum()), float(found["log_evidence_increments"][0, is_used].sum())
+        terms = float(found["log_evidence_increments"][0, is_used].sum())
+        spans = zip(system.blocks, system.states, strict=True)
+        kept = sum(system.is_diffuse[span].sum() for b, span in spans if not b.is_differenced)
+        return int(is_used.sum()), terms + float(kept * np.log(2 * np.pi) / 2)
 
     def checked_start(self, spare: int) -> tuple[int, float]:
         """`start`, if the data determine the diffuse states and leave `spare` observations."""

@@ -49,7 +49,7 @@ class SeriesFit:
         >>> from smcx import series
         >>> fitted = series.Level().fit([1, 2, 4, 3, 5])
         >>> round(fitted["level_variance"], 3), round(fitted.log_likelihood, 3)
-        (2.5, -7.508)
+        (2.5, -8.427)
         >>> fitted.forecast(2)["upper"].round(1)
         array([8.1, 9.4])
         >>> fitted.update([6]).forecast(1)["mean"]
