@@ -1,5 +1,6 @@
 """smcx's ready-made models beside statsmodels, statsforecast and our own particle filter."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -46,11 +47,14 @@ def own_matrices() -> None:
     print_table("smcx.fit on matrices of one's own", header, rows)
 
 
-def cold_start() -> None:
+def cold_start(folder: str) -> None:
+    # An installed package has its bytecode, so neither side is made to compile its source.
+    settings = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
     times: dict[str, list[float]] = {library: [] for library in COLD}
     for library in [*COLD] * 4:
         start = time.perf_counter()
-        subprocess.run([sys.executable, "-W", "ignore", "-c", DATED + COLD[library]], check=True)
+        command = [sys.executable, "-W", "ignore", "-c", DATED + COLD[library]]
+        subprocess.run(command, env=settings, check=True)
         times[library].append(time.perf_counter() - start)
     ours, theirs = map(min, times.values())
     header = ["smcx, s", "statsmodels, s", "times sooner"]
@@ -90,7 +94,7 @@ def main(quick: bool) -> None:
         path = str(Path(folder, "series.json"))
         fits()
         own_matrices()
-        cold_start()
-        maxima(path, 40 if quick else 240)
+        cold_start(folder)
+        maxima(path, 40 if quick else 208)
         many(path, 100 if quick else 400)
         counts()
