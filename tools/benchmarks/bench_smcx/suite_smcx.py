@@ -9,8 +9,8 @@ from typing import Any
 from harness import print_table, run_worker, verdict
 
 # The reference needs JAX below 0.11. Where ours qualifies, both sides run the same release.
-_JAX = f"jax=={version('jax')}" if version("jax").startswith("0.10.") else "jax<0.11"
-PEERS = ("smcx==2.1.0", "dynamax==1.0.3", "cuthbert==0.1.1", "blackjax==1.7.1", _JAX)
+SAME_JAX = f"jax=={version('jax')}" if version("jax").startswith("0.10.") else "jax<0.11"
+PEERS = ("smcx==2.1.0", "dynamax==1.0.3", "cuthbert==0.1.1", "blackjax==1.7.1", SAME_JAX)
 PARTICLES = ("particles==0.4",)
 
 
@@ -32,8 +32,8 @@ def ratios(found: Any, library: str) -> list[float]:
 
 
 def particle_filters(quick: bool) -> None:
-    runs = [(1000, 300)] if quick else [(1000, 300), (30_000, 50), (1_000_000, 10)]
-    shapes = [*product(runs, (1,) if quick else (1, 10)), ((10_000, 100), 4)]
+    runs = [(1000, 300), (30_000, 50), (1_000_000, 10)]
+    shapes = [*product(runs, (1, 10)), ((10_000, 100), 4)][:: 3 if quick else 1]
     cases = [
         {"count": count, "size": size, "length": length, "dtype": dtype}
         for ((count, length), size), dtype in product(shapes, ("float32", "float64"))
@@ -62,11 +62,11 @@ def particle_filters(quick: bool) -> None:
     print_table("Bootstrap filter, warm: times faster than each peer", header, rows)
 
 
-def other_tasks(quick: bool) -> None:
+def other_tasks() -> None:
     tasks = ["bootstrap, plain", "auxiliary", "guided", "liu-west", "custom", "vmap", "score"]
     tasks += ["update", "simulate", "forecast", "ancestry", "diagnose", "mean", "quantiles"]
     tasks += ["systematic", "stratified", "multinomial", "residual"]
-    for count, size, length in [(100, 1, 200), (20_000, 3, 20)][: 1 if quick else 2]:
+    for count, size, length in [(100, 1, 200), (20_000, 3, 20)]:
         cases = [{"task": task, "count": count, "size": size, "length": length} for task in tasks]
         found = ask("tasks", ["smcx"], cases) | ask("tasks", ["smcx"], cases, PEERS)
         found |= ask("tasks", ["particles"], cases, PARTICLES)
@@ -162,7 +162,7 @@ def tempering(quick: bool) -> None:
 
 def main(quick: bool) -> None:
     particle_filters(quick)
-    other_tasks(quick)
+    other_tasks()
     plain_calls()
     inference(quick)
     tempering(quick)

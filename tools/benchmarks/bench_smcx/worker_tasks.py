@@ -153,7 +153,10 @@ def with_jax(task: str, series: Any, count: int) -> Any:
         run = jax.jit(compiled[task])
         return lambda: jax.block_until_ready(run(key))
     if task in ("systematic", "stratified", "multinomial", "residual"):
-        weights = jnp.asarray(np.random.default_rng(0).dirichlet(np.ones(count)))
+        weights = (rng := np.random.default_rng(0)).dirichlet(np.ones(count))
+        if is_ours:
+            return lambda: getattr(smcx, task)(rng, weights, count)
+        weights = jnp.asarray(weights)
         run = jax.jit(getattr(smcx, task), static_argnums=2)
         return lambda: run(key, weights, count).block_until_ready()
     if task == "update" and is_ours:

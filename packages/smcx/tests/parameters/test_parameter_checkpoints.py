@@ -22,7 +22,10 @@ from sequince.storage.folders import CheckpointFolder
 from smcx.parameters import pytrees
 from smcx.parameters.bank import Bank
 
-pytestmark = pytest.mark.filterwarnings("ignore:One parameter has only")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:One parameter has only"),
+    pytest.mark.usefixtures("unoptimized"),
+]
 
 EMISSIONS = np.array([5.2, 4.1, np.nan, 5.9, 4.7, 5.0])
 
@@ -74,12 +77,12 @@ def smc2(checkpoint=None, key=0, top=2.0, noise=0.5, emissions=EMISSIONS, size=1
     return smcx.smc2(key, *arguments, checkpoint=checkpoint, **options)
 
 
-def temper(checkpoint=None, key=0, top=2.0, noise=0.5, emissions=EMISSIONS, size=201):
+def temper(checkpoint=None, key=0, top=2.0, noise=0.5, emissions=EMISSIONS, size=201, **options):
     def log_likelihood(position):
         return norm.logpdf(emissions[~np.isnan(emissions)], position.sum(), noise).sum()
 
     arguments = lambda key, n: jnp.stack(draw(key, n), 1), prior_up_to(top), log_likelihood, size
-    return smcx.temper(key, *arguments, checkpoint=checkpoint)
+    return smcx.temper(key, *arguments, checkpoint=checkpoint, **options)
 
 
 SAMPLERS = [pmmh, smc2, pytest.param(temper, marks=pytest.mark.slow)]
@@ -166,6 +169,30 @@ def test_a_changed_call_is_refused_and_nothing_is_lost(sampler, tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_unfinished_chains_say_so(tmp_path, monkeypatch):
+    stopping(monkeypatch, pmmh, 280)
+    with pytest.raises(KeyboardInterrupt):
+        pmmh(tmp_path)
+    partial = sequince.load(tmp_path)
+    assert not partial.complete
+    assert "not finished" in partial.warnings[0]
+
+
+def test_by_default_the_chains_grow_until_they_are_long_enough(tmp_path, monkeypatch):
+    monkeypatch.setattr("smcx.parameters.pmmh._FIRST_LENGTH", 60)
+    grown = pmmh(size=None)
+    assert min(grown.ess) >= 400
+    assert_same(grown, pmmh(size=grown.log_likelihoods.shape[1]))
+    assert_same(grown, pmmh(tmp_path, size=None))
+
+
+def test_threads_change_no_bit(monkeypatch):
+    monkeypatch.setattr("smcx.parameters.cores._LEAST_SECONDS", np.inf)
+    alone = pmmh()
+    monkeypatch.setattr("smcx.parameters.cores._LEAST_SECONDS", 0)
+    assert_same(pmmh(), alone)
+
+
 def test_chains_can_be_lengthened(tmp_path):
     short = pmmh(tmp_path)
     assert_same(pmmh(tmp_path, size=90), pmmh(size=90))
@@ -184,7 +211,9 @@ def test_an_unfinished_run_is_no_posterior(sampler, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_the_one_result(sampler, tmp_path):
-    result = sampler(key=np.random.default_rng(0))
+    reports = []
+    result = sampler(key=np.random.default_rng(0), callback=reports.append)
+    assert reports[-1].done > 0
     assert_same(sampler(key=np.random.default_rng(0)), result)
     assert result.names == (("x0", "x1") if sampler is temper else ("mean", "drift"))
     assert 0 < result[result.names[0]].min() < result[result.names[0]].max() < 2

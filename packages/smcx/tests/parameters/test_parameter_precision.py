@@ -15,6 +15,7 @@ from scipy import stats
 import smcx
 from sequince import ArgumentError
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
 EPOCH = 2460000
 READINGS = EPOCH + 0.3 + 0.01 * np.random.default_rng(0).normal(size=20)
 
@@ -41,6 +42,7 @@ def temper(readings, dtype=float):
     )
 
 
+@pytest.mark.slow
 def test_temper_resolves_a_julian_date():
     with jax.disable_jit():
         result = temper(READINGS)

@@ -12,6 +12,8 @@ import smcx
 from sequince import ArgumentError, ConfigurationError, DensityError
 from sequince.steps import MetropolisHastings, RandomWalk
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 
 def gaussian(size):
     return (

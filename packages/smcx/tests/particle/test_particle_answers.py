@@ -16,6 +16,7 @@ import smcx
 from sequince import ArgumentError, ConfigurationError, DensityError, ReliabilityWarning
 from smcx.particle import feynman_kac
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
 KEY = jr.key(0)
 # Each coordinate drives the other, so that swapping the two states of a density would show.
 MIXING = np.array([[0.8, 0.3], [-0.2, 0.6]], np.float32)
@@ -112,6 +113,7 @@ def test_the_dense_oracle_is_the_kalman_smoother():
     assert_allclose(np.ravel(kalman.smoothed_means), exact()[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", FILTERS)
 def test_smoothers_and_the_error_bar_match_the_exact_answer(run):
     _, mean, covariance = exact()
@@ -317,9 +319,8 @@ def in_a_loop(key, state, value):
     [
         lambda key, state, p: jnp.where(jr.bernoulli(key, p), state, 0),
         lambda key, state, p: jr.categorical(key, jnp.array([p, 1.0])).astype(float),
-        pytest.param(
-            lambda key, state, p: jr.poisson(key, p).astype(float), marks=pytest.mark.slow
-        ),
+        lambda key, state, p: jr.poisson(key, p).astype(float),
+        lambda key, state, p: smcx.euler_multinomial(key, 10, p, 0.1),
         lambda key, state, p: jnp.round(p * jr.normal(key)),
         in_a_loop,
     ],
@@ -440,7 +441,8 @@ def test_a_diagnosis_finds_an_outlier_a_collapse_and_lost_ancestors(posterior):
         assert "zero at step 12" in diagnose(1e200).warnings[0]
 
 
-def test_results_print_briefly_also_when_traced_or_batched(posterior):
+def test_results_print_briefly_also_when_traced_or_batched():
+    posterior = jax.tree.map(lambda a: np.ones(a.shape) / 3, jax.eval_shape(filtered, KEY))
     printed = [repr(posterior), repr(jax.tree.map(lambda a: np.stack([a] * 5), posterior))]
     jax.eval_shape(lambda traced: printed.append(repr(traced)), posterior)
     assert f"{posterior.marginal_loglik:.7g}" in printed[0]

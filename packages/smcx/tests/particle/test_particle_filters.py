@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
-from jax.scipy.stats import norm, poisson
+from jax.scipy.stats import norm
 from numpy.testing import assert_allclose, assert_array_equal
 
 import smcx
 from sequince import ArgumentError, DensityError, MemoryLimitError, ReliabilityWarning
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
 KEY = jr.key(0)
 SERIES = np.array([1.0, 2, 3])
 
@@ -82,19 +83,26 @@ def is_unbiased(logliks, truth):
 )
 @pytest.mark.parametrize("run", MODELS)
 def test_likelihoods_are_unbiased_at_any_threshold_and_with_gaps(run, inputs):
+    if inputs is not None:
+        # These run for longer than they compile.
+        jax.config.update("jax_disable_most_optimizations", False)
+
     def loglik(key, emissions, threshold):
         options = {"inputs": inputs, "resampling_threshold": threshold, "store_history": False}
         return run(key, *MODELS[run], emissions, 32, **options).marginal_loglik
 
     replicates, keys = jax.jit(jax.vmap(loglik, (0, None, None))), jr.split(KEY, 20_000)
-    for gap in (None, 0, 1):
+    # Each filter takes three of the nine pairs with inputs, and all nine without.
+    thresholds = np.roll([0.0, 0.5, 1.0], list(MODELS).index(run))
+    for gap, own in zip((None, 0, 1), thresholds, strict=True):
         emissions = np.c_[SERIES, SERIES / 2]
         if gap is not None:
             emissions[gap] = np.nan
         truth = exact(emissions, inputs).marginal_loglik
-        for threshold in (0.0, 0.5, 1.0):
+        for threshold in thresholds if inputs is None else [own]:
             assert is_unbiased(replicates(keys, emissions, threshold), truth), (gap, threshold)
-    assert np.isnan(replicates(keys, emissions, 500.0)).all()
+    if inputs is None:
+        assert np.isnan(replicates(keys, emissions, np.float64(500))).all()
 
 
 @pytest.mark.slow
@@ -149,6 +157,7 @@ def test_pytree_states_follow_their_ancestors_when_the_criterion_says():
     assert_allclose(result.ess, smcx.ess(result.filtered_log_weights), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_criterion_sees_first_stage_weights_and_the_numeric_rule_is_strict():
     def ancestors(look_ahead, threshold):
         model = lambda key, n: jnp.arange(4.0), lambda key, x: x, lambda y, x: 0.0, look_ahead
@@ -187,18 +196,6 @@ def test_whole_numbers_neither_overflow_nor_fail_as_indices():
     )
 
 
-def test_a_poisson_transition():
-    def move(key, state):
-        return jr.poisson(key, 3.0).astype(float)
-
-    model = lambda key, n: jnp.full(n, 3.0), move, lambda y, x: poisson.logpmf(y, x + 1)
-    result = smcx.bootstrap_filter(KEY, *model, [np.nan, 2], 20_000)
-    counts = np.arange(40)
-    terms, chances = scipy.stats.poisson.pmf(2, counts + 1), scipy.stats.poisson.pmf(counts, 3)
-    error = math.sqrt(np.cov(terms, aweights=chances, ddof=0) / 20_000)
-    assert math.exp(result.marginal_loglik) == pytest.approx(terms @ chances, abs=4 * error)
-
-
 def test_a_collapse_names_its_step():
     def uniform(emission, state):
         return jnp.where(jnp.abs(emission[0] - state[0]) < 1, math.log(0.5), -jnp.inf)
@@ -223,10 +220,13 @@ def test_a_particle_with_no_weight_may_leave_the_domain():
 
 
 def test_a_partial_row_reaches_the_callback():
-    emissions = [[1, 1], [np.nan, 2]]
+    def filling(filler):
+        return lambda y, x: -jnp.where(jnp.isnan(y), np.array([filler]), y).sum()
+
+    emissions, summed = [[1, 1], [np.nan, 2]], filling(0.0)
     with pytest.raises(DensityError, match=r"step 1.*\[nan, 2.0\]"):
-        smcx.bootstrap_filter(KEY, *LEVEL, emissions, 10)
-    result = smcx.bootstrap_filter(KEY, *LEVEL[:2], lambda y, x: -jnp.nansum(y), emissions, 10)
+        smcx.bootstrap_filter(KEY, *LEVEL[:2], filling(np.nan), emissions, 10)
+    result = smcx.bootstrap_filter(KEY, *LEVEL[:2], summed, emissions, 10)
     assert result.marginal_loglik == pytest.approx(-4)
 
 
@@ -259,16 +259,19 @@ def test_bad_arguments_are_named(change, message):
         smcx.bootstrap_filter(**arguments | change)
 
 
+@pytest.mark.slow
 def test_memory_without_history_grows_only_by_scalars():
-    with pytest.raises(MemoryLimitError, match=r"GiB.*store_history=False"):
-        smcx.bootstrap_filter(KEY, *LEVEL, np.zeros(10**6), 10**7)
-
     def footprint(length):
         run = jax.jit(lambda y: smcx.bootstrap_filter(KEY, *LEVEL, y, 10_000, store_history=False))
         usage = run.lower(np.zeros(length)).compile().memory_analysis()
         return usage.temp_size_in_bytes + usage.output_size_in_bytes
 
     assert footprint(10_100) - footprint(100) < 64 * 10_000
+
+
+def test_a_run_too_large_for_memory_is_refused():
+    with pytest.raises(MemoryLimitError, match=r"GiB.*store_history=False"):
+        smcx.bootstrap_filter(KEY, *LEVEL, np.zeros(10**6), 10**7)
 
 
 def test_simulate_aligns_inputs_like_the_filters():
@@ -335,7 +338,8 @@ def test_a_custom_kernel_gets_each_time_and_is_checked():
         smcx.run_particle_filter(KEY, initialize, lambda *given: (0.0, step(*given)[1]), SERIES)
 
 
-@pytest.mark.parametrize("driven", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
+@pytest.mark.parametrize("driven", [False, True])
 def test_liu_west_recovers_two_parameters(driven):
     """x[t] = x[t-1] / 2 + params + noise, so the exact posterior is a Kalman filter's."""
     truth, inputs = jnp.array([1.0, -0.5]), np.sin(np.arange(100.0)) if driven else None

@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import smcx
 from sequince import ArgumentError
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+KEYS = jr.split(jr.key(0), 20_000)
 schemes = pytest.mark.parametrize(
     "resample", [smcx.systematic, smcx.stratified, smcx.multinomial, smcx.residual]
 )
@@ -18,11 +20,30 @@ schemes = pytest.mark.parametrize(
 
 @schemes
 def test_mean_counts(resample):
-    draws = jax.vmap(lambda key: resample(key, [0.1, 0.2, 0.3, 0.4], 4))(
-        jr.split(jr.key(0), 20_000)
-    )
+    draws = jax.vmap(lambda key: resample(key, [0.1, 0.2, 0.3, 0.4], 4))(KEYS)
     counts = (np.array(draws)[..., None] == np.arange(4)).sum(axis=1)
     assert (abs(counts.mean(axis=0) - [0.4, 0.8, 1.2, 1.6]) < 4 * scipy.stats.sem(counts)).all()
+
+
+@schemes
+def test_the_host_draws_the_same_distribution(resample):
+    rng, weights = np.random.default_rng(0), np.array([0, 0.1, 0.2, 0, 0.3, 0.4, 0])
+    draws = np.array([resample(rng, weights, 4) for _ in range(5000)])
+    counts = (draws[..., None] == np.arange(7)).sum(axis=1)
+    assert (np.diff(draws) >= 0).all()
+    assert (abs(counts.mean(axis=0) - 4 * weights) <= 4 * scipy.stats.sem(counts)).all()
+    by_jax = jax.vmap(lambda key: resample(key, [0.1, 0.2, 0.3, 0.4], 4))(KEYS)
+    squares = [((np.array(by_jax) == 2).sum(axis=1) - 1.2) ** 2, (counts[:, 4] - 1.2) ** 2]
+    assert scipy.stats.ttest_ind(*squares).pvalue > 1e-4
+
+
+@schemes
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.floats(0, 1e308), min_size=1).filter(any), st.integers(1, 50))
+def test_the_host_picks_only_what_has_weight(resample, weights, count):
+    indices = resample(0, weights, count)
+    assert indices.shape == (count,)
+    assert np.array(weights)[indices].all()
 
 
 @schemes

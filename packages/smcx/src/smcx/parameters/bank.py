@@ -18,6 +18,7 @@ from sequince.storage.rechecking import keep_outside
 from smcx import likelihood
 from smcx.display import brief
 from smcx.parameters import pytrees
+from smcx.parameters.cores import Cores
 from smcx.particle import filters, loop, plans
 from smcx.particle.feynman_kac import Criterion
 from smcx.particle.loop import Observation, Progress
@@ -169,6 +170,8 @@ class Bank:
         cloud = _cloud(Progress(None, self._record, self._record.log_evidence_increment))
         blank = jax.tree.map(lambda a: np.zeros((self.num_filters, *a.shape), a.dtype), cloud)
         self._blank, self.num_particles = jax.device_put(blank), num_particles
+        # One thread must compile the new size alone.
+        self._cores = Cores()
 
     def run(self, rng: Generator | None, positions: HostArray, stop: int) -> Filters:
         """New filters over the first `stop` emissions, for at most `num_filters` positions.
@@ -203,8 +206,11 @@ class Bank:
             rng.integers(2**32, size=shape, dtype=np.uint32) if rng else np.ones(shape, np.uint32)
         )
         is_needed = np.isfinite(positions).all(axis=1) & is_alive
-        span, rows = np.array([start, stop], np.int32), (positions, words, is_needed, cloud)
-        figures, cloud = _run_each(self.kernel_at, self.log_prior, self.observations, span, rows)
+        span = np.array([start, stop], np.int32)
+        run = partial(_run_each, self.kernel_at, self.log_prior, self.observations, span)
+        figures, cloud = self._cores.share(
+            lambda own: run((positions, words, own, cloud)), is_needed
+        )
         log_prior, earlier, error, latest = np.asarray(figures, float).T
         if not (is_valid := log_prior < np.inf).all():
             params = brief(self.params(positions[is_valid.argmin()]))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sequince import CheckpointWriter, ParticleState, SequentialMonteCarlo, SMCResult, StepContext
-from sequince.arrays.types import HostArray
+from sequince.arrays.types import HostArray, Key
 from sequince.errors import CheckpointError
 from sequince.progress import ProgressCallback
 from sequince.steps import SMCStep, Step, StepResult
@@ -32,8 +32,9 @@ def run_pipeline(
     *,
     progress: bool = False,
     callback: ProgressCallback | None = None,
+    earlier: SMCResult | None = None,
 ) -> SMCResult:
-    """Run from the state and metadata that `start` gives, or go on from the checkpoint.
+    """Run from the state and metadata that `start` gives, or from the checkpoint or `earlier`.
 
     `settings` are the arguments that must not change between the two; one of them is the "key". Nor
     may the data and model of any `bank`.
@@ -44,6 +45,8 @@ def run_pipeline(
         settings = settings | {name: _checksum(part) for name, part in bank.data.items()}
     smc = SequentialMonteCarlo(steps, checkpoint_writers=writers)
     run = partial(smc.run, progress=progress, callback=callback, warn=False)
+    if earlier is not None and not writers:
+        return run(runtime=earlier)
     if not (writers and writers[0].exists()):
         state, metadata = start()
         metadata |= {"settings": settings}
@@ -82,13 +85,16 @@ class _WatchModel(SMCStep):
         self, state: ParticleState, context: StepContext
     ) -> tuple[ParticleState, StepContext]:
         if "model" not in context.metadata:
-            return self(state, context, None)[:2]
+            return state, self._noted(state, context)
         saved, name = context.metadata["model"], "The model (its callbacks, prior or filter)"
         self.bank.resize(saved["num_particles"])
         require_unchanged(name, self._log_posterior, saved["points"], saved["values"])
         return state, context
 
-    def __call__(self, state: ParticleState, context: StepContext, key: Any) -> StepResult:
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        return state, self._noted(state, context), key, None
+
+    def _noted(self, state: ParticleState, context: StepContext) -> StepContext:
         if self.pacer.due() or context.stop_requested:
             with self.pacer.saving():
                 # The extremes show a support that has narrowed, and the outside one that is wider.
@@ -98,7 +104,7 @@ class _WatchModel(SMCStep):
             context = context.with_metadata(
                 model=model | {"num_particles": self.bank.num_particles}
             )
-        return state, context, key, None
+        return context
 
     def _log_posterior(self, points: HostArray) -> HostArray:
         bank = self.bank

@@ -1,16 +1,15 @@
 """Particle marginal Metropolis-Hastings."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from sequince import ParticleState, SMCResult, StepContext, random, read_checkpoint
 from sequince.arrays.arguments import require_count, require_memory
-from sequince.arrays.types import HostArray, Seed
+from sequince.arrays.types import HostArray, Key, Seed
 from sequince.errors import ArgumentError, CollapseError, ResultError
 from sequince.progress import ProgressCallback, Reporter
 from sequince.results import announced
@@ -20,33 +19,36 @@ from sequince.storage.files import PathLike
 from smcx.data import ArrayLike, as_data
 from smcx.display import brief
 from smcx.parameters import overflow, pytrees, warm_up
-from smcx.parameters.bank import FEWEST_PARTICLES, Bank
+from smcx.parameters.bank import FEWEST_PARTICLES, Bank, ModelFn
 from smcx.parameters.pipelines import run_pipeline
 from smcx.parameters.posteriors import PMMHPosterior, noise_warnings
 from smcx.parameters.warm_up import Chains
 from smcx.particle.feynman_kac import Criterion
 from smcx.particle.filters import bootstrap_filter
+from smcx.particle.plans import Filter, LogDensity
 from smcx.particle.resampling import ResamplingFn, systematic
 from smcx.tracing.precision import in_precision
 from smcx.tracing.staging import PyTree, num_bytes, require_plain_call
 
 _BLOCK_STEPS, _BLOCK_SECONDS = 32, 1.0
-_FEWEST_EFFECTIVE = 100
+_FEWEST_EFFECTIVE, _WANTED_EFFECTIVE = 100, 400
+_FIRST_LENGTH, _MOST_LENGTH = 1000, 20_000
+_KIND = "PMMH checkpoint"
 
 
 def pmmh(
     key: Seed,
-    model_fn: Callable[[PyTree], tuple[Callable[..., Any], ...]],
-    log_prior_fn: Callable[[PyTree], Any],
+    model_fn: ModelFn,
+    log_prior_fn: LogDensity,
     initial_params: PyTree,
     emissions: ArrayLike,
-    num_samples: int = 1000,
+    num_samples: int | None = None,
     *,
     num_chains: int = 4,
     num_warmup: int | None = None,
     num_particles: int | None = None,
     inputs: ArrayLike = None,
-    filter_fn: Callable[..., Any] = bootstrap_filter,
+    filter_fn: Filter = bootstrap_filter,
     resampling_fn: ResamplingFn | str = systematic,
     resampling_threshold: float | Criterion = 0.5,
     checkpoint: PathLike | None = None,
@@ -64,7 +66,8 @@ def pmmh(
         log_prior_fn: From the parameters to one number. It is -inf where the model is not defined.
         initial_params: Where every chain starts.
         emissions: Shape (T,) or (T, ...), with NaN for gaps.
-        num_samples: The length of each chain, after warm-up.
+        num_samples: The length of each chain, after warm-up. By default 1,000, or as many more, up
+            to 20,000, as give every parameter 400 effective samples.
         num_chains: The number of chains.
         num_warmup: Tuning steps, which are not kept. By default 300, and 50 for each parameter.
         num_particles: State particles in each filter. By default, enough to keep its noise low.
@@ -94,7 +97,9 @@ def pmmh(
         ((4, 1000), 1.0)
     """
     require_plain_call("pmmh tunes itself on the host")
-    seed, length = random.as_seed(key, "key"), require_count("num_samples", num_samples)
+    seed = random.as_seed(key, "key")
+    least = _FIRST_LENGTH if num_samples is None else require_count("num_samples", num_samples)
+    most = _MOST_LENGTH if num_samples is None else least
     count = require_count("num_chains", num_chains)
     size = None if num_particles is None else require_count("num_particles", num_particles)
     example, point = pytrees.as_start(initial_params)
@@ -109,18 +114,27 @@ def pmmh(
         options = filter_fn, resampling_fn, resampling_threshold
         bank = Bank(model_fn, log_prior_fn, example, count, data, *options)
         bank.resize(size or FEWEST_PARTICLES)
-        room = 3 * length * count * (point.nbytes + num_bytes(bank.state) + 9)
-        require_memory(room, f"Keeping {length:,} samples of each chain", "Ask for fewer.")
+        row_bytes = 3 * count * (point.nbytes + num_bytes(bank.state) + 9)
 
         def start() -> tuple[ParticleState, dict[str, Any]]:
             chains, state = _start(bank, point), jax.tree.map(lambda _: 0, bank.state)
             metadata = {"chains": chains.to_plain(), "examples": pytrees.to_plain((example, state))}
             return ParticleState(chains.filters.positions), metadata
 
-        with Reporter(progress, callback, unit="steps", total=edges[-1] + length) as bar:
-            steps = [_Sample(bank, edges[-1] + length, bar)]
-            found = run_pipeline(steps, start, settings, checkpoint, "PMMH checkpoint", bank=bank)
-        return _posterior(found, example, bank.state, length)
+        found, length = None, least
+        with Reporter(progress, callback, unit="steps") as bar:
+            while True:
+                request = f"Keeping {length:,} samples of each chain"
+                require_memory(length * row_bytes, request, "Ask for fewer.")
+                bar.total = end = edges[-1] + length
+                steps = [_Sample(bank, end, bar)]
+                found = run_pipeline(steps, start, settings, checkpoint, _KIND, bank, earlier=found)
+                chains = _posterior(found, example, bank.state, length)
+                shortfall = _WANTED_EFFECTIVE / max(pytrees.flatten(chains.ess).min(), 1)
+                # Chains that barely move would not get there, and their warning says so.
+                if shortfall <= 1 or length == most or shortfall * length > 4 * most:
+                    return chains
+                length = min(round(length * np.clip(shortfall, 1.1, 1.5)), most)
 
     return announced(in_precision(sample, data))
 
@@ -169,7 +183,7 @@ class _Sample(SMCStep):
         self.bar.resume_at(step := context.metadata["chains"]["step"])
         return state, context.replace(stop_requested=np.bool_(step >= self.end))
 
-    def __call__(self, state: ParticleState, context: StepContext, key: Any) -> StepResult:
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
         chains, draws = Chains.from_plain(context.metadata["chains"]), []
         self.bank.resize(chains.num_particles)
         stop, deadline = (
@@ -182,7 +196,7 @@ class _Sample(SMCStep):
             self.bar.describe(stage="sampling" if draw else "warming up")
             self.bar.update()
         if chains.step == self.end:
-            _require_sound(key, self.bank, chains)
+            _require_sound(cast(np.random.Generator, key), self.bank, chains)
             context = context.request_stop()
         output = jax.tree.map(lambda *rows: np.stack(rows, 1), *draws) if draws else None
         state = state.replace(particles=chains.filters.positions)

@@ -3,7 +3,6 @@
 import itertools
 from collections import OrderedDict, namedtuple
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -44,7 +43,7 @@ def unflatten(example: PyTree, vectors: HostArray) -> PyTree:
     return with_leaves(example, parts)
 
 
-def with_leaves(example: PyTree, leaves: list[Any]) -> PyTree:
+def with_leaves(example: PyTree, leaves: list[PyTree]) -> PyTree:
     """A PyTree with the structure of `example`."""
     return jax.tree.unflatten(jax.tree.structure(example), leaves)
 
@@ -64,11 +63,11 @@ def names(params: PyTree) -> tuple[str, ...]:
     return tuple(found)
 
 
-def _has_labels(leaf: Any) -> bool:
+def _has_labels(leaf: PyTree) -> bool:
     return hasattr(leaf, "axes") and all(axis.is_unique for axis in leaf.axes)
 
 
-def to_plain(node: PyTree) -> Any:
+def to_plain(node: PyTree) -> PyTree:
     """Any PyTree as arrays in lists and dictionaries, which open without the caller's classes."""
     if _has_labels(node):
         node = OrderedDict(node.items())
@@ -77,7 +76,7 @@ def to_plain(node: PyTree) -> Any:
     if jax.tree_util.all_leaves([node]):
         return np.asarray(node)
     parts = jax.tree.leaves_with_path(node, is_leaf=lambda part: part is not node)
-    keys: list[Any] = [jax.tree_util.keystr(path, simple=True) for path, _ in parts]
+    keys: list[str | int] = [jax.tree_util.keystr(path, simple=True) for path, _ in parts]
     kind = type(node).__name__ if type(node) in (list, tuple) else "record"
     if type(node) is dict and all(type(key) in (str, int) for key in node):
         kind, keys = "dict", sorted(node)
@@ -86,7 +85,7 @@ def to_plain(node: PyTree) -> Any:
     return {"kind": kind, "keys": keys, "children": [to_plain(child) for _, child in parts]}
 
 
-def from_plain(data: Any) -> PyTree:
+def from_plain(data: PyTree) -> PyTree:
     """The inverse of `to_plain`, but that a class of the caller's becomes a named tuple."""
     if not isinstance(data, dict):
         return data

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from sequince import SMCResult, random, read_checkpoint
+from sequince import ParticleState, SMCResult, random, read_checkpoint
 from sequince.arrays.arguments import require_count
 from sequince.arrays.types import HostArray, Seed
 from sequince.errors import ArgumentError
@@ -17,12 +17,13 @@ from sequince.steps import When
 from sequince.storage.files import PathLike
 from smcx.data import ArrayLike, as_data
 from smcx.parameters import pytrees
-from smcx.parameters.bank import FEWEST_PARTICLES, Bank
+from smcx.parameters.bank import FEWEST_PARTICLES, Bank, ModelFn
 from smcx.parameters.pipelines import run_pipeline
 from smcx.parameters.posteriors import SMC2Posterior, noise_warnings
 from smcx.parameters.smc2_steps import Assimilate, ResampleMove, Supervise, is_uneven
 from smcx.particle.feynman_kac import Criterion
 from smcx.particle.filters import bootstrap_filter
+from smcx.particle.plans import Filter, LogDensity
 from smcx.particle.resampling import ResamplingFn, systematic
 from smcx.tracing import keys
 from smcx.tracing.precision import in_precision
@@ -37,8 +38,8 @@ _TOLERABLE_UNDEFINED = 0.1
 
 def smc2(
     key: Seed,
-    model_fn: Callable[[PyTree], tuple[Callable[..., Any], ...]],
-    log_prior_fn: Callable[[PyTree], Any],
+    model_fn: ModelFn,
+    log_prior_fn: LogDensity,
     prior_sampler: Callable[[jax.Array, int], PyTree],
     emissions: ArrayLike,
     num_samples: int = 1000,
@@ -46,7 +47,7 @@ def smc2(
     num_particles: int | None = None,
     num_mcmc_steps: int | None = None,
     inputs: ArrayLike = None,
-    filter_fn: Callable[..., Any] = bootstrap_filter,
+    filter_fn: Filter = bootstrap_filter,
     resampling_fn: ResamplingFn | str = systematic,
     resampling_threshold: float | Criterion = 0.5,
     checkpoint: PathLike | None = None,
@@ -110,7 +111,7 @@ def smc2(
         moves = ResampleMove(bank, num_steps=steps, max_steps=_MOST_SWEEPS)
         supervise = Supervise(bank, prior, moves, size is None)
 
-        def start() -> tuple[Any, dict[str, Any]]:
+        def start() -> tuple[ParticleState, dict[str, Any]]:
             state, context = supervise.start(np.random.default_rng(seed), size or FEWEST_PARTICLES)
             return state, context.metadata | {"example": pytrees.to_plain(example)}
 

@@ -79,7 +79,7 @@ class Climber(NamedTuple):
             shape = 0.7 * old_shape + 0.28 * shape + 0.02 * np.eye(len(scale))
             swarm = swarm._replace(covariance=shape * np.outer(scale, scale))
             if done >= 2 * _WINDOW:
-                moved = abs(swarm.history[-1] - swarm.history[-_WINDOW])[1:] / scale
+                moved = abs(swarm.history[-1][1:] - swarm.history[-_WINDOW][1:]) / scale
                 is_loose = (moved > 4) | (abs(np.log(scale / scales[-_WINDOW])) > 1)
                 if not is_loose.any():
                     break

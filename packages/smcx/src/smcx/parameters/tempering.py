@@ -21,6 +21,7 @@ from smcx.parameters import pytrees
 from smcx.parameters.pipelines import draw, run_pipeline
 from smcx.parameters.posteriors import TemperedPosterior
 from smcx.parameters.tempering_pipeline import Densities, Recipe, compiled_steps, entry
+from smcx.particle.plans import LogDensity, Sampler
 from smcx.particle.resampling import ResamplingFn, stage_resampler, systematic
 from smcx.tracing import keys, precision, staging
 from smcx.tracing.returns import as_arrays, log_density, matching
@@ -32,8 +33,8 @@ _KIND = "tempering checkpoint"
 def temper(
     key: Seed,
     initial_sampler: Callable[[jax.Array, int], jax.Array],
-    log_prior_fn: Callable[[jax.Array], Any],
-    log_likelihood_fn: Callable[[jax.Array], Any],
+    log_prior_fn: LogDensity,
+    log_likelihood_fn: LogDensity,
     num_particles: int,
     *,
     num_mcmc_steps: int | None = None,
@@ -165,9 +166,9 @@ def _is_unresolved(densities: Densities, particles: jax.Array) -> jax.Array:
 
 
 def _stage_mutation(
-    init: Any, step: Any, densities: Densities, position: PyTree
+    init: Sampler, step: Sampler, densities: Densities, position: PyTree
 ) -> tuple[Callback, Callback]:
-    def checked_state(name: str, returned: Any) -> PyTree:
+    def checked_state(name: str, returned: object) -> PyTree:
         if entry(returned, "position") is None:
             raise ArgumentError(
                 f"{name} must return a state with a position; got {returned!r:.200}."
@@ -175,7 +176,7 @@ def _stage_mutation(
         matching(position, "the position")(name, entry(returned, "position"))
         return as_arrays(name, returned)
 
-    def checked_step(name: str, returned: Any) -> tuple[PyTree, jax.Array]:
+    def checked_step(name: str, returned: object) -> tuple[PyTree, jax.Array]:
         match returned:
             case (state, info) if (rate := entry(info, "acceptance_rate")) is not None and (
                 jnp.shape(rate) == ()

@@ -18,12 +18,13 @@ from sequince import (
     ParticleState,
     SequentialMonteCarlo,
     StepContext,
+    Target,
     make_standard_bayesian_smc,
     random,
 )
 from sequince.arrays import backend
 from sequince.arrays.records import register_with_jax
-from sequince.arrays.types import AnyArray, Array, HostArray
+from sequince.arrays.types import AnyArray, AnyKey, Array, HostArray, Key
 from sequince.arrays.xla.normals import kept_apart
 from sequince.errors import ArgumentError, ConfigurationError
 from sequince.smc import power
@@ -44,7 +45,7 @@ class Densities(NamedTuple):
         return jnp.where(prior == -jnp.inf, prior, prior + power(likelihood, temperature))
 
 
-def entry(tree: PyTree, name: str) -> Any:
+def entry(tree: PyTree, name: str) -> PyTree:
     """A key or attribute of a caller's state or info, or None."""
     return tree.get(name) if isinstance(tree, Mapping) else getattr(tree, name, None)
 
@@ -59,7 +60,7 @@ class _CallbackMutation(PerChainMutation):
     def kernel(self, space: Space, like: Array) -> MarkovKernel:
         temperature = space.context.metadata["temperature"]
 
-        def step(key: Any, state: PyTree) -> Transition:
+        def step(key: PyTree, state: PyTree) -> Transition:
             state, rate = self.step(jax.random.key_data(key), state, temperature)
             return Transition(state, entry(state, "position"), rate)
 
@@ -75,11 +76,11 @@ class Recipe:
     densities: Densities
     resample: Scheme | Callback
     callbacks: tuple[Callback, Callback] | None
-    mutation: Any = field(metadata={"static": True})
+    mutation: str | Step = field(metadata={"static": True})
     num_steps: int | None = field(metadata={"static": True})
     target_ess: float = field(metadata={"static": True})
 
-    def build(self) -> tuple[SequentialMonteCarlo, Any, dict[str, Any]]:
+    def build(self) -> tuple[SequentialMonteCarlo, Target, dict[str, Any]]:
         mutation = self.mutation if self.callbacks is None else _CallbackMutation(*self.callbacks)
         settings = {} if self.num_steps is None else {"num_steps": self.num_steps}
         if settings and callable(mutation):
@@ -102,7 +103,7 @@ class Recipe:
         blocks = np.resize(particles, (-(-size // half), half, ndim))
         return np.concatenate([_over_cloud(density, block) for block in blocks])[:size]
 
-    def _resample(self, key: Any, weights: AnyArray, count: int) -> tuple[AnyArray, Any]:
+    def _resample(self, key: AnyKey, weights: AnyArray, count: int) -> tuple[AnyArray, AnyKey]:
         words, key = _draw_words(key, weights)
         # The core's mutations fit one half of the cloud to the other, and need kin together.
         return backend.namespace(weights).sort(call(self.resample, words, weights)), key
@@ -113,20 +114,22 @@ def _over_cloud(density: Callback, particles: jax.Array) -> jax.Array:
     return kept_apart(jax.vmap(density), particles)
 
 
-def _draw_words(key: Any, like: Array) -> tuple[Array, Any]:
+def _draw_words(key: AnyKey, like: Array) -> tuple[Array, AnyKey]:
     draws, key = random.uniform(key, (2,), like)
     return backend.namespace(like).astype(draws * 2**24, np.uint32), key
 
 
-def _aimed_at(target: Any, state: ParticleState, context: StepContext, *rest: Any) -> Any:
+def _aimed_at(
+    target: Target | None, state: ParticleState, context: StepContext, *rest: PyTree
+) -> PyTree:
     """The same run with another target. JAX compares targets by identity, so none may cross jit."""
     return state.replace(cache_owner=target), context.replace(target=target), *rest
 
 
-def _stage_iteration(recipe: Recipe, *run: Any) -> Callback:
+def _stage_iteration(recipe: Recipe, *run: PyTree) -> Callback:
     smc, target, _ = recipe.build()
 
-    def iterate(state: ParticleState, context: StepContext, words: jax.Array) -> Any:
+    def iterate(state: ParticleState, context: StepContext, words: jax.Array) -> PyTree:
         run = _aimed_at(target, state, context, keys.wrap(words))
         state, context, _, outputs = Group(smc.config.steps)(*run)
         return _aimed_at(None, state, context, outputs)
@@ -137,16 +140,16 @@ def _stage_iteration(recipe: Recipe, *run: Any) -> Callback:
 
 
 @compiled()
-def _iterate(recipe: Recipe, *run: Any) -> Any:
+def _iterate(recipe: Recipe, *run: PyTree) -> PyTree:
     return _stage_iteration(recipe, *run)(*run)
 
 
-def _iteration_of(recipe: Recipe) -> Callable[..., Any]:
+def _iteration_of(recipe: Recipe) -> Callable[..., PyTree]:
     if isinstance(recipe.mutation, str):
         return partial(_iterate, recipe)
     staged: list[Callback] = []
 
-    def iterate(*run: Any) -> Any:
+    def iterate(*run: PyTree) -> PyTree:
         # A step object can hold any code and data, so each run traces it afresh like a callback.
         staged[:] = staged or [_stage_iteration(recipe, *run)]
         return call(staged[0], *run)
@@ -160,7 +163,7 @@ class _Compiled(Group):
 
     saved_name = "Compiled"
 
-    iterate: Callable[..., Any] = field(compare=False)
+    iterate: Callable[..., PyTree] = field(compare=False)
 
     def initialize_functional_state_and_context(
         self, state: ParticleState, context: StepContext
@@ -168,7 +171,7 @@ class _Compiled(Group):
         context = context.replace(functional=True)
         return super().initialize_functional_state_and_context(state, context)
 
-    def __call__(self, state: ParticleState, context: StepContext, key: Any) -> StepResult:
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
         words, key = _draw_words(key, state.particles)
         metadata = dict(context.metadata)
         # These are for the checkpoint, and are not arrays.

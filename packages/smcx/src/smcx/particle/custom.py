@@ -1,7 +1,7 @@
 """A particle filter from the caller's own algorithm."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +55,7 @@ def run_particle_filter(
     return loop.run(key, plan(initialize, step), emissions, inputs, store_history, summary_fn)
 
 
-def plan(initialize: Callable[..., Any], step: Callable[..., Any]) -> loop.Plan:
+def plan(initialize: Callable[..., PyTree], step: Callable[..., PyTree]) -> loop.Plan:
     def stage(emission: PyTree, input_t: PyTree) -> tuple[loop.Algorithm, ParticleFilterRecord]:
         data = jax.ShapeDtypeStruct((), jnp.int32), emission, input_t
         first = stage_sampler("initialize", initialize, *data, key_last=True, check=_checked)
@@ -94,7 +94,7 @@ class _Custom(NamedTuple):
         return None, None
 
 
-def _checked(name: str, returned: Any) -> tuple[PyTree, ParticleFilterRecord]:
+def _checked(name: str, returned: object) -> tuple[PyTree, ParticleFilterRecord]:
     returned = as_state(name, returned)
     match returned:
         case (carry, ParticleFilterRecord(particles, weights, ancestors, increment) as record):

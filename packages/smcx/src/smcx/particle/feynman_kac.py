@@ -8,10 +8,11 @@ the results is the step's factor in an unbiased estimate of the marginal likelih
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from sequince import weights
@@ -26,7 +27,7 @@ from smcx.tracing import keys, precision
 from smcx.tracing.returns import as_arrays
 from smcx.tracing.staging import Callback, PyTree, describe, stage
 
-Criterion: TypeAlias = Callable[[Array, Array, Array], Any]
+Criterion: TypeAlias = Callable[[Array, Array, Array], Array | bool]
 """From normalised log weights, their ESS and the time index, to whether to resample."""
 
 _CHECK_EVERY = 128
@@ -52,7 +53,7 @@ class Model(Protocol):
 class FeynmanKac(NamedTuple):
     model: Model
     resample: Scheme | Callback
-    criterion: Callback | Array
+    criterion: Callback | Array | np.floating
     """A function, or the fraction of the particles below which the ESS triggers resampling."""
 
     def start(self, words: Array, now: Observation) -> tuple[Lineage, ParticleFilterRecord]:
@@ -174,14 +175,14 @@ def _unless_missing(now: Observation, log_values: Array) -> Array:
 def build(
     model: Model,
     cloud: PyTree,
-    dtype: Any,
+    dtype: np.dtype[np.floating],
     resampling_fn: ResamplingFn | str,
     threshold: float | Criterion,
 ) -> tuple[FeynmanKac, ParticleFilterRecord]:
     """The algorithm for these shapes of `cloud` and weights of `dtype`, and its record."""
     count = jax.tree.leaves(cloud)[0].shape[0]
     log_weights, scalar = jax.ShapeDtypeStruct((count,), dtype), jax.ShapeDtypeStruct((), dtype)
-    criterion: Any
+    criterion: Callback | Array | np.floating
     if callable(threshold):
         time = jax.ShapeDtypeStruct((), jnp.int32)
         criterion = stage("resampling_threshold", threshold, log_weights, scalar, time, check=_flag)
@@ -195,7 +196,7 @@ def build(
     return algorithm, ParticleFilterRecord(cloud, log_weights, ancestors, scalar)
 
 
-def _flag(name: str, returned: Any) -> Array:
+def _flag(name: str, returned: object) -> Array:
     flag = as_arrays(name, returned)
     if not isinstance(flag, Array) or flag.shape != () or flag.dtype != bool:
         raise ArgumentError(f"{name} must return a Boolean of shape (); got {describe(flag)}.")

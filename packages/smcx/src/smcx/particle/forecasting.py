@@ -1,7 +1,7 @@
 """Running particles on past the last emission."""
 
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +59,7 @@ class ParticleForecast(NamedTuple):
 
 def particle_forecast(
     key: Seed,
-    posterior: Any,
+    posterior: PyTree,
     transition_sampler: Sampler,
     emission_sampler: Sampler,
     num_steps: int,
@@ -111,7 +111,7 @@ def particle_forecast(
     return with_series(run, as_inputs(inputs, length), like=(clouds, log_weights))
 
 
-def _last_cloud(posterior: Any) -> tuple[tuple[PyTree, ...], Array]:
+def _last_cloud(posterior: PyTree) -> tuple[tuple[PyTree, ...], Array]:
     """The last states and any parameters beside them, and their log weights."""
     if hasattr(posterior, "final_states"):
         states = posterior.final_states

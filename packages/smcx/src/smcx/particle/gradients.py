@@ -10,7 +10,8 @@ restored without its density, so derivatives through them are refused.
 import dataclasses
 import functools
 import operator
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +47,7 @@ def sample(name: str, remedy: str, sampler: Callback, words: Array, *arguments: 
     if not makes_choices(sampler):
         return sampler(words, *arguments)
 
-    def refuse(primals: Any, tangents: Any) -> Any:
+    def refuse(primals: PyTree, tangents: PyTree) -> NoReturn:
         raise ConfigurationError(
             f"{name} makes a discrete random choice whose odds depend on what is being "
             f"differentiated, so the derivative would not be the score. {remedy} If its result is "
@@ -73,11 +74,11 @@ def _decisive_inputs(sampler: Callback) -> list[bool]:
     return [bool(mark & decisive) for mark in marks]
 
 
-def _follow(jaxpr: Any, marks: list[int]) -> tuple[list[int], int]:
+def _follow(jaxpr: core.Jaxpr, marks: list[int]) -> tuple[list[int], int]:
     """From the marks of a jaxpr's inputs, those of its outputs and of all its random steps."""
     known, decisive = dict(zip(jaxpr.invars, marks, strict=True)), 0
 
-    def read(variables: Any) -> list[int]:
+    def read(variables: Iterable[core.Var | core.Literal]) -> list[int]:
         return [0 if isinstance(var, core.Literal) else known.get(var, 0) for var in variables]
 
     for equation in jaxpr.eqns:
@@ -100,7 +101,7 @@ def _follow(jaxpr: Any, marks: list[int]) -> tuple[list[int], int]:
 
 
 def _follow_body(
-    name: str, settings: Any, body: Any, given: list[int], joint: int
+    name: str, settings: Mapping[str, Any], body: core.Jaxpr, given: list[int], joint: int
 ) -> tuple[list[int], int]:
     size = len(body.invars)
     marks = given[len(given) - size :] if name in ("jit", "cond", "scan") else [joint] * size
@@ -115,5 +116,5 @@ def _follow_body(
     return _follow(body, marks)
 
 
-def _is_real(variable: Any) -> bool:
+def _is_real(variable: core.Var) -> bool:
     return jnp.issubdtype(getattr(variable.aval, "dtype", bool), jnp.inexact)

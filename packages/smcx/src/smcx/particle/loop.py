@@ -1,7 +1,7 @@
 """The loop under every particle filter: it aligns data and keys, and keeps the results."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +76,7 @@ class Carry(NamedTuple):
 
 
 def run(
-    key: Any,
+    key: keys.Seed,
     plan: Plan,
     emissions: ArrayLike,
     inputs: ArrayLike,
@@ -117,7 +117,12 @@ def require_records_fit(
     )
 
 
-def check(result: Any, emissions: Array, again: Callable[[], Any], start: int = 0) -> None:
+def check(
+    result: ParticleFilterPosterior,
+    emissions: Array,
+    again: Callable[[], ParticleFilterPosterior],
+    start: int = 0,
+) -> None:
     """Report a failure in a result that begins at time `start`, which can be made `again`."""
     increments = np.asarray(result.log_evidence_increments)
     if np.isfinite(increments).all():
@@ -162,7 +167,7 @@ def begin(algorithm: Algorithm, words: Array, observations: Observation) -> Prog
 
 def fold(
     algorithm: Algorithm,
-    words_for: Callable[[Array], Array],
+    words_for: Callable[[Array | int], Array],
     observations: Observation,
     rows: tuple[Array | int, Array | int],
     keep: Callable[[PyTree, Array, Progress], PyTree],
@@ -170,10 +175,10 @@ def fold(
 ) -> tuple[Progress, PyTree]:
     """Filter a range of rows, passing what is kept through `keep(kept, row, progress)`."""
 
-    def fetch(row: Any) -> tuple[Array, Observation]:
+    def fetch(row: Array | int) -> tuple[Array, Observation]:
         return words_for(row), row_of(observations, row)
 
-    def step(row: Array, held: tuple[Any, ...]) -> tuple[Any, ...]:
+    def step(row: Array, held: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
         before, kept, (words, now) = held
         progress = _progress(*algorithm.advance(words, now, before))
         # A row is fetched a step early, since XLA does not vectorise a loop that does its own.

@@ -1,7 +1,8 @@
 """The models of the built-in filters: per-particle callbacks, mapped over the cloud."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +72,8 @@ class Proposal(NamedTuple):
         is_usable = lax.cond(now.is_missing, takes_gaps, lambda: True)
         aim = jnp.where(is_usable, now.emission, now.stand_in)
         # With a discrete choice, the draws are held fixed and the model's densities differentiated.
-        hold: Any = lax.stop_gradient if gradients.makes_choices(self.sampler) else lambda x: x
+        is_held = gradients.makes_choices(self.sampler)
+        hold: Callable[[PyTree], PyTree] = lax.stop_gradient if is_held else lambda x: x
         particles = sample_each(*hold((self.sampler, words, (parents,), aim, now.input)))
         forward = score_each(self.log_transition, None, (particles, parents), now.input)
         proposed = score_each(self.log_proposal, aim, (particles, parents), now.input)

@@ -6,13 +6,14 @@ A resampler takes `(key, weights, num_samples)` and returns sorted int32 indices
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from sequince import weights
+from sequince import random, weights
 from sequince.arrays.arguments import choose, require_count, require_memory
 from sequince.errors import ArgumentError
 from sequince.statistics import resamplers
@@ -22,6 +23,7 @@ from smcx.tracing.precision import in_precision
 from smcx.tracing.returns import as_arrays
 from smcx.tracing.staging import Callback, compiled, describe
 
+Result = TypeVar("Result")
 ResamplingFn: TypeAlias = Callable[[jax.Array, jax.Array, int], jax.Array]
 
 
@@ -164,7 +166,9 @@ class Scheme:
         return resamplers.RESAMPLERS[self.name](wrap(words), values, len(values))[0]
 
 
-def stage_resampler(resampling_fn: ResamplingFn | str, count: int, dtype: Any) -> Scheme | Callback:
+def stage_resampler(
+    resampling_fn: ResamplingFn | str, count: int, dtype: DTypeLike
+) -> Scheme | Callback:
     """A function from key words and `count` weights to as many ancestors."""
     if resampling_fn in (systematic, stratified, multinomial, residual):
         resampling_fn = getattr(resampling_fn, "__name__", "")
@@ -172,7 +176,7 @@ def stage_resampler(resampling_fn: ResamplingFn | str, count: int, dtype: Any) -
         choose("resampling_fn", resampling_fn, resamplers.RESAMPLERS)
         return Scheme(resampling_fn)
 
-    def check(name: str, returned: Any) -> jax.Array:
+    def check(name: str, returned: object) -> jax.Array:
         indices = as_arrays(name, returned)
         if getattr(indices, "shape", None) != (count,) or indices.dtype.kind not in "iu":
             raise ArgumentError(
@@ -188,7 +192,7 @@ def _floats(values: Array) -> jax.Array:
     return jnp.asarray(values, None if values.dtype.kind == "f" else float)
 
 
-def _of_log_weights(function: Callable[[Any], Any], given: ArrayLike) -> Any:
+def _of_log_weights(function: Callable[[jax.Array], Result], given: ArrayLike) -> Result:
     values = as_array("log_weights", given)
     if values.ndim == 0 or values.shape[-1] == 0:
         raise ArgumentError(
@@ -203,14 +207,23 @@ def _resample(scheme: str, key: Seed, given: ArrayLike, num_samples: int) -> jax
     if values.ndim != 1:
         raise ArgumentError(f"weights must have shape (num_particles,); got shape {values.shape}.")
     if not isinstance(values, jax.core.Tracer):
-        values = np.asarray(values)
-        if not (np.all(values >= 0) and 0 < values.max(initial=0) < np.inf):
-            raise ArgumentError(
-                f"weights must be finite, not negative and not all zero; got {values}. "
-                "Pass log weights through smcx.normalize first."
-            )
-        # Tiny weights would all be zero under a transformation that narrows them.
-        values = values / values.max()
+        # Numba takes a third of a second to import, which a filter need not pay.
+        from smcx.particle import host_resampling as host
+
+        wide = np.ascontiguousarray(values, float)
+        if not 1e-20 < host.valid_sum(wide) < 1e20:
+            if not (np.all(wide >= 0) and 0 < wide.max(initial=0) < np.inf):
+                raise ArgumentError(
+                    f"weights must be finite, not negative and not all zero; got {values}. "
+                    "Pass log weights through smcx.normalize first."
+                )
+            # Tiny weights would all be zero under a transformation that narrows them.
+            values = wide = wide / wide.max()
+        if isinstance(key, np.random.Generator):
+            return host.resample(scheme, key, wide, count)
+        if isinstance(key, int | np.integer):
+            rng = np.random.default_rng(random.as_seed(key, "key"))
+            return host.resample(scheme, rng, wide, count)
     key = as_key(key)
     return in_precision(lambda: _draw(key, _floats(values), scheme=scheme, count=count), values)
 

@@ -9,7 +9,7 @@ ancestor and proposing from the cloud (Bunch and Godsill, 2013; Dau and Chopin, 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +71,7 @@ class ParticleSmootherPosterior(NamedTuple):
         return xp.broadcast_to(self.path_log_weights[..., None, :], shape)
 
 
-def require_run(posterior: Any, *, with_history: bool) -> None:
+def require_run(posterior: object, *, with_history: bool) -> None:
     """Check that `posterior` is one run of a particle filter."""
     if not isinstance(posterior, ParticleFilterPosterior | LiuWestPosterior):
         raise ArgumentError(

@@ -6,9 +6,8 @@ arrays.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -31,14 +30,14 @@ _LEAST_CAPACITY = 2
 
 
 def _streamed(
-    filter_fn: Callable[..., Any], model: Callable[..., Any], example: str
+    filter_fn: Callable[..., object], model: plans.Builder, example: str
 ) -> Callable[..., Stream]:
     """The stream function of a built-in filter. The model takes the filter's names for things."""
     whole, name = inspect.signature(filter_fn), f"{model.__name__}_stream"
     kept = [each for each in whole.parameters.values() if each.name not in ("emissions", "inputs")]
     signature = inspect.Signature(kept, return_annotation=Stream)
 
-    def make(*args: Any, **options: Any) -> Stream:
+    def make(*args: object, **options: object) -> Stream:
         if unknown := options.keys() - signature.parameters.keys():
             raise ArgumentError(
                 f"{name} has no option {', '.join(unknown)}. It takes those of its filter, except "
@@ -51,7 +50,7 @@ def _streamed(
         plan = plans.built_in(model, callbacks, given["num_particles"], *resampling)
         feeder = _Feeder(given["key"], plan, given["store_history"], given["summary_fn"])
 
-        def advance(*chunk: Any) -> tuple[Carry, Any]:
+        def advance(*chunk: PyTree) -> tuple[Carry, ParticleFilterPosterior | LiuWestPosterior]:
             carry, result = feeder.advance(*chunk)
             return carry, LiuWestPosterior.of(result) if model is plans.liu_west else result
 
@@ -94,8 +93,8 @@ liu_west_stream = _streamed(
 
 def particle_stream(
     key: Seed,
-    initialize: Callable[..., Any],
-    step: Callable[..., Any],
+    initialize: Callable[..., PyTree],
+    step: Callable[..., PyTree],
     *,
     store_history: bool = True,
     summary_fn: SummaryFn | None = None,
@@ -157,7 +156,7 @@ class _Feeder:
         self._key, self._plan, self._summary_fn = keys.as_key(key), plan, summary_fn
         self._store_history = bool(store_history)
         # A refused restore stages other shapes, which must not displace those in use.
-        self._staged: dict[Any, tuple[Any, ...]] = {}
+        self._staged: dict[Hashable, tuple[PyTree, ...]] = {}
 
     def start(self, emissions: Array, inputs: Array) -> Carry:
         def stage(*series: Array) -> Carry:
@@ -188,7 +187,7 @@ class _Feeder:
         if capacity > _LEAST_CAPACITY:
             loop.require_records_fit(record, summary, capacity, self._store_history)
         series = jax.tree.map(partial(_padded, capacity), (emissions, inputs), rows)
-        given: Any = carry, np.int32(start), np.int32(length), algorithm, summary, *series
+        given: PyTree = carry, np.int32(start), np.int32(length), algorithm, summary, *series
 
         def run() -> tuple[Carry, ParticleFilterPosterior]:
             resume = partial(loop.resume, *given, store_history=self._store_history)
@@ -201,7 +200,7 @@ class _Feeder:
         return carry, result
 
 
-def _form(emission: Array, inputs: Array) -> Any:
+def _form(emission: Array, inputs: Array) -> Hashable:
     return emission.shape, emission.dtype, None if inputs is None else inputs.shape[1:]
 
 

@@ -1,7 +1,6 @@
 """Weighted means, variances and quantiles of particles."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from smcx.tracing.precision import in_precision
 from smcx.tracing.staging import PyTree, compiled
 
 
-def weighted_mean(result: Any, values: PyTree = None) -> PyTree:
+def weighted_mean(result: object, values: PyTree = None) -> PyTree:
     """The weighted mean of each coordinate.
 
     Args:
@@ -35,7 +34,7 @@ def weighted_mean(result: Any, values: PyTree = None) -> PyTree:
     return _summarize(_mean, result, values)
 
 
-def weighted_variance(result: Any, values: PyTree = None) -> PyTree:
+def weighted_variance(result: object, values: PyTree = None) -> PyTree:
     """The variance of each coordinate under the weights, with no correction for sample size.
 
     Args:
@@ -54,7 +53,7 @@ def weighted_variance(result: Any, values: PyTree = None) -> PyTree:
     return _summarize(_variance, result, values)
 
 
-def weighted_quantile(result: Any, q: ArrayLike, values: PyTree = None) -> PyTree:
+def weighted_quantile(result: object, q: ArrayLike, values: PyTree = None) -> PyTree:
     """For each coordinate, the smallest value with at least `q` of the weight at or below it.
 
     Args:
@@ -81,7 +80,7 @@ def weighted_quantile(result: Any, q: ArrayLike, values: PyTree = None) -> PyTre
 
 
 def _summarize(
-    statistic: Callable[..., Array], result: Any, values: PyTree, *rest: Array
+    statistic: Callable[..., Array], result: object, values: PyTree, *rest: Array
 ) -> PyTree:
     prefix = next((p for p in ("smoothed_", "filtered_") if hasattr(result, f"{p}log_weights")), "")
     if not hasattr(result, f"{prefix}log_weights"):
@@ -116,14 +115,14 @@ def _over_clouds(
         return lax.map(lambda cloud: _over_clouds(*cloud, *rest, statistic=statistic), clouds)
     dtype = leaf.dtype if leaf.dtype in (jnp.float32, jnp.float64) else log_weights.dtype
     shares = weights.normalize(log_weights).astype(dtype)
-    columns = leaf.reshape(len(leaf), -1).T.astype(dtype)
-    found = jax.vmap(lambda column: statistic(shares, column, *rest), out_axes=-1)(columns)
+    columns = leaf.reshape(len(leaf), -1).astype(dtype)
+    found = jax.vmap(lambda column: statistic(shares, column, *rest), 1, -1)(columns)
     return found.reshape(found.shape[:-1] + leaf.shape[1:])
 
 
 def _mean(shares: Array, column: Array) -> Array:
     # A particle may have lost its weight by becoming infinite.
-    return jnp.sum(shares * jnp.where(shares == 0, 0, column))
+    return jnp.dot(shares, jnp.where(shares == 0, 0, column), precision="highest")
 
 
 def _variance(shares: Array, column: Array) -> Array:

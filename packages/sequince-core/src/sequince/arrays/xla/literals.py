@@ -4,15 +4,16 @@ A Python float that a function closes over becomes part of its trace, so that ea
 compile again. As an argument it costs nothing.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from jax.extend import core
 
 
-def hoisted(jaxpr: Any) -> tuple[Any, list[Any]]:
+def hoisted(jaxpr: core.Jaxpr) -> tuple[Any, list[Any]]:
     """`jaxpr` with a new leading argument for each float in it or its loops, and their values."""
-    variables: list[Any] = []
+    variables: list[core.Var] = []
     values: list[Any] = []
 
     def argument(aval: Any, value: Any) -> Any:
@@ -35,11 +36,13 @@ def hoisted(jaxpr: Any) -> tuple[Any, list[Any]]:
     return _with_arguments(jaxpr, variables, eqns=equations, outvars=results), values
 
 
-def _with_hoisted_bodies(equation: Any, argument: Any) -> Any:
+def _with_hoisted_bodies(
+    equation: core.JaxprEqn, argument: Callable[..., core.Var]
+) -> core.JaxprEqn:
     """A loop or branch that is handed the floats of its bodies. Compiled calls keep theirs."""
     name, settings, given = equation.primitive.name, dict(equation.params), list(equation.invars)
 
-    def opened(closed: Any) -> tuple[Any, list[Any]]:
+    def opened(closed: core.ClosedJaxpr) -> tuple[core.ClosedJaxpr, list[core.Var]]:
         body, values = hoisted(closed.jaxpr)
         passed = [
             argument(var.aval, value) for var, value in zip(body.invars, values, strict=False)
@@ -71,7 +74,7 @@ def _with_hoisted_bodies(equation: Any, argument: Any) -> Any:
     return equation.replace(invars=given, params=settings)
 
 
-def _with_arguments(jaxpr: Any, leading: list[Any], rest: Any = None, **changes: Any) -> Any:
+def _with_arguments(jaxpr: core.Jaxpr, leading: list[Any], rest: Any = None, **changes: Any) -> Any:
     invars = [*leading, *(jaxpr.invars if rest is None else rest)]
     return jaxpr.replace(invars=invars, debug_info=jaxpr.debug_info.with_unknown_names(), **changes)
 
@@ -86,7 +89,7 @@ def _more_constants(scan: dict[str, Any], count: int) -> dict[str, Any]:
     return {"ft_in": trees.pack((trees.nones(count + len(constants)), *others))}
 
 
-def _is_cheap_power(equation: Any) -> bool:
+def _is_cheap_power(equation: core.JaxprEqn) -> bool:
     """XLA turns a power of 2.0 or 0.5 into a product or a root, but only if it sees the number."""
     if equation.primitive.name != "pow" or not isinstance(equation.invars[1], core.Literal):
         return False

@@ -15,11 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 GOLDEN = 0x9E3779B97F4A7C15
 
 
-def normal(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+def normal(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     """Standard normal draws from a key of two words."""
     size, (high, low) = math.prod(shape), jax.random.key_data(key)
     if dtype == jnp.float64:
@@ -138,7 +139,7 @@ def _by_splitmix(positions: jax.Array) -> jax.Array:
     return box_muller(log(uniform), midpoint(bits & (2**22 - 1), 22, jnp.float64), terms=10)
 
 
-def midpoint(cell: jax.Array, width: int, dtype: Any) -> jax.Array:
+def midpoint(cell: jax.Array, width: int, dtype: DTypeLike) -> jax.Array:
     """The middle of one of 2^width equal cells of the unit interval."""
     return (cell.astype(f"int{8 * cell.itemsize}").astype(dtype) + 0.5) * 2.0**-width
 

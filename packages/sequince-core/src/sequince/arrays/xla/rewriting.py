@@ -37,12 +37,12 @@ def draw_rewritten(draw: Callable[..., Any], key: Any, *arguments: Any) -> Any:
     return call_rewritten(lambda key: draw(key, *arguments), key)
 
 
-def rewritten(jaxpr: Any, *, draws: bool = True) -> Any:
+def rewritten(jaxpr: core.Jaxpr, *, draws: bool = True) -> core.Jaxpr:
     """`jaxpr` with its sums and, if wanted, its draws swapped, in calls, branches and loops too."""
     return jaxpr.replace(eqns=[_swapped(equation, draws) for equation in jaxpr.eqns])
 
 
-def _swapped(equation: Any, draws: bool) -> Any:
+def _swapped(equation: core.JaxprEqn, draws: bool) -> core.JaxprEqn:
     def within(inner: Any) -> Any:
         if isinstance(inner, tuple):
             return tuple(map(within, inner))
@@ -85,7 +85,7 @@ def _term_by_term(terms: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return functools.reduce(operator.add, [rows[..., index] for index in range(rows.shape[-1])])
 
 
-def _is_short_sum(equation: Any) -> bool:
+def _is_short_sum(equation: core.JaxprEqn) -> bool:
     """Whether it adds a few floats along the last axes."""
     if equation.primitive.name != "reduce_sum":
         return False
@@ -95,7 +95,7 @@ def _is_short_sum(equation: Any) -> bool:
     return is_last and is_few and terms.dtype.kind == "f"
 
 
-def _traced_draw(draw: Callable[..., jax.Array], equation: Any) -> Any:
+def _traced_draw(draw: Callable[..., jax.Array], equation: core.JaxprEqn) -> core.ClosedJaxpr:
     """The trace of `draw` from the key, or the batch of keys, of `equation` to its result."""
     key, result = equation.invars[0].aval, equation.outvars[0].aval
     draw = partial(draw, shape=result.shape[key.ndim :], dtype=result.dtype)
@@ -104,7 +104,7 @@ def _traced_draw(draw: Callable[..., jax.Array], equation: Any) -> Any:
     return jax.make_jaxpr(draw)(key)
 
 
-def _is_normal(equation: Any) -> bool:
+def _is_normal(equation: core.JaxprEqn) -> bool:
     variables = *equation.invars, *equation.outvars
     if equation.params.get("name") != "_normal" or len(variables) != 2:
         return False
@@ -116,6 +116,6 @@ def _is_normal(equation: Any) -> bool:
     return result.size > 0 and _source(equation) in [_source(e) for e in genuine]
 
 
-def _source(equation: Any) -> str | None:
+def _source(equation: core.JaxprEqn) -> str | None:
     inner = equation.params.get("jaxpr")
     return inner and inner.jaxpr.debug_info.func_src_info

@@ -1,0 +1,73 @@
+"""The four resampling schemes as compiled loops, for a call that involves no JAX key.
+
+Launching the core's array operations would cost more than the whole of a small resampling.
+"""
+
+import math
+
+import numba
+import numpy as np
+from numpy.random import Generator
+
+from sequince.arrays.types import HostArray
+
+
+def resample(scheme: str, rng: Generator, weights: HostArray, count: int) -> HostArray:
+    """Sorted indices, for float64 weights whose sum is neither tiny nor huge."""
+    slots = np.zeros(count + 1, np.int32)
+    if scheme in ("systematic", "stratified"):
+        _by_strata(slots, weights, rng.random(count if scheme == "stratified" else 1))
+    else:
+        _by_arrivals(slots, weights, rng.standard_exponential(count + 1), scheme == "residual")
+    return slots[:count]
+
+
+@numba.njit(cache=True)
+def valid_sum(weights: HostArray) -> float:
+    """Their sum, or NaN if any is negative."""
+    total, is_valid = 0.0, True
+    for weight in weights:
+        total += weight
+        is_valid &= weight >= 0
+    return total if is_valid else np.nan
+
+
+@numba.njit(cache=True)
+def _by_strata(slots: HostArray, weights: HostArray, offsets: HostArray) -> None:
+    count, before = len(slots) - 1, 0.0
+    scale = count / valid_sum(weights)
+    for parent, weight in enumerate(weights):
+        whole = int(before)
+        first = whole + (offsets[min(whole, len(offsets) - 1)] < before - whole)
+        slots[min(first, count) if weight > 0 else count] = parent
+        before += weight * scale
+    _fill(slots)
+
+
+@numba.njit(cache=True)
+def _by_arrivals(slots: HostArray, weights: HostArray, gaps: HostArray, keeps_whole: bool) -> None:
+    count = len(slots) - 1
+    scale, points = count / valid_sum(weights), count
+    if keeps_whole:
+        for weight in weights:
+            points -= math.floor(weight * scale)
+    # Scaled sums of exponential gaps are sorted uniform draws.
+    stretch = valid_sum(gaps[: points + 1]) / max(points, 1)
+    arrival, passed, kept, before = gaps[0], 0, 0, 0.0
+    for parent, weight in enumerate(weights):
+        while arrival < before and passed < points:
+            passed += 1
+            arrival += gaps[passed]
+        slots[min(kept + passed, count) if weight > 0 else count] = parent
+        whole = math.floor(weight * scale) if keeps_whole else 0
+        kept += whole
+        before += (weight * scale - whole) * stretch
+    _fill(slots)
+
+
+@numba.njit(cache=True)
+def _fill(slots: HostArray) -> None:
+    """Each parent has claimed its first slot, and gets the others up to the next claim."""
+    parent = slots[0]
+    for index in range(len(slots)):
+        slots[index] = parent = max(parent, slots[index])
