@@ -64,8 +64,7 @@ def particle_filters(quick: bool) -> None:
 
 def other_tasks() -> None:
     tasks = ["bootstrap, plain", "auxiliary", "guided", "liu-west", "custom", "vmap", "score"]
-    tasks += ["update", "simulate", "forecast", "ancestry", "diagnose", "mean", "quantiles"]
-    tasks += ["systematic", "stratified", "multinomial", "residual"]
+    tasks += ["update", "simulate", "forecast", "ancestry", "diagnose", "quantiles"]
     for count, size, length in [(100, 1, 200), (20_000, 3, 20)]:
         cases = [{"task": task, "count": count, "size": size, "length": length} for task in tasks]
         found = ask("tasks", ["smcx"], cases) | ask("tasks", ["smcx"], cases, PEERS)
@@ -80,6 +79,21 @@ def other_tasks() -> None:
         ]
         title = f"{count:,} particles of {size} states, {length} steps: times faster than each peer"
         print_table(title, ["task", "ms", "reference", "particles"], rows)
+
+
+def small_calls() -> None:
+    tasks = ["mean", "systematic", "stratified", "multinomial", "residual"]
+    cases = [
+        {"task": task, "count": count, "size": size, "length": length}
+        for task in tasks
+        for count, size, length in [(100, 1, 200), (20_000, 3, 20)]
+    ]
+    found = ask("tasks", ["smcx"], cases) | ask("tasks", ["particles"], cases, PARTICLES)
+    rows = [
+        [case["task"], f"{case['count']:,}", 1e3 * ours["warm"], ratio]
+        for case, ours, ratio in zip(cases, found["smcx"], ratios(found, "particles"), strict=True)
+    ]
+    print_table("Means and resamplers", ["task", "particles", "ms", "times particles"], rows)
 
 
 def plain_calls() -> None:
@@ -163,6 +177,7 @@ def tempering(quick: bool) -> None:
 def main(quick: bool) -> None:
     particle_filters(quick)
     other_tasks()
+    small_calls()
     plain_calls()
     inference(quick)
     tempering(quick)

@@ -71,7 +71,12 @@ def with_smcx(task: str, count: int) -> Any:
     model, series = flu.model(flu.PARAMS), flu.IN_BED
     if task in DRAWS:
         name, *given = DRAWS[task]
-        draw = getattr(jr, name, lambda key, n, p: smcx.negative_binomial(key, n / p - n, n))
+
+        def draw(key, first, *rest):
+            if name == "negative_binomial":
+                return smcx.negative_binomial(key, first / rest[0] - first, first)
+            return getattr(jr, name)(key, first, *rest)
+
         # The state keeps the compiler from treating the parameters as shared by all particles.
         series, model = (
             np.zeros(LENGTH + 1),

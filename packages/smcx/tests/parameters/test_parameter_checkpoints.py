@@ -180,8 +180,10 @@ def test_unfinished_chains_say_so(tmp_path, monkeypatch):
 
 def test_by_default_the_chains_grow_until_they_are_long_enough(tmp_path, monkeypatch):
     monkeypatch.setattr("smcx.parameters.pmmh._FIRST_LENGTH", 60)
+    monkeypatch.setattr("smcx.parameters.pmmh._WANTED_EFFECTIVE", 40)
     grown = pmmh(size=None)
-    assert min(grown.ess) >= 400
+    assert min(grown.ess) >= 40
+    assert grown.log_likelihoods.shape[1] > 60
     assert_same(grown, pmmh(size=grown.log_likelihoods.shape[1]))
     assert_same(grown, pmmh(tmp_path, size=None))
 

@@ -145,3 +145,5 @@ def test_a_start_before_the_first_emission_takes_one_step_with_the_first_input()
 
     initial = smcx.start_before(lambda key, count, input_t: jnp.ones(count), move)
     assert smcx.simulate(0, initial, move, move, 2, inputs=[1, 10])[0].tolist() == [3, 16]
+    run = smcx.bootstrap_filter(0, initial, move, lambda *_: 0.0, [0], 1, inputs=[1])
+    assert run.filtered_particles.tolist() == [[3]]

@@ -1,6 +1,5 @@
 """Sharing a few long filters among the cores. XLA alone gains little from a second core."""
 
-import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -39,13 +38,16 @@ class Cores:
 
 def _on_threads(run: Callable[[HostArray], PyTree], is_needed: HostArray, count: int) -> PyTree:
     # Each thread has its own copy of JAX's settings.
-    switches = jax.enable_x64, jax.numpy_dtype_promotion, jax.numpy_rank_promotion, is_checked
-    values, owners = [switch.value for switch in switches], is_needed.cumsum() % count
+    is_wide, checks, owners = jax.enable_x64.value, is_checked.value, is_needed.cumsum() % count
+    dtypes, ranks = jax.numpy_dtype_promotion.value, jax.numpy_rank_promotion.value
 
     def part(owner: int) -> PyTree:
-        with contextlib.ExitStack() as stack:
-            for switch, value in zip(switches, values, strict=True):
-                stack.enter_context(switch(value))
+        with (
+            jax.enable_x64(is_wide),
+            is_checked(checks),
+            jax.numpy_dtype_promotion(dtypes),
+            jax.numpy_rank_promotion(ranks),
+        ):
             return jax.device_get(run(is_needed & (owners == owner)))
 
     with ThreadPoolExecutor(count) as pool:

@@ -4,12 +4,20 @@ Launching the core's array operations would cost more than the whole of a small 
 """
 
 import math
+from collections.abc import Callable
+from typing import TypeVar
 
 import numba
 import numpy as np
 from numpy.random import Generator
 
 from sequince.arrays.types import HostArray
+
+Loop = TypeVar("Loop")
+_compiled: Callable[[Loop], Loop] = numba.njit(cache=True)
+
+_AHEAD = 4
+"""Counting this many points at once spares a branch that the processor cannot predict."""
 
 
 def resample(scheme: str, rng: Generator, weights: HostArray, count: int) -> HostArray:
@@ -22,7 +30,7 @@ def resample(scheme: str, rng: Generator, weights: HostArray, count: int) -> Hos
     return slots[:count]
 
 
-@numba.njit(cache=True)
+@_compiled
 def valid_sum(weights: HostArray) -> float:
     """Their sum, or NaN if any is negative."""
     total, is_valid = 0.0, True
@@ -32,7 +40,7 @@ def valid_sum(weights: HostArray) -> float:
     return total if is_valid else np.nan
 
 
-@numba.njit(cache=True)
+@_compiled
 def _by_strata(slots: HostArray, weights: HostArray, offsets: HostArray) -> None:
     count, before = len(slots) - 1, 0.0
     scale = count / valid_sum(weights)
@@ -44,7 +52,7 @@ def _by_strata(slots: HostArray, weights: HostArray, offsets: HostArray) -> None
     _fill(slots)
 
 
-@numba.njit(cache=True)
+@_compiled
 def _by_arrivals(slots: HostArray, weights: HostArray, gaps: HostArray, keeps_whole: bool) -> None:
     count = len(slots) - 1
     scale, points = count / valid_sum(weights), count
@@ -52,12 +60,18 @@ def _by_arrivals(slots: HostArray, weights: HostArray, gaps: HostArray, keeps_wh
         for weight in weights:
             points -= math.floor(weight * scale)
     # Scaled sums of exponential gaps are sorted uniform draws.
-    stretch = valid_sum(gaps[: points + 1]) / max(points, 1)
-    arrival, passed, kept, before = gaps[0], 0, 0, 0.0
+    arrivals, total = np.full(points + _AHEAD, np.inf), gaps[points]
+    for index in range(points):
+        total += gaps[index]
+        arrivals[index] = total - gaps[points]
+    stretch, passed, kept, before = total / max(points, 1), 0, 0, 0.0
     for parent, weight in enumerate(weights):
-        while arrival < before and passed < points:
-            passed += 1
-            arrival += gaps[passed]
+        found = _AHEAD
+        while found == _AHEAD:
+            found = 0
+            for ahead in range(_AHEAD):
+                found += arrivals[np.uint64(passed + ahead)] < before
+            passed += found
         slots[min(kept + passed, count) if weight > 0 else count] = parent
         whole = math.floor(weight * scale) if keeps_whole else 0
         kept += whole
@@ -65,7 +79,7 @@ def _by_arrivals(slots: HostArray, weights: HostArray, gaps: HostArray, keeps_wh
     _fill(slots)
 
 
-@numba.njit(cache=True)
+@_compiled
 def _fill(slots: HostArray) -> None:
     """Each parent has claimed its first slot, and gets the others up to the next claim."""
     parent = slots[0]

@@ -41,10 +41,10 @@ class Lineage(NamedTuple):
     def resampled(self, weights: Array, ancestors: Array) -> Self:
         """The lineage after these normalised weights have chosen these ancestors."""
         families, errors, *booked = self.settled(weights)
-        families, errors = Genealogy(families, errors).resampled(
+        offspring = Genealogy(families, errors).resampled(
             ancestors, restart=len(ancestors) < _FEW_PARTICLES, fewest=_FEWEST_FAMILIES
         )
-        return type(self)(families, errors, *booked)
+        return type(self)(*map(jnp.asarray, offspring), *booked)
 
     def settled(self, weights: Array) -> Self:
         """The lineage after the reweighting since the last resampling."""
@@ -53,6 +53,7 @@ class Lineage(NamedTuple):
         log_others = jnp.log1p(-jnp.minimum(weights.astype(jnp.float32), _LARGEST_WEIGHT))
         errors = math.log1p(-min(even, _LARGEST_WEIGHT)) - log_others.astype(weights.dtype)
         after, added = Genealogy(self.families, self.family_errors).reweighted(errors)
-        gain = jnp.max(after.family_errors - self.family_errors)
+        totals = jnp.asarray(after.family_errors)
+        gain = jnp.max(totals - self.family_errors)
         takeover = jnp.fmax(self.takeover, gain**3 * (20 + gain / (errors @ errors + 1e-12)))
-        return type(self)(self.families, after.family_errors, self.variance + added, takeover)
+        return type(self)(self.families, totals, self.variance + jnp.asarray(added), takeover)

@@ -87,9 +87,14 @@ class Markov(NamedTuple):
     log_observation: Callback
     mover: Transition | Proposal
     log_auxiliary: Callback | None = None
+    first_move: Transition | None = None
+    """For a model that starts a step before its first emission."""
 
     def initial(self, words: Array, now: Observation) -> PyTree:
-        return _draw_cloud(self.initial_sampler, words, now.input)
+        cloud = _draw_cloud(self.initial_sampler, words, now.input)
+        if self.first_move is None:
+            return cloud
+        return self.first_move(keys.branch(words, 1), now, cloud)[0]
 
     def look_ahead(self, now: Observation, previous: ParticleFilterRecord) -> Array | None:
         if self.log_auxiliary is None:

@@ -17,6 +17,7 @@ from smcx.particle.loop import Algorithm, Plan
 from smcx.particle.models import LiuWest, Markov, Proposal, StateAndParams, Transition
 from smcx.particle.posterior import ParticleFilterPosterior, ParticleFilterRecord
 from smcx.particle.resampling import ResamplingFn
+from smcx.particle.simulation import StartBefore
 from smcx.tracing.keys import stage_cloud, stage_sampler, stage_vectors
 from smcx.tracing.returns import log_density, matching
 from smcx.tracing.staging import Callback, PyTree, row_spec, stage
@@ -78,9 +79,13 @@ def bootstrap(
     transition_sampler: Sampler,
     log_observation_fn: LogDensity,
 ) -> tuple[Markov, PyTree]:
-    initial, state, observation = shapes.start(initial_sampler, log_observation_fn)
-    transition = shapes.mover("transition_sampler", transition_sampler, state)
-    return Markov(initial, observation, Transition(transition)), initial.output
+    first = initial_sampler
+    if isinstance(first, StartBefore) and first.transition is transition_sampler:
+        first = first.initial
+    initial, state, observation = shapes.start(first, log_observation_fn)
+    move = Transition(shapes.mover("transition_sampler", transition_sampler, state))
+    first_move = None if first is initial_sampler else move
+    return Markov(initial, observation, move, first_move=first_move), initial.output
 
 
 def auxiliary(

@@ -1,6 +1,7 @@
 """Running a model forward without data: a whole series, or the step before the first emission."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -88,14 +89,21 @@ def start_before(
     """
     require_callable("initial_sampler", initial_sampler)
     require_callable("transition_sampler", transition_sampler)
+    return StartBefore(initial_sampler, transition_sampler)
 
-    def moved(key: Array, count: int, *input_0: Array) -> PyTree:
+
+@dataclass(frozen=True)
+class StartBefore:
+    """What `start_before` returns. A filter that has the same transition traces it only once."""
+
+    initial: Callable[..., PyTree]
+    transition: Callable[..., PyTree]
+
+    def __call__(self, key: Array, count: int, *input_0: Array) -> PyTree:
         each = jax.random.split(key, count + 1)
-        with fast_counts(initial_sampler), fast_counts(transition_sampler):
-            cloud = cloud_of(count)("initial_sampler", initial_sampler(each[0], count, *input_0))
-            return jax.vmap(lambda *own: transition_sampler(*own, *input_0))(each[1:], cloud)
-
-    return moved
+        with fast_counts(self.initial), fast_counts(self.transition):
+            cloud = cloud_of(count)("initial_sampler", self.initial(each[0], count, *input_0))
+            return jax.vmap(lambda *own: self.transition(*own, *input_0))(each[1:], cloud)
 
 
 @compiled("length")

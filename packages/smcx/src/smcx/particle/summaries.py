@@ -115,14 +115,14 @@ def _over_clouds(
         return lax.map(lambda cloud: _over_clouds(*cloud, *rest, statistic=statistic), clouds)
     dtype = leaf.dtype if leaf.dtype in (jnp.float32, jnp.float64) else log_weights.dtype
     shares = weights.normalize(log_weights).astype(dtype)
-    columns = leaf.reshape(len(leaf), -1).astype(dtype)
-    found = jax.vmap(lambda column: statistic(shares, column, *rest), 1, -1)(columns)
+    columns = leaf.reshape(len(leaf), -1).T.astype(dtype)
+    found = jax.vmap(lambda column: statistic(shares, column, *rest), out_axes=-1)(columns)
     return found.reshape(found.shape[:-1] + leaf.shape[1:])
 
 
 def _mean(shares: Array, column: Array) -> Array:
     # A particle may have lost its weight by becoming infinite.
-    return jnp.dot(shares, jnp.where(shares == 0, 0, column), precision="highest")
+    return jnp.sum(shares * jnp.where(shares == 0, 0, column))
 
 
 def _variance(shares: Array, column: Array) -> Array:
