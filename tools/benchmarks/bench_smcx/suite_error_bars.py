@@ -6,6 +6,7 @@ import numpy as np
 from bench_smcx import flu
 from harness import print_table
 from jax.scipy.stats import norm
+from scipy.stats import multivariate_normal
 
 import smcx
 
@@ -19,7 +20,10 @@ def linear(rho, scale, series=None, length=None):
     )
     if series is None:
         series = smcx.simulate(1, *model[:2], lambda key, x: x + jr.normal(key), length)[1]
-    return model, series, smcx.kalman_filter(0, 1, rho, scale**2, 1, 1, series).marginal_loglik
+    steps = np.arange(len(series))
+    effects = np.tril(rho ** abs(steps[:, None] - steps)) * np.where(steps == 0, 1, scale)
+    covariance = effects @ effects.T + np.eye(len(series))
+    return model, series, multivariate_normal.logpdf(series, cov=covariance)
 
 
 def volatility():

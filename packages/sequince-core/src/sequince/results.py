@@ -150,7 +150,7 @@ class Curves(NamedTuple):
     x_label: str
     x: Any
     panels: Mapping[str, Any]
-    """By label, an array as long as `x`."""
+    """By label, an array as long as `x`, which may have a column for each of several lines."""
 
 
 @runtime_checkable

@@ -36,7 +36,8 @@ def diagnostics(result: Any) -> Any:
     figure, panels = stacked_panels(list(curves.panels), curves.x_label)
     for panel, values in zip(panels, curves.panels.values(), strict=True):
         values = np.asarray(values, float)
-        panel.plot(x, values, marker=".", markevery=_marked(values), lw=1)
+        for line in np.atleast_2d(values.T):
+            panel.plot(x, line, marker=".", markevery=_marked(line), lw=1)
         _choose_scale(panel, values[np.isfinite(values)])
     if x.dtype.kind == "i":
         panels[-1].xaxis.get_major_locator().set_params(integer=True)

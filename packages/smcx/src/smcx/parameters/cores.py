@@ -25,14 +25,14 @@ class Cores:
 
     def share(self, run: Callable[[HostArray], PyTree], is_needed: HostArray) -> PyTree:
         """`run(is_needed)`, where `run` computes the rows that its argument marks."""
-        began, count = time.perf_counter(), 1
+        began, count = time.process_time(), 1
         if self._seconds > _LEAST_SECONDS and len(is_needed) <= _MOST_ROWS:
             count = min(os.cpu_count() or 1, int(is_needed.sum()))
         if count < 2 or jax.default_backend() != "cpu":
             found = jax.block_until_ready(run(is_needed))
         else:
             found = _on_threads(run, is_needed, count)
-        self._seconds = time.perf_counter() - began
+        self._seconds = time.process_time() - began
         return found
 
 
