@@ -205,7 +205,7 @@ class Bank:
         words = (
             rng.integers(2**32, size=shape, dtype=np.uint32) if rng else np.ones(shape, np.uint32)
         )
-        is_needed = np.isfinite(positions).all(axis=1) & is_alive
+        is_needed = np.asarray(np.isfinite(positions).all(axis=1) & is_alive)
         span = np.array([start, stop], np.int32)
         run = partial(_run_each, self.kernel_at, self.log_prior, self.observations, span)
         figures, cloud = self._cores.share(

@@ -208,7 +208,9 @@ def _as_limits(
     bounds: Mapping[str, tuple[float | None, float | None]], axes: dict[str, int], point: HostArray
 ) -> HostArray:
     limits = np.repeat([[-np.inf], [np.inf]], len(point), axis=1)
-    if not isinstance(bounds, Mapping) or any(np.shape(pair) != (2,) for pair in bounds.values()):
+    if not isinstance(bounds, Mapping) or any(
+        np.array(pair).shape != (2,) for pair in bounds.values()
+    ):
         raise ArgumentError(f"bounds must map names to pairs (lower, upper); got {bounds!r}.")
     for name, (lower, upper) in bounds.items():
         axis = choose("A name in bounds", name, axes)

@@ -98,9 +98,13 @@ class Climber(NamedTuple):
         factor = heat * math.sqrt(_GROWTH) * scale[:, None] * cholesky(shape)
         points = np.resize(swarm.points, (self.num_particles, len(centre)))
         arrays = points, factor, factor / math.sqrt(self.bank.length), self.bounds
-        model = _Perturbed(self.bank.kernel_at, *(array.astype(dtype) for array in arrays))
+        model = _Perturbed(
+            self.bank.kernel_at, *(jnp.asarray(array.astype(dtype)) for array in arrays)
+        )
         words = self.rng.integers(2**32, size=2, dtype=np.uint32)
-        found = _filter(words, model, self.bank.observations, centre.astype(dtype))
+        found = _filter(
+            jnp.asarray(words), model, self.bank.observations, jnp.asarray(centre.astype(dtype))
+        )
         points, shares, figures = (np.asarray(part, float) for part in found)
         points = points[resamplers.systematic(self.rng, shares, len(points))[0]]
         blocks = np.array_split(figures[:, 1:], min(len(figures), _TIME_BLOCKS))

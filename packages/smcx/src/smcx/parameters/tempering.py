@@ -104,11 +104,14 @@ def temper(
             stage("log_prior_fn", log_prior_fn, position, check=log_density),
             stage("log_likelihood_fn", log_likelihood_fn, position, check=log_density),
         )
+        init, step = own
         recipe = Recipe(
             count,
             densities,
             stage_resampler(resampling_fn, count, position.dtype),
-            None if None in own else _stage_mutation(*own, densities, position),
+            None
+            if init is None or step is None
+            else _stage_mutation(init, step, densities, position),
             "random-walk" if mutation is None else mutation,
             steps,
             ess_ratio,

@@ -5,7 +5,7 @@ the driver's own small operations would be compiled, which takes longer than mos
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -76,7 +76,7 @@ class Recipe:
     densities: Densities
     resample: Scheme | Callback
     callbacks: tuple[Callback, Callback] | None
-    mutation: str | Step = field(metadata={"static": True})
+    mutation: Any = field(metadata={"static": True})
     num_steps: int | None = field(metadata={"static": True})
     target_ess: float = field(metadata={"static": True})
 
@@ -120,7 +120,7 @@ def _draw_words(key: AnyKey, like: Array) -> tuple[Array, AnyKey]:
 
 
 def _aimed_at(
-    target: Target | None, state: ParticleState, context: StepContext, *rest: PyTree
+    target: Hashable, state: ParticleState, context: StepContext, *rest: PyTree
 ) -> PyTree:
     """The same run with another target. JAX compares targets by identity, so none may cross jit."""
     return state.replace(cache_owner=target), context.replace(target=target), *rest

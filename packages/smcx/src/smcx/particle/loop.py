@@ -90,11 +90,11 @@ def run(
         summary = stage_summary(summary_fn, record)
         # XLA would unroll a loop of one turn, which then rounds differently from a stream's.
         stop = jnp.int32(2) if len(emissions) == 2 and is_plain_call() else None
-        given = key, algorithm, summary, emissions, inputs, stop
+        given = root_key, algorithm, summary, emissions, inputs, stop
         require_records_fit(record, summary, len(emissions), store_history, given)
         return _whole(*given, store_history=bool(store_history))
 
-    key, series = keys.as_key(key), as_data(emissions, inputs)
+    root_key, series = keys.as_key(key), as_data(emissions, inputs)
     posterior = with_series(run_on, *series)
     if is_plain_call():
         check(posterior, series[0], lambda: with_series(run_on, *series))

@@ -79,7 +79,7 @@ def ess(log_weights: ArrayLike) -> jax.Array:
     return _of_log_weights(weights.ess, log_weights)
 
 
-def systematic(key: Seed, weights: ArrayLike, num_samples: int) -> jax.Array:
+def systematic(key: Seed, weights: ArrayLike, num_samples: int) -> Array:
     """Resample at evenly spaced points with one random offset.
 
     Args:
@@ -98,7 +98,7 @@ def systematic(key: Seed, weights: ArrayLike, num_samples: int) -> jax.Array:
     return _resample("systematic", key, weights, num_samples)
 
 
-def stratified(key: Seed, weights: ArrayLike, num_samples: int) -> jax.Array:
+def stratified(key: Seed, weights: ArrayLike, num_samples: int) -> Array:
     """Resample at one independent point in each of `num_samples` equal strata.
 
     Args:
@@ -117,7 +117,7 @@ def stratified(key: Seed, weights: ArrayLike, num_samples: int) -> jax.Array:
     return _resample("stratified", key, weights, num_samples)
 
 
-def multinomial(key: Seed, weights: ArrayLike, num_samples: int) -> jax.Array:
+def multinomial(key: Seed, weights: ArrayLike, num_samples: int) -> Array:
     """Resample independently.
 
     Args:
@@ -136,7 +136,7 @@ def multinomial(key: Seed, weights: ArrayLike, num_samples: int) -> jax.Array:
     return _resample("multinomial", key, weights, num_samples)
 
 
-def residual(key: Seed, weights: ArrayLike, num_samples: int) -> jax.Array:
+def residual(key: Seed, weights: ArrayLike, num_samples: int) -> Array:
     """Keep the whole part of each expected count, and resample the remainder independently.
 
     Args:
@@ -201,7 +201,7 @@ def _of_log_weights(function: Callable[[jax.Array], Result], given: ArrayLike) -
     return in_precision(lambda: function(_floats(values)), values)
 
 
-def _resample(scheme: str, key: Seed, given: ArrayLike, num_samples: int) -> jax.Array:
+def _resample(scheme: str, key: Seed, given: ArrayLike, num_samples: int) -> Array:
     count, values = require_count("num_samples", num_samples), as_array("weights", given)
     require_memory(16 * count, f"Drawing {count:,} indices", "Ask for fewer.", like="jax")
     if values.ndim != 1:

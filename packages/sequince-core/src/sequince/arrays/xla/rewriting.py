@@ -9,7 +9,7 @@ import functools
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -49,14 +49,14 @@ def _swapped(equation: core.JaxprEqn, draws: bool) -> core.JaxprEqn:
         return core.ClosedJaxpr(rewritten(inner.jaxpr, draws=draws), inner.consts)
 
     if _is_short_sum(equation):
-        return _as_call(equation, partial(_term_by_term, shape=equation.outvars[0].aval.shape))
+        return _as_call(equation, partial(_term_by_term, shape=_shaped(equation.outvars[0]).shape))
     if (
         draws
         and (draw := _DRAWS.get(equation.primitive.name))
-        and is_philox(equation.invars[0].aval)
+        and is_philox(_shaped(equation.invars[0]))
     ):
         draw = partial(draw, **equation.params)
-        for _ in equation.invars[0].aval.shape:
+        for _ in _shaped(equation.invars[0]).shape:
             draw = jax.vmap(draw)
         return _as_call(equation, jax.jit(draw))
     if (name := _BODIES.get(equation.primitive.name)) is None:
@@ -64,6 +64,10 @@ def _swapped(equation: core.JaxprEqn, draws: bool) -> core.JaxprEqn:
     inner = equation.params[name]
     inner = _traced_draw(normal, equation) if draws and _is_normal(equation) else within(inner)
     return equation.replace(params=equation.params | {name: inner})
+
+
+def _shaped(variable: core.Var | core.Literal) -> jax.core.ShapedArray:
+    return cast("jax.core.ShapedArray", variable.aval)
 
 
 def _as_call(equation: core.JaxprEqn, jitted: Callable[..., jax.Array]) -> core.JaxprEqn:
@@ -89,7 +93,7 @@ def _is_short_sum(equation: core.JaxprEqn) -> bool:
     """Whether it adds a few floats along the last axes."""
     if equation.primitive.name != "reduce_sum":
         return False
-    terms, total = equation.invars[0].aval, equation.outvars[0].aval
+    terms, total = _shaped(equation.invars[0]), _shaped(equation.outvars[0])
     is_last = all(axis >= total.ndim for axis in equation.params["axes"])
     is_few = 0 < 3 * total.size <= terms.size <= _MOST_TERMS * total.size
     return is_last and is_few and terms.dtype.kind == "f"
@@ -97,7 +101,7 @@ def _is_short_sum(equation: core.JaxprEqn) -> bool:
 
 def _traced_draw(draw: Callable[..., jax.Array], equation: core.JaxprEqn) -> core.ClosedJaxpr:
     """The trace of `draw` from the key, or the batch of keys, of `equation` to its result."""
-    key, result = equation.invars[0].aval, equation.outvars[0].aval
+    key, result = _shaped(equation.invars[0]), _shaped(equation.outvars[0])
     draw = partial(draw, shape=result.shape[key.ndim :], dtype=result.dtype)
     for _ in key.shape:
         draw = jax.vmap(draw)
@@ -108,7 +112,7 @@ def _is_normal(equation: core.JaxprEqn) -> bool:
     variables = *equation.invars, *equation.outvars
     if equation.params.get("name") != "_normal" or len(variables) != 2:
         return False
-    key, result = (variable.aval for variable in variables)
+    key, result = map(_shaped, variables)
     if not is_philox(key) or result.dtype not in (jnp.float32, jnp.float64):
         return False
     # The caller may have a function of the same name, but only JAX's comes from this source line.
