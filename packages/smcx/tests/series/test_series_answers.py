@@ -150,7 +150,7 @@ def test_damped_states_have_the_covariances_that_define_them():
     assert density([2, 0.8, 7, 0.5]) == pytest.approx(expected)
     changes = linalg.toeplitz(2 / (1 - 0.8**2) * 0.8 ** lags[:-1]) + 3 * np.eye(29)
     expected = stats.multivariate_normal.logpdf(np.diff(y), cov=changes)
-    assert Trend(damped=True).log_likelihood(y)([3, 2, 0.8]) == pytest.approx(expected)
+    assert Trend(damped=True).log_likelihood(y, given=1)([3, 2, 0.8]) == pytest.approx(expected)
     assert density([[2, 1, 7, 0.5], [-2, 0.8, 7, 0.5], [2, 0.8, 1, 0.5]]).tolist() == [-np.inf] * 3
 
 
