@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 
-DELAY_SECONDS = 0.002
+DELAY_SECONDS = 0.001
 TUNSETIFF, TAP_WITHOUT_HEADERS = 0x400454CA, 0x1002
 
 

@@ -21,6 +21,7 @@ import sequince_ns
 BIN, NETWORK = Path(sys.executable).parent, "10.213.0"
 HOSTS = {f"sequince-{os.getpid()}-{k}": f"{NETWORK}.{k}" for k in (1, 2, 3)}
 HEAD, *WORKERS = HOSTS
+SWITCH = f"sequince-{os.getpid()}-switch"
 
 
 def log_likelihood(x):
@@ -66,21 +67,23 @@ def kill(host):
 
 @contextlib.contextmanager
 def network():
-    """The head has a bridge, to which each worker has a cable with 2 ms of delay each way."""
+    """Each host has a cable to a switch, which delays every frame."""
     with contextlib.ExitStack() as stack:
-        for host in HOSTS:
+        for host in SWITCH, *HOSTS:
             ip(f"netns add {host}")
             stack.callback(ip, f"netns delete {host}")
-            stack.callback(kill, host)
             ip(f"-n {host} link set lo up")
-        ip(f"-n {HEAD} link add eth0 type bridge")
-        for k, host in enumerate(WORKERS):
+        for host in SWITCH, *HOSTS:
+            stack.callback(kill, host)
+        ip(f"-n {SWITCH} link add bridge0 type bridge")
+        ip(f"-n {SWITCH} link set bridge0 up")
+        for k, host in enumerate(HOSTS):
             cable = Path(__file__).with_name("cable.py")
             on(
-                HEAD, sys.executable, cable, f"near{k}", "far", stdout=subprocess.PIPE
+                SWITCH, sys.executable, cable, f"near{k}", "far", stdout=subprocess.PIPE
             ).stdout.readline()
-            ip(f"-n {HEAD} link set far netns {host} name eth0")
-            ip(f"-n {HEAD} link set near{k} master eth0 up")
+            ip(f"-n {SWITCH} link set far netns {host} name eth0")
+            ip(f"-n {SWITCH} link set near{k} master bridge0 up")
         for host, address in HOSTS.items():
             ip(f"-n {host} address add {address}/24 dev eth0")
             ip(f"-n {host} link set eth0 up")
@@ -136,6 +139,7 @@ def with_mpi(folder):
 
 
 def main(*engines):
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     expected = fit(lambda x: -0.5 * x @ x)
     for engine in engines or ("dask", "mpi"):
         with tempfile.TemporaryDirectory() as folder, network():

@@ -32,7 +32,7 @@ def scout_peaks(
     """Climb from one lead after another until several agree, or the count nears `calls`."""
     reached: list[Summit] = []
     waiting, is_rugged, has_valleys = leads, False, True
-    best = None
+    best, others = None, leads
     with suppress(OutOfCalls):
         while waiting.size and len(reached) < _MOST_CLIMBS:
             before = likelihood.num_calls
@@ -51,6 +51,9 @@ def scout_peaks(
             agreeing = sum(summit is best for summit in reached)
             if agreeing >= _AGREEING_CLIMBS[has_valleys] or likelihood.num_calls + cost > calls:
                 break
+    # If enough climbs all end at one peak, the valleys were only bends on the way there.
+    if len(reached) >= _AGREEING_CLIMBS[True] and all(each is best for each in reached):
+        has_valleys = bool(others.size)
     distinct = sorted({id(each): each for each in reached}.values(), key=_log_mass, reverse=True)
     summits = [each for each in distinct if _log_mass(each) > _log_mass(distinct[0]) - _DEEPEST]
     return Scouted(summits, len(reached), is_rugged, has_valleys)
