@@ -109,9 +109,10 @@ class _Search:
         return max(16 * self._eps * max(abs(self.value), 100), self._roughness)
 
     def _evaluate(self, points: HostArray) -> tuple[HostArray, HostArray]:
-        # Zero is taken as a limit. With no noise at all a model has a probability and not a
-        # density, which can tower over the rest.
-        values, slopes = self._function(np.where(points == 0, _TINY * self._signs, points))
+        # An edge at zero is taken as a limit. With no noise at all a model has a probability and
+        # not a density, which can tower over the rest.
+        is_limit = (points == 0) & ((self._edges[-1] == 0) | (self._edges[1] == 0))
+        values, slopes = self._function(np.where(is_limit, _TINY * self._signs, points))
         return np.where(np.isfinite(values) & np.isfinite(points).all(1), values, -np.inf), slopes
 
     def _at(self, point: HostArray) -> float:
