@@ -24,7 +24,6 @@ from sequince import (
 )
 from smcx.parameters.pmmh import effective_sizes
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
 NOISE = 0.7
 START = {"rho": 0, "log_scale": [1]}
 

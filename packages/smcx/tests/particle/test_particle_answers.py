@@ -16,7 +16,6 @@ import smcx
 from sequince import ArgumentError, ConfigurationError, DensityError, ReliabilityWarning
 from smcx.particle import feynman_kac
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
 KEY = jr.key(0)
 # Each coordinate drives the other, so that swapping the two states of a density would show.
 MIXING = np.array([[0.8, 0.3], [-0.2, 0.6]], np.float32)
