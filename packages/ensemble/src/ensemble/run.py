@@ -27,7 +27,7 @@ from ensemble.warm_up import OUTSIDE, WarmUp, switch_moves
 from sequince.arrays.arguments import require_count
 from sequince.arrays.backend import to_numpy
 from sequince.arrays.types import Seed
-from sequince.errors import DensityError, ReliabilityWarning
+from sequince.errors import ArgumentError, DensityError, ReliabilityWarning
 from sequince.model.batched import BatchedLogDensity
 from sequince.model.pools import Pool
 from sequince.model.runs import running
@@ -110,6 +110,7 @@ def run(
     positions, rng = as_positions(initial, "initial"), as_generator(seed, name="seed")
     names = getattr(initial, "columns", None) if names is None else names
     settings: dict[str, Any] = {"thin": thin, "names": as_names(names, positions.shape[1])}
+    _require_the_same_order(settings["names"], tuple(getattr(logdensity, "names", None) or ()))
     periods = as_periods(periodic, settings["names"])
     positions = into_range(positions, periods)
     if vectorized and not isinstance(logdensity, BatchedLogDensity):
@@ -158,6 +159,15 @@ def run(
         if warm_up is not None and warm_up.travelling:
             switch_moves(state, travelling=False)
     return _result(state, chain(), effective_samples)
+
+
+def _require_the_same_order(names: tuple[str, ...], own: tuple[str, ...]) -> None:
+    """The density takes coordinates by position, so its names in another order would mislead."""
+    if names != own and set(names) == set(own):
+        raise ArgumentError(
+            f"logdensity's parameters are {', '.join(own)}, in that order; but the walkers' are "
+            f"{', '.join(names)}. Reorder the names, and the columns of initial."
+        )
 
 
 def _allocate(state: EnsembleState, nsweeps: int, thin: int, goal: int | None) -> Record:

@@ -223,3 +223,18 @@ def test_an_unusable_likelihood_is_an_error(value, message):
 def test_bad_options_are_refused(option):
     with pytest.raises(ArgumentError, match=next(iter(option)).removeprefix("n")):
         en.temper(np.sum, [BOX] * 2, seed=0, **option)
+
+
+def test_a_likelihoods_own_names_decide_which_parameter_is_which():
+    def likelihood(x):
+        return -50 * (x[:, 0] - 1) ** 2
+
+    likelihood.names = "known", "free"
+    prior = {"free": stats.uniform(5, 1), "known": stats.norm()}
+    options = {"seed": 0, "vectorized": True}
+    result = en.temper(likelihood, prior, effective_samples=100, search_draws=0, **options)
+    errors = result.samples().std(axis=0) / np.sqrt(result.effective_sample_size)
+    assert result.names == likelihood.names
+    assert (abs(result.samples().mean(axis=0) - [100 / 101, 5.5]) < 4 * errors).all()
+    with pytest.raises(ArgumentError, match="known, free, in that order"):
+        en.run(likelihood, result.positions[-1], 10, names=prior, **options)

@@ -19,7 +19,7 @@ from sequince.errors import ReliabilityWarning
 from sequince.kernels import backend_for
 from sequince.model.batched import BatchedLogDensity
 from sequince.model.pools import Pool
-from sequince.model.priors import Prior
+from sequince.model.priors import Prior, as_prior
 from sequince.model.runs import running
 from sequince.progress import ProgressCallback, Reporter
 from sequince.storage.files import PathLike
@@ -56,7 +56,8 @@ def temper(
 
     Args:
         log_likelihood: A function from shape (d,) to a number. -inf is zero likelihood.
-        prior: A list or dict of SciPy distributions, or a `sequince.Prior`.
+        prior: A list or dict of SciPy distributions, or a `sequince.Prior`. If `log_likelihood` has
+            `names`, a dict is put in their order.
         seed: An integer, a NumPy `Generator`, `Philox(seed)` or `Threefry(seed)`.
         vectorized: `log_likelihood` maps a batch of shape (n, d) to shape (n,).
         effective_samples: The goal for every parameter's mean and tail quantiles.
@@ -88,7 +89,7 @@ def temper(
         >>> print(f"{np.mean(result['a'] < 0):.1f} {result.log_evidence:.1f}")
         0.8 -3.5
     """
-    prior = prior if isinstance(prior, Prior) else Prior(prior)
+    prior = as_prior(prior, log_likelihood)
     rng, nsweeps = as_generator(seed, name="seed"), require_count("nsweeps", nsweeps, FIRST_LENGTH)
     nwalkers = max(4 * prior.ndim, 32) if nwalkers is None else nwalkers
     nwalkers = require_count("nwalkers", nwalkers, 4)
