@@ -80,6 +80,14 @@ def test_the_history_makes_draws_nearly_independent_with_two_walkers_a_dimension
     assert_means([result.logdensities[750:]], [-15], 0.1)
 
 
+def test_with_a_good_fit_a_trajectory_takes_long_steps(normal):
+    start = np.random.default_rng(0).normal(size=(60, 30))
+    result = en.run(normal, start, 500, seed=0, vectorized=True, gradient=np.negative)
+    # Plain leapfrog's error in the energy has variance d h⁴ / 32, which holds its step near 0.8.
+    assert result.state.proposers[-1].learned["step"] > 1.1
+    assert_means([result.logdensities[100:]], [-15], 0.1)
+
+
 def test_trajectories_respect_a_boundary_and_a_period():
     def density(x):
         assert 0 <= x[1] < 2 * np.pi

@@ -397,7 +397,7 @@ class MoveMixture:
         made = [move.proposer(nwalkers, ndim, gradient) for move in self.moves]
         for borrower, lender in itertools.product(made, made):
             if isinstance(borrower, Hamiltonian) and isinstance(lender, AdaptiveCrankNicolson):
-                borrower.history = lender
+                borrower.history = lender.lend()
         return made
 
     def table(self, nwalkers: int, ndim: int) -> Array:
@@ -448,7 +448,7 @@ def default_move(
     # DE follows curves that the fit cannot, and stretch is the quickest to spread a tight start.
     moves = [fitted, DEMove(), StretchMove()]
     if gradient:
-        return MoveMixture([*moves, HamiltonianMove()], [4, 1, 1, 4])
+        return MoveMixture([*moves, HamiltonianMove()], [6, 1, 1, 12])
     return MoveMixture(moves, weights)
 
 

@@ -60,7 +60,7 @@ class AdaptiveCrankNicolson(Proposer):
     """Proposes for both groups at once, since no proposal depends on the present companions."""
 
     def __init__(self, step: float, freedom: float) -> None:
-        self._first_step, self._freedom = step, freedom
+        self._first_step, self._freedom, self._sweeps_per_look = step, freedom, _SWEEPS_PER_LOOK
         self.learned = {"sweeps": 0, "step": step, "next_fit": 0, "windows": [], "fit": None}
 
     def __call__(self, work: Workspace, start: int, stop: int) -> None:
@@ -73,6 +73,11 @@ class AdaptiveCrankNicolson(Proposer):
             self._tune(to_numpy(work.acceptance_probabilities)[order[:start]].mean())
         rows = self._ranks[order[start:stop]]
         write_proposals(work, *(part[rows] for part in self._proposed))
+
+    def lend(self) -> Self:
+        """Serve a Hamiltonian move, whose trajectories give fresh points for every look."""
+        self._sweeps_per_look = 1
+        return self
 
     def factors_for(self, work: Workspace, start: int, stop: int) -> list[Factor]:
         """The fit of each fold in a group; or none, until a longer step shows it to be good."""
@@ -110,7 +115,7 @@ class AdaptiveCrankNicolson(Proposer):
     def _learn(self, points: HostArray) -> None:
         sweeps, windows = self.learned["sweeps"], self.learned["windows"]
         changes: dict[str, Any] = {"sweeps": sweeps + 1}
-        if sweeps % _SWEEPS_PER_LOOK == 0:
+        if sweeps % self._sweeps_per_look == 0:
             windows, latest = [_Moments(*window) for window in windows], _Moments.of(points)
             # A window opens at each power of two, and two are kept, so that burn-in is forgotten.
             if sweeps & (sweeps - 1) == 0:

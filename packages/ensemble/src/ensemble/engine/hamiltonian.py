@@ -7,7 +7,9 @@ inverse. The code follows the velocity v = B p, for which dv = B Bᵀ ∇log π 
 Time is then in units of the ensemble's own spread, so one duration suits every target.
 
 A few companions for each dimension make a poor metric. So where the mixture also fits to the
-chain's history, that fit takes their place once it has proved better.
+chain's history, that fit takes their place once it has proved better. A leapfrog step of time h
+then drifts by sin h and kicks by tan(h/2). That is exact for a Gaussian which the fit matches, so
+only the misfit limits the step. Any drift and kick keep the target, being shears.
 """
 
 import math
@@ -57,7 +59,8 @@ class Hamiltonian(Proposer):
                 velocities[rows] = rng.standard_normal((len(steps[rows]), len(factor))) @ factor
                 metrics.append((rows, factor.T @ factor))
             start_of = walkers.astype(float), velocities, metrics
-            ends, terms, errors = self._leapfrog(*start_of, steps, count, to_numpy(work.periods))
+            shears = (np.sin(steps), np.tan(steps / 2)) if factors else (steps, steps / 2)
+            ends, terms, errors = self._leapfrog(*start_of, *shears, count, to_numpy(work.periods))
             self._tune(errors, np.isnan(terms))
             write_proposals(work, ends, terms)
 
@@ -66,7 +69,8 @@ class Hamiltonian(Proposer):
         points: HostArray,
         velocities: HostArray,
         metrics: list[Factor],
-        steps: HostArray,
+        drifts: HostArray,
+        half_kicks: HostArray,
         count: int,
         periods: HostArray,
     ) -> tuple[HostArray, HostArray, HostArray]:
@@ -78,7 +82,7 @@ class Hamiltonian(Proposer):
         losses, errors, alive = np.zeros(size), np.full(size, np.nan), np.ones(size, bool)
         for index in range(count + 1):
             if index:
-                points += steps * velocities
+                points += drifts * velocities
                 alive &= np.isfinite(points).all(axis=1)
             seen = into_range(points, periods) if len(periods) else points
             if alive.all():
@@ -87,7 +91,7 @@ class Hamiltonian(Proposer):
                 values, slopes = np.full(size, np.nan), np.full(points.shape, np.nan)
                 values[alive], slopes[alive] = self._gradient(seen[alive])
             # A half kick adds h B Bᵀ g to v, and so h g·v + h² g·B Bᵀ g / 2 to p·p / 2.
-            half, pulls = steps[:, 0] / 2, np.empty(slopes.shape)
+            half, pulls = half_kicks[:, 0], np.empty(slopes.shape)
             for rows, metric in metrics:
                 pulls[rows] = slopes[rows] @ metric
             along, square = half * np.vecdot(slopes, velocities), half**2 * np.vecdot(slopes, pulls)
