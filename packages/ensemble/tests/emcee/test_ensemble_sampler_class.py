@@ -28,6 +28,14 @@ def assert_standard_normal(chain):
     assert errors.max() < 0.15
 
 
+def test_the_back_end_has_the_attributes_of_emcees(start):
+    (sampler := make()).run_mcmc(start, 7)
+    backend = sampler.backend
+    assert backend.chain.shape == (7, backend.nwalkers, backend.ndim) == (7, 21, 3)
+    np.testing.assert_allclose(backend.log_prob, -0.5 * (backend.chain**2).sum(axis=2))
+    np.testing.assert_array_equal(backend.blobs[..., 0], backend.chain[..., 0])
+
+
 def test_arguments_names_and_a_density_that_edits_its_point(start):
     def density(named, mean, *, scale):
         named["rest"] -= mean

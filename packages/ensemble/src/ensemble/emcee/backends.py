@@ -141,6 +141,13 @@ class Backend(_Steps):
     def _read(self, name: str, rows: slice) -> HostArray | None:
         return self._arrays[name][rows] if name in self._arrays else None
 
+    # emcee's back end holds these as attributes, and scripts read them.
+    chain = property(Getters.get_chain)
+    log_prob = property(Getters.get_log_prob)
+    blobs = property(Getters.get_blobs)
+    nwalkers = property(lambda self: self.shape[0])
+    ndim = property(lambda self: self.shape[1])
+
 
 class HDFBackend(_Steps):
     """Steps in an HDF5 file. It and emcee's class of this name read and extend each other's files.
