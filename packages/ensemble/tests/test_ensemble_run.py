@@ -227,7 +227,8 @@ def test_an_improper_density_is_reported(start, nsweeps):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "centre", "scale"), [(np.float32, 1e4, 0.1), (float, 2459000.5, 1e-4)]
+    ("dtype", "centre", "scale"),
+    [pytest.param(np.float32, 1e4, 0.1, marks=pytest.mark.slow), (float, 2459000.5, 1e-4)],
 )
 def test_a_narrow_density_far_from_zero_keeps_its_digits(start, normal, dtype, centre, scale):
     initial = (centre + scale * start).astype(dtype)

@@ -20,7 +20,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::sequince.ReliabilityWarning")
 
 
 @pytest.mark.parametrize("schedule", ["cycle", "random"])
-@pytest.mark.parametrize(("dtype", "rng"), [(float, 3), (np.float32, en.Threefry(2**200, (4,)))])
+@pytest.mark.parametrize(
+    ("dtype", "rng"),
+    [(float, en.Threefry(2**200, (4,))), pytest.param(np.float32, 3, marks=pytest.mark.slow)],
+)
 def test_save_and_load_give_the_same_bits(
     start, normal, tmp_path, assert_same, schedule, dtype, rng
 ):

@@ -36,6 +36,7 @@ def test_a_state_of_every_built_in_move(folders):
     assert en.current_state(en.load(folders / "state", made.density)).sweep_count == 20
 
 
+@pytest.mark.slow
 def test_a_float32_state_of_a_custom_move(folders):
     loaded = en.load(folders / "custom-state", made.plain_density, move=made.Jitter())
     assert en.current_state(loaded).positions.dtype == np.float32
