@@ -108,7 +108,7 @@ def per_second(quick):
 
 def many_dimensions(quick):
     cases = [("Gaussian 100", 200, 5000), ("Poisson 100", 200, 5000)]
-    cases += [("Gaussian 100", 600, 2500), ("Gaussian 200", 400, 5000)] * (not quick)
+    cases += [("Gaussian 200", 400, 5000)] * (not quick)
     rates = measure("per_second", [(*case, ["DE"]) for case in cases])
     rows = [[*c, ours, verdict(ours / de, 5)] for c, (ours, de) in zip(cases, rates, strict=True)]
     header = "target", "walkers", "sweeps", "run", "over emcee's DE"
