@@ -126,6 +126,65 @@ def test_a_start_leads_to_a_mode_that_no_search_finds(start, prior, calls, asser
 
 
 @pytest.mark.parametrize(
+    ("floor", "calls"), [(-np.inf, 1000), (-np.inf, None), (-1e30, 30_000), (-100.0, None)]
+)
+def test_a_start_leads_into_a_support_that_no_draw_reaches(floor, calls, assert_near):
+    def walled(x):
+        return np.where(np.abs(x - 2).max(axis=1) < 1e-3, normal(x, 2, 1e-4), floor)
+
+    result = sample(walled, BOX, seed=0, vectorized=True, start=[2.0001, 2], max_calls=calls)
+    assert_near(result, -math.log(400), 0.04)
+
+
+def test_a_start_that_the_budget_cannot_follow_waits_for_a_larger_one(tmp_path, assert_near):
+    options = {"seed": 0, "vectorized": True, "checkpoint": tmp_path}
+    sample(with_a_spike, BOX, max_calls=1000, **options)
+    with pytest.warns(ReliabilityWarning, match="too few calls to climb from start"):
+        sample(with_a_spike, BOX, max_calls=1000, start=SPIKE, **options)
+    with pytest.warns(ReliabilityWarning, match="several peaks"):
+        result = sample(with_a_spike, BOX, max_calls=5000, start=SPIKE, **options)
+    assert_near(result, math.log(2 / 400), 0.04)
+
+
+def noisy(x):
+    """Its exponential is an unbiased estimate of a normal density."""
+    rng = np.random.default_rng(noisy.calls)
+    noisy.calls += 1
+    return normal(x, 1, 0.3) + rng.normal(-0.125, 0.5, len(x))
+
+
+@pytest.mark.filterwarnings("ignore:The likelihood shows signs")
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("log_likelihood", "mass"),
+    [
+        (noisy, 1),
+        (lambda x: normal(x[:, :1] + x[:, 1:], 3, 1e-3), 17),
+        (lambda x: np.logaddexp(normal(x, [1, 5], 0.1), normal(x, [5, 1], 0.1)), 2),
+    ],
+    ids=["noise", "level ridge", "swapped labels"],
+)
+def test_a_small_budget_copes_with_an_awkward_peak(log_likelihood, mass, seed, assert_near):
+    noisy.calls = 0
+    result = sample(log_likelihood, BOX, seed=seed, vectorized=True, max_calls=4000)
+    assert_near(result, math.log(mass / 400), 0.05)
+
+
+def test_a_budget_is_not_lowered_to_leave_no_calls_for_the_evidence(tmp_path):
+    def stop(progress):
+        if progress.stage == "integrating":
+            raise KeyboardInterrupt
+
+    options = {"seed": 0, "vectorized": True, "checkpoint": tmp_path}
+    with pytest.raises(KeyboardInterrupt):
+        sample(normal, BOX, max_calls=20_000, callback=stop, **options)
+    made = sequince.load(tmp_path).num_likelihood_calls
+    with pytest.raises(ArgumentError, match=f"Raise it to {made + 1000:,} "):
+        sample(normal, BOX, max_calls=made + 1, **options)
+    assert sample(normal, BOX, max_calls=made + 1000, **options).complete
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"start": [11, 0]}, "a = 11.0, which is outside its prior"),

@@ -124,7 +124,7 @@ def test_a_wider_support_is_noticed(tmp_path, precision):
 
 
 def normal(x):
-    return -0.5 * (x * x).sum(axis=1) - np.log(2 * np.pi)
+    return -0.5 * (x * x).sum(axis=-1) - np.log(2 * np.pi)
 
 
 def with_blobs(x):
@@ -173,14 +173,18 @@ def test_a_finished_checkpoint_of_format_1_gives_its_result(
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("exploring", OLD_GOAL), ("refining", OLD_GOAL), ("plain-unfinished", {"precision": None})],
+    [
+        ("exploring", OLD_GOAL | {"vectorized": False}),
+        ("refining", OLD_GOAL),
+        ("plain-unfinished", {"precision": None}),
+    ],
 )
 def test_an_unfinished_checkpoint_of_format_1_goes_on(tmp_path, assert_near, name, options):
     folder = shutil.copytree(FORMAT_1 / name, tmp_path / name)
     before = read_checkpoint(folder).as_nested_sampling_result().levels()
-    result = sample(normal, BOX, checkpoint=folder, **OLD, **options)
+    result = sample(normal, BOX, checkpoint=folder, **OLD | options)
     assert_near(result, -2 * math.log(20), 0.05 if options["precision"] else 0.3)
     assert result.levels()[: len(before)] == before
-    assert figures(
-        sample(Limited(normal, 50), BOX, checkpoint=folder, **OLD, **options)
-    ) == figures(result)
+    assert figures(sample(Limited(normal, 50), BOX, checkpoint=folder, **OLD | options)) == figures(
+        result
+    )

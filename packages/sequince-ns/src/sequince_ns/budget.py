@@ -5,10 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sequince.errors import ArgumentError
 from sequince.steps.mutation import AdaptiveMutation
 from sequince_ns import tuning
 from sequince_ns.state import State
 
+FEWEST_ROUND_CALLS = 1000
+"""With fewer, the rounds could not show their own error or tail."""
 _FEWEST_PARTICLES = 100
 _SEARCH_SHARE = 0.8
 """Of the calls left for exploring. The climbs from the search's leads need the rest."""
@@ -34,13 +37,29 @@ class Budget(NamedTuple):
         """The particles of the largest search, up to `wanted`, that would fit; or zero."""
         if self.max_calls == math.inf:
             return wanted
-        ndim = state.proposal.group.shape[1]
+        ndim = state.ndim
         # A search goes as deep as the posterior's information, and a few deviations further.
         depth = state.rounds.information + 3 * math.sqrt(ndim / 2) + 3
         calls_each = 8 + depth * (1.2 * tuning.SWEEPS if state.is_rugged else 1.5)
         size = (self.for_searching(state.num_calls) - state.num_calls - 100 * ndim) / calls_each
         fewest = min(max(AdaptiveMutation.fewest_particles(ndim), _FEWEST_PARTICLES), wanted)
         return int(np.minimum(size, wanted)) if size >= fewest else 0
+
+    def allows_a_climb(self, state: State) -> bool:
+        return self.for_exploring - state.num_calls > fewest_calls(state.ndim)
+
+    def require_enough_for(self, state: State) -> None:
+        """Refuse to go on with a saved run that could not end within the budget."""
+        needed: float = state.all_calls
+        # A search that is under way may find a mode, which restarts the rounds.
+        if state.first is not None and (state.later or not state.rounds.has_draws):
+            to_finish = max(FEWEST_ROUND_CALLS, fewest_calls(state.ndim))
+            needed = min(needed + to_finish, state.planned_calls)
+        if needed > self.max_calls:
+            raise ArgumentError(
+                f"The run in the checkpoint has made {state.all_calls:,} calls, and max_calls "
+                f"counts those too. Raise it to {needed:,.0f} or more."
+            )
 
 
 def fewest_calls(ndim: int) -> int:

@@ -135,9 +135,12 @@ def _state_of_format_1(first: SMCResult, path: Path, transform: Transform) -> St
         if head.parent.name != JOURNAL
     }
     calls = sum(run.num_likelihood_calls for run in stages.values())
-    state = State.start(first.state.ndim)
     state = replace(
-        state, step=1, first=first, num_calls=calls + first.complete * first.num_likelihood_calls
+        State.start(first.state.ndim),
+        step=1,
+        first=first,
+        num_calls=calls + first.complete * first.num_likelihood_calls,
+        prior_draws=first.history("live_ess")[0] if first.outputs else first.state.num_particles,
     )
     # A second refinement followed one that was doubted. Otherwise the longest is the most precise.
     refinements = [
@@ -157,5 +160,4 @@ def _state_of_format_1(first: SMCResult, path: Path, transform: Transform) -> St
         searched=(pool,) if last.complete else (),
         rounds=rounds,
         round_calls=last.num_likelihood_calls,
-        prior_draws=first.history("live_ess")[0],
     )

@@ -1,6 +1,5 @@
 """Nested sampling in one call."""
 
-import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -10,12 +9,6 @@ from typing import Any, Literal
 import numpy as np
 
 from sequince import random
-from sequince.arrays.arguments import (
-    require_between,
-    require_callable,
-    require_count,
-    require_memory,
-)
 from sequince.arrays.types import Seed
 from sequince.errors import ArgumentError, ReliabilityWarning
 from sequince.model.evaluation import BatchEvaluator
@@ -24,13 +17,11 @@ from sequince.model.pools import Pool
 from sequince.model.priors import Prior, as_prior
 from sequince.model.runs import running
 from sequince.progress import ProgressCallback, Reporter
-from sequince.steps.mutation import AdaptiveMutation
 from sequince.storage.files import PathLike
-from sequince_ns import tuning
-from sequince_ns.budget import Budget, fewest_calls
+from sequince_ns import arguments
 from sequince_ns.checkpoints import Checkpoint
 from sequince_ns.gradient_stages import GradientStages
-from sequince_ns.integration.rounds import Goal, Rounds
+from sequince_ns.integration.rounds import Rounds
 from sequince_ns.likelihood import Likelihood
 from sequince_ns.loop import Loop
 from sequince_ns.proposal.coordinates import proposal_coordinates
@@ -42,8 +33,6 @@ from sequince_ns.state import State
 from sequince_ns.verdict import findings_of, findings_so_far
 from sequince_ns.watching import OutOfTime, Watch
 
-_FEWEST_CALLS = 1000
-"""With a smaller budget, the rounds could not show their own error or tail."""
 _GRADIENT_CHECK_CALLS = 45
 
 
@@ -112,23 +101,17 @@ def sample(
         >>> round(result.log_evidence), len(result.search.modes)
         (-4, 1)
     """
-    prior = as_prior(prior, log_likelihood)
-    seed, goal = random.as_seed(seed, "seed"), None
-    if precision is not None:
-        goal = Goal(
-            require_between("precision", precision, 0),
-            require_count("effective_samples", effective_samples),
-            require_count("max_refinement_calls", max_refinement_calls, _FEWEST_CALLS),
-        )
-    deadline = time.monotonic() + _seconds(max_seconds, checkpoint)
-    budget = _budget(max_calls, prior.ndim, goal)
+    prior, seed = as_prior(prior, log_likelihood), random.as_seed(seed, "seed")
+    goal = arguments.as_goal(precision, effective_samples, max_refinement_calls)
+    deadline = time.monotonic() + arguments.as_seconds(max_seconds, checkpoint)
+    budget = arguments.as_budget(max_calls, prior.ndim, goal)
     if goal is None and (start is not None or gradient):
         raise ArgumentError("start and gradient need a precision, and it is None.")
     leads = np.empty((0, prior.ndim)) if start is None else as_leads(start, prior)
-    size = _population_size(num_particles, prior.ndim, is_refined=goal is not None)
+    size = arguments.population_size(num_particles, prior.ndim, is_refined=goal is not None)
     coordinates = proposal_coordinates(prior, periodic)
-    evaluator = BatchEvaluator(log_likelihood, vectorized=vectorized, pool=pool, blobs=blobs)
-    likelihood = Likelihood(evaluator, prior)
+    calling: dict[str, Any] = {"vectorized": vectorized, "pool": pool, "blobs": blobs}
+    likelihood = Likelihood(BatchEvaluator(log_likelihood, **calling), prior)
     saved = Checkpoint(checkpoint, likelihood, {"seed": seed, "number of parameters": prior.ndim})
 
     def save(state: State) -> None:
@@ -139,26 +122,24 @@ def sample(
     with running(), saved.held():
         state = saved.restore(coordinates.for_refining) or State.start(prior.ndim)
         with_gradients = None
-        if goal is not None and _takes_gradients(gradient, prior):
-            # Near the prior's centre, a likelihood is least likely to overflow.
-            check_at = prior.from_normal(
-                np.random.default_rng(seed).normal(0, 0.5, (6, prior.ndim))
-            )
-            options: dict[str, Any] = {"vectorized": vectorized, "pool": pool, "blobs": blobs}
+        if goal is not None and arguments.takes_gradients(
+            log_likelihood, gradient, prior, is_periodic=coordinates.is_periodic
+        ):
             state = state if state.first else replace(state, num_calls=_GRADIENT_CHECK_CALLS)
+            # Near the prior's centre, a likelihood is least likely to overflow.
+            near_centre = np.random.default_rng(seed).normal(0, 0.5, (6, prior.ndim))
+            check_at = prior.from_normal(near_centre)
             if both := differentiate(
-                log_likelihood, gradient or None, check_at=check_at, **options
+                log_likelihood, gradient or None, check_at=check_at, **calling
             ):
-                require_memory(80 * prior.ndim**2, f"{prior.ndim:,} parameters", "Use fewer.")
                 with_gradients = GradientStages(likelihood, both, goal, budget)
         stages = Stages(
-            likelihood, coordinates, log_likelihood_upper_bound, size, goal, budget, save
+            likelihood, coordinates, log_likelihood_upper_bound, size, goal, budget, leads, save
         )
-        loop = Loop(stages, seed, leads, with_gradients)
-        loop.require_resumable(state)
+        loop = Loop(stages, seed, with_gradients)
         if blobs and any(each.blobs is None and each.draws.size for each in state.rounds.rounds):
             state = replace(state, rounds=Rounds(), round_calls=0)
-        _require_calls_left(state, budget)
+        loop.require_resumable(state)
         with Reporter(progress, callback, unit="calls", initial=state.all_calls) as reporter:
             watch = Watch(reporter, state, goal, budget.max_calls, deadline)
             watch.note(state)
@@ -178,54 +159,3 @@ def sample(
     entries = {IN_NORMAL_COORDINATES: True, FINDINGS: findings.to_tree()}
     run = replace(state.first, context=state.first.context.with_metadata(**entries))
     return NestedSamplingSMCResult(run, prior=prior)
-
-
-def _seconds(max_seconds: float | None, checkpoint: PathLike | None) -> float:
-    if max_seconds is None:
-        return math.inf
-    if checkpoint is None:
-        raise ArgumentError("max_seconds needs a checkpoint, for the run to go on from.")
-    return require_between("max_seconds", max_seconds, 0)
-
-
-def _budget(max_calls: int | None, ndim: int, goal: Goal | None) -> Budget:
-    if max_calls is None:
-        return Budget()
-    if goal is None:
-        raise ArgumentError(
-            "max_calls needs a precision: nested sampling alone cannot keep to one."
-        )
-    return Budget(
-        require_count(f"With {ndim} parameters, max_calls", max_calls, fewest_calls(ndim))
-    )
-
-
-def _require_calls_left(state: State, budget: Budget) -> None:
-    needed = state.all_calls + _FEWEST_CALLS * (
-        state.first is not None and not state.rounds.has_draws
-    )
-    if needed > budget.max_calls and not (state.is_scouted and state.all_calls < budget.max_calls):
-        raise ArgumentError(
-            f"The run in the checkpoint has made {state.all_calls:,} calls, and max_calls counts "
-            f"those too. Raise it to {needed:,} or more."
-        )
-
-
-def _takes_gradients(gradient: Callable[[Any], Any] | Literal[False] | None, prior: Prior) -> bool:
-    """With few parameters the searches are quick, and they find more modes than climbs do."""
-    if gradient is not None and gradient is not False:
-        require_callable("gradient", gradient)
-        if not prior.is_continuous:
-            raise ArgumentError("gradient needs a prior of continuous SciPy distributions.")
-    return gradient is not False and prior.is_continuous and prior.ndim > tuning.MANY_PARAMETERS
-
-
-def _population_size(num_particles: int | None, ndim: int, *, is_refined: bool) -> int:
-    # With no climbs from lost leads, 1,000 particles lose a small mode in one run of 15.
-    default = max(1000, ndim * min(ndim, 50)) if is_refined else max(2000, 50 * ndim)
-    fewest = AdaptiveMutation.fewest_particles(ndim)
-    size = (
-        default if num_particles is None else require_count("num_particles", num_particles, fewest)
-    )
-    require_memory(8 * size * (60 * ndim + 100), f"num_particles={size:,}", "Use fewer particles.")
-    return size

@@ -33,6 +33,10 @@ class Sample(NamedTuple):
     def size(self) -> int:
         return len(self.log_likelihoods)
 
+    @property
+    def num_above_floor(self) -> int:
+        return int(np.count_nonzero(self.log_likelihoods > self.log_likelihoods.min()))
+
     def take(self, rows: HostArray | slice) -> "Sample":
         return Sample(self.points[rows], self.log_likelihoods[rows])
 

@@ -14,7 +14,6 @@ from functools import partial
 
 import numpy as np
 
-from sequince.arrays.types import HostArray
 from sequince.errors import CheckpointError
 from sequince.smc import SMCResult
 from sequince_ns import tuning
@@ -34,8 +33,6 @@ _EXACT = 1e-6
 class Loop:
     stages: Stages
     seed: int
-    leads: HostArray
-    """The user's starting points, which may have no rows."""
     with_gradients: GradientStages | None
 
     def require_resumable(self, state: State) -> None:
@@ -50,6 +47,7 @@ class Loop:
             was_rugged = state.first.pipeline[-2].startswith(RuggedMoves.saved_name)
             as_new = replace(state, is_rugged=was_rugged, searched=(), most_particles=None)
             self.stages.plan(as_new).require_made(state.first)
+        self.stages.budget.require_enough_for(state)
 
     def run(self, state: State, announce: Callable[[str], object]) -> State:
         likelihood = self.stages.likelihood
@@ -57,6 +55,7 @@ class Loop:
             announce(named[0])
             likelihood.num_calls = state.all_calls
             likelihood.limit = self.stages.budget.for_exploring
+            state = replace(state, planned_calls=self.stages.budget.max_calls)
             state = named[1](state, np.random.default_rng([self.seed, state.step]))
             state = replace(state, step=state.step + 1, num_calls=likelihood.num_calls)
             self.stages.save(state)
@@ -70,9 +69,9 @@ class Loop:
         if state.first is None or not (state.latest or state.first).complete:
             return searching, stages.search
         if self.with_gradients and self.with_gradients.suits(state):
-            return self.with_gradients.next_stage(state, self.leads)
+            return self.with_gradients.next_stage(state, stages.leads)
         if state.is_scouted and not state.searched:
-            return "climbing", partial(stages.follow, self.leads)
+            return "climbing", stages.follow
         if goal is None or (not state.searched and self._is_flat(state.first, goal)):
             lacks_blobs = (
                 stages.likelihood.evaluator.density.has_blobs and state.shell_blobs is None
@@ -80,8 +79,8 @@ class Loop:
             return ("collecting blobs", stages.collect_blobs) if lacks_blobs else None
         if state.latest is not None:
             return searching, stages.take_in
-        if len(self.leads) and not np.array_equal(self.leads, state.followed):
-            return "climbing", partial(stages.follow, self.leads)
+        if self.has_new_leads(state) and stages.budget.allows_a_climb(state):
+            return "climbing", stages.follow
         calls = min(goal.max_calls, state.round_calls + stages.budget.max_calls - state.num_calls)
         goal = goal._replace(max_calls=int(calls))
         rough = Goal(max(goal.precision, tuning.ROUGH_PRECISION), 0, min(calls, tuning.ROUGH_CALLS))
@@ -96,6 +95,10 @@ class Loop:
                 return searching, stages.search
             size = next_size(goal)
         return ("integrating", partial(stages.integrate, size)) if size else None
+
+    def has_new_leads(self, state: State) -> bool:
+        leads = self.stages.leads
+        return len(leads) > 0 and not np.array_equal(leads, state.followed)
 
     def can_search(self, state: State) -> bool:
         budget = self.stages.budget

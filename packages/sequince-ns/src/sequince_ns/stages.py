@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sequince.arrays.types import HostArray
+from sequince.errors import DensityError
 from sequince.smc import SMCResult
 from sequince.statistics import resamplers
 from sequince.steps.mutation import AdaptiveMutation
@@ -31,7 +32,8 @@ from sequince_ns.state import State
 
 _KEPT_OF_A_SEARCH = 3000
 _LARGEST_SWEEP = 2**22
-_SCOUTS_LEADS, _CLIMBING_SHARE = 12, 0.48
+_SCOUTS_LEADS = 12
+_CLIMBING_SHARE, _SWAPS_SHARE = 0.48, 0.01
 _AMPLE_CALLS = 10_000
 """For each parameter. With fewer left, leads are climbed one at a time, by the cheaper method."""
 
@@ -45,6 +47,8 @@ class Stages:
     goal: Goal | None
     """None for nested sampling alone."""
     budget: Budget
+    leads: HostArray
+    """The user's starting points, which may have no rows."""
     save: Callable[[State], None]
 
     def plan(self, state: State) -> Search:
@@ -70,26 +74,42 @@ class Stages:
     def scout(self, state: State, rng: np.random.Generator) -> State:
         """A few draws of the prior, in place of a first search."""
         search = replace(self.plan(state), method="none", size=self.budget.first_draws)
-        self.likelihood.limit = self.budget.for_searching(0)
+        # With leads, there is no need to draw on and on in search of the support.
+        self.likelihood.limit = self.budget.for_searching(0) / (3 if len(self.leads) else 1)
         start = search.draw_start(rng)
         self.likelihood.limit = self.budget.for_exploring
-        first = search.run(start, rng, lambda _: None)
-        state = replace(state, first=first, is_scouted=True, prior_draws=start.size)
-        return self._surveyed(state, start, rng, scans=False)
+        state = replace(state, prior_draws=start.size)
+        return self._scouted(state, joined(start, self._lead_above(start)), rng)
 
-    def climb(self, leads: Sample, state: State, rng: np.random.Generator) -> State:
+    def _scouted(self, state: State, start: Sample, rng: np.random.Generator) -> State:
+        try:
+            first = replace(self.plan(state), method="none").run(start, rng, lambda _: None)
+        except DensityError as error:
+            error.add_note("Give a point of finite likelihood as start, or raise max_calls.")
+            raise
+        return self._surveyed(replace(state, first=first, is_scouted=True), start, rng, scans=False)
+
+    def _lead_above(self, draws: Sample) -> Sample:
+        """Where all the draws lie on one plateau, the best of the leads if that is higher."""
+        best = self.likelihood.at(self.leads[: 0 if draws.num_above_floor else None]).best()
+        return best.take(best.log_likelihoods > draws.log_likelihoods[0])
+
+    def _climb(self, leads: Sample, state: State, rng: np.random.Generator) -> State:
         """From the best of the scout's draws and `leads`, and then from the next best."""
         assert state.first is not None
         shells = Shells(state.first)
         drawn, log_mass = Sample(*shells.posterior()[::2]), shells.log_evidence
         state = replace(state, searched=(drawn,))
+        with suppress(OutOfCalls):
+            most = _SWAPS_SHARE * self.budget.max_calls
+            state = replace(state, swaps=find_swaps(self.likelihood, drawn.best(4), most))
         grower = replace(self._grower(state, rng), search=0)
         leads = joined(leads.best(leads.size), drawn.best(_SCOUTS_LEADS))
         calls = _CLIMBING_SHARE * self.budget.max_calls
         scouted = scout_peaks(self.likelihood, leads, calls, state.noise, rng)
         proposal = state.proposal
         # Rounds cannot do without a fit to the highest peak, so it may take some of their calls.
-        self.likelihood.limit += (self.budget.max_calls - self.likelihood.limit) / 4
+        self.likelihood.limit = (3 * self.budget.for_exploring + self.budget.max_calls) / 4
         with suppress(OutOfCalls):
             for summit in scouted.summits:
                 for found in sample_around(self.likelihood, summit, rng):
@@ -106,15 +126,15 @@ class Stages:
             has_valleys=scouted.has_valleys,
         )
 
-    def follow(self, points: HostArray, state: State, rng: np.random.Generator) -> State:
+    def follow(self, state: State, rng: np.random.Generator) -> State:
         """Climb from those of the user's points that no known mode explains."""
-        state = replace(state, followed=points)
-        leads = Sample(points[:0], np.empty(0))
+        state = replace(state, followed=self.leads)
+        leads = Sample(self.leads[:0], np.empty(0))
         with suppress(OutOfCalls):
-            leads = self.likelihood.at(points)
+            leads = self.likelihood.at(self.leads)
         leads = leads.take(leads.log_likelihoods > -math.inf)
         if not state.searched:
-            return self.climb(leads, state, rng)
+            return self._climb(leads, state, rng)
         grower, proposal = replace(self._grower(state, rng), search=0), state.proposal
         with suppress(OutOfCalls):
             while leads.size:
@@ -134,6 +154,13 @@ class Stages:
                 state, start = self._started(state, rng)
             except OutOfCalls:
                 return replace(state, spent=self.budget.max_calls)
+            # Climbs may reach a support that is too small for a search to get a foothold on.
+            given_up = replace(state, spent=self.budget.max_calls)
+            if state.is_scouted and start.num_above_floor <= start.points.shape[1]:
+                return given_up
+            if not state.searched and (lead := self._lead_above(start)).size:
+                few = start.take(slice(self.budget.first_draws))
+                return self._scouted(given_up, joined(few, lead), rng)
         # A search may take several jobs, so its own count stands for the calls that this one saw.
         before = (
             self.likelihood.num_calls - start.size if isinstance(start, Sample) else state.num_calls
@@ -260,6 +287,7 @@ class Stages:
             rng,
             self.likelihood.calls_left < _AMPLE_CALLS * self.likelihood.prior.ndim,
             tolerated,
+            state.noise,
         )
 
     def collect_blobs(self, state: State, rng: np.random.Generator) -> State:

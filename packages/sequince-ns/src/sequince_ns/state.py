@@ -1,5 +1,6 @@
 """Where a call of `sample` has got to."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -56,7 +57,9 @@ class State:
     """What the budget allowed the latest search."""
     largest_search: int = 0
     spent: float = 0
-    """A budget that turned out to be too small to begin another search."""
+    """A budget with which another search could not be begun."""
+    planned_calls: float = math.inf
+    """The budget under which the latest step was taken."""
 
     # With gradients.
     peaks: tuple[tuple[Peak, tuple[int, ...]], ...] = ()
@@ -67,6 +70,10 @@ class State:
     @classmethod
     def start(cls, ndim: int) -> "State":
         return cls(Proposal(np.arange(ndim)[None]))
+
+    @property
+    def ndim(self) -> int:
+        return int(self.proposal.group.shape[1])
 
     @property
     def latest(self) -> SMCResult | None:

@@ -57,6 +57,8 @@ def findings_of(state: State, loop: Loop) -> Findings:
             "The likelihood shows signs of several peaks or a curved ridge, and max_calls allowed "
             "too little search. The evidence may be far too low. Raise max_calls."
         )
+    if state.searched and loop.has_new_leads(state):
+        warnings.append("max_calls left too few calls to climb from start. Raise max_calls.")
     return replace(
         _of_rounds(state, likelihood),
         log_evidence_error=max(rounds.error, shortfall(state)),
@@ -132,7 +134,7 @@ def _of_rounds(state: State, likelihood: Likelihood) -> Findings:
 def _has_one_part(state: State) -> bool:
     """Whether one search's shells hold all the mass. In many dimensions they are thinned."""
     least = state.proposal.log_evidence + math.log1p(-_NEGLIGIBLE_SHARE)
-    is_whole = state.proposal.group.shape[1] <= THINNED_ABOVE
+    is_whole = state.ndim <= THINNED_ABOVE
     return is_whole and len(state.searched) == 1 and state.proposal.parts[0].log_mass > least
 
 

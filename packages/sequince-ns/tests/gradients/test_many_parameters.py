@@ -66,17 +66,19 @@ def test_jobs_that_run_out_of_time_end_with_the_same_bits(tmp_path, in_short_job
 
 
 @pytest.mark.filterwarnings("ignore::sequince.ReliabilityWarning")
-@pytest.mark.parametrize("calls", [11_000, 30_000])
-def test_a_budget_counts_the_calls_of_the_gradient(calls):
+@pytest.mark.parametrize(
+    ("calls", "gradient"), [(11_000, slopes), (30_000, slopes), (11_000, None)]
+)
+def test_a_budget_counts_the_calls_of_the_gradient(calls, gradient):
     seen = []
 
     def counted(x):
         seen.append(len(x))
         return effects(x)
 
-    result = sample(counted, PRIOR, gradient=slopes, max_calls=calls, seed=0, vectorized=True)
-    assert sum(seen) <= calls
-    assert abs(result.log_evidence - exact()) < 4 * result.log_evidence_error
+    result = sample(counted, PRIOR, gradient=gradient, max_calls=calls, seed=0, vectorized=True)
+    assert sum(seen) == result.num_likelihood_calls <= calls
+    assert not gradient or abs(result.log_evidence - exact()) < 4 * result.log_evidence_error
 
 
 def test_a_wrong_gradient_and_a_prior_with_none_are_refused():
@@ -84,6 +86,8 @@ def test_a_wrong_gradient_and_a_prior_with_none_are_refused():
         sample(effects, PRIOR, gradient=lambda x: -slopes(x), **QUICK)
     with pytest.raises(sequince.ArgumentError, match="continuous"):
         sample(effects, Prior.from_transform(lambda u: u, 49), gradient=slopes, **QUICK)
+    with pytest.raises(sequince.ArgumentError, match="periodic"):
+        sample(effects, [stats.uniform(), *PRIOR[1:]], gradient=slopes, periodic=[0], **QUICK)
 
 
 @pytest.mark.slow

@@ -43,6 +43,7 @@ class Grower:
     """Whether calls are scarce. It then climbs from one lead, as if the peak were smooth."""
     tolerated: float
     """A point is neglected if its importance weight is over this many times the mean."""
+    noise: float
 
     def add(self, proposal: Proposal, found: Weighted, least_share: float = 0) -> Proposal:
         """With a part for what is neglected of `found`, if that is enough to matter."""
@@ -89,7 +90,8 @@ class Grower:
         for swap in self.swaps:
             images = Sample(sample.points[:, swap], sample.log_likelihoods)
             if np.mean(proposal.log_weights(images) > proposal.log_weights(sample) + 2) > 0.1:
-                self.likelihood.limit += 3  # A budget holds more than this back.
+                # A budget holds more than this back.
+                self.likelihood.limit = max(self.likelihood.limit, self.likelihood.num_calls + 3)
                 # The swap was found far from the posterior, where small terms may not have shown.
                 errors = self.likelihood(images.points[:3]) - sample.log_likelihoods[:3]
                 if np.abs(errors).max() < 1:
@@ -100,7 +102,7 @@ class Grower:
         """With the peaks above the first few of `leads`."""
         leads = leads.take(slice(_CANDIDATES_PER_LEAD * self.num_leads))
         if self.is_frugal and leads.size:
-            summit = ascend(self.likelihood, leads.take(slice(1)))
+            summit = ascend(self.likelihood, leads.take(slice(1)), self.noise)
             is_high = summit.sample.log_likelihoods[0] > proposal.log_evidence - _DEEPEST_LEAD
             peaks = sample_around(self.likelihood, summit, self.rng) if is_high else []
         else:

@@ -92,6 +92,7 @@ class Coordinates(NamedTuple):
     for_chains: Transform
     for_replenishing: Transform
     for_refining: Transform
+    is_periodic: bool
 
 
 def proposal_coordinates(prior: Prior, periodic: Iterable[int | str]) -> Coordinates:
@@ -106,6 +107,7 @@ def proposal_coordinates(prior: Prior, periodic: Iterable[int | str]) -> Coordin
         # Replenishing thins its draws to the prior, so a poor fit there costs time but no calls.
         ComposedTransform([*transforms, Straighten(flat, slack=2.0), Warp()]),
         ComposedTransform([*transforms, Straighten(flat, slack=0.5), Warp()]),
+        bool(columns),
     )
 
 

@@ -24,6 +24,7 @@ _LENGTHS = np.array([0.15, 0.45, 1.0, 2.2])
 _SMALL_GAIN = 0.1
 """In nats."""
 _MOST_STEPS = 200
+_MOST_LOOKS, _MUCH_WIDER = 8, 6.0
 _DEGREES_OF_FREEDOM = 8
 _MOST_BATCHES, _ESS_EACH = 10, 15
 """Sampling ends sooner, at this effective size for each parameter."""
@@ -73,10 +74,13 @@ class Summit(NamedTuple):
     basis: HostArray
     height: float
     sample: Sample
+    noise: float
 
     def holds(self, point: HostArray, height: float) -> bool:
         whitened = np.linalg.solve(self.basis, point - self.point)
-        return bool(height < self.height + 1 and whitened @ whitened < 4 + len(point))
+        return bool(
+            height < self.height + 1 + 2 * self.noise and whitened @ whitened < 4 + len(point)
+        )
 
 
 def calls_to_sample(ndim: int) -> int:
@@ -88,7 +92,9 @@ def _batch_size(ndim: int) -> int:
     return 40 + 12 * ndim
 
 
-def ascend(likelihood: Likelihood, lead: Sample, known: Sequence[Summit] = ()) -> Summit:
+def ascend(
+    likelihood: Likelihood, lead: Sample, noise: float, known: Sequence[Summit] = ()
+) -> Summit:
     """The peak above `lead`, which may be one of `known`. It stops in time to sample there."""
     ndim = lead.points.shape[1]
     likelihood.require_calls(calls_to_sample(ndim) + 10 * ndim)
@@ -106,7 +112,7 @@ def ascend(likelihood: Likelihood, lead: Sample, known: Sequence[Summit] = ()) -
         if likelihood.calls_left <= calls_to_sample(ndim) + 2 * ndim + 3 * len(_LENGTHS):
             break
         # Far from the peak the values are huge, and a short step would be lost in their errors.
-        width = min(0.15 + 1e-3 * np.linalg.norm(earlier), 1e6)
+        width = min(0.15 + _reach(noise) + 1e-3 * np.linalg.norm(earlier), 1e6)
         slopes, bends = _differences(heights(width * _both_ways(np.eye(ndim))), width)
         # The prior alone bends by one over a unit length.
         scales = np.minimum(np.clip(bends, 1e-2, 1e2) ** -0.5, 1 / np.linalg.norm(basis, axis=0))
@@ -135,7 +141,12 @@ def ascend(likelihood: Likelihood, lead: Sample, known: Sequence[Summit] = ()) -
                 return summit
         if failures == 2:
             break
-    return Summit(point, basis, height, posterior.at(point[None])[0])
+    return Summit(point, basis, height, posterior.at(point[None])[0], noise)
+
+
+def _reach(noise: float) -> float:
+    """The step, in widths of the peak, over which its bend stands out from the noise."""
+    return 3 * math.sqrt(noise)
 
 
 def _both_ways(offsets: HostArray) -> HostArray:
@@ -165,6 +176,25 @@ def _curvature(heights: Callable[[HostArray], HostArray], ndim: int) -> HostArra
     return vectors * np.clip(np.abs(values), 0.02, 1e4) ** -0.5
 
 
+def _shape(posterior: _Straight, summit: Summit) -> tuple[HostArray, float]:
+    """A root of the peak's covariance, no wider than the prior; and the log of its determinant."""
+
+    def heights(offsets: HostArray) -> HostArray:
+        return posterior.at(summit.point + offsets @ basis.T)[1] - summit.height
+
+    factor, ndim = summit.basis, len(summit.point)
+    # An ascent stops on reaching a level ridge. Its length takes several looks, each wider.
+    for _ in range(_MOST_LOOKS):
+        basis = factor * (1 + _reach(summit.noise))
+        axes, lengths, _ = np.linalg.svd(basis @ _curvature(heights, ndim))
+        lengths = np.minimum(lengths, 1.0)
+        factor = axes * lengths
+        is_wider = np.linalg.norm(basis.T @ axes / lengths, -2) < 1 / _MUCH_WIDER
+        if not is_wider or posterior.likelihood.calls_left < calls_to_sample(ndim):
+            break
+    return factor, float(np.log(lengths).sum())
+
+
 def sample_around(
     likelihood: Likelihood, summit: Summit, rng: np.random.Generator
 ) -> list[Weighted]:
@@ -173,9 +203,7 @@ def sample_around(
     The mass may lie off the peak, or beyond a step, so each batch moves the next, as in `climbing`.
     """
     posterior, point, ndim = _Straight(likelihood), summit.point, len(summit.point)
-    turn = _curvature(lambda x: posterior.at(point + x @ summit.basis.T)[1] - summit.height, ndim)
-    size, (axes, lengths, _) = _batch_size(ndim), np.linalg.svd(summit.basis @ turn)
-    factor, log_volume = axes * np.minimum(lengths, 1.0), np.log(np.minimum(lengths, 1.0)).sum()
+    size, (factor, log_volume) = _batch_size(ndim), _shape(posterior, summit)
     standard = stats.multivariate_t(shape=np.eye(ndim), df=_DEGREES_OF_FREEDOM)
     batches: list[Weighted] = []
     ess = 0.0

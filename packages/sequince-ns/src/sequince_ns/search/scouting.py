@@ -36,7 +36,7 @@ def scout_peaks(
     with suppress(OutOfCalls):
         while waiting.size and len(reached) < _MOST_CLIMBS:
             before = likelihood.num_calls
-            reached.append(ascend(likelihood, waiting.take(slice(1)), reached))
+            reached.append(ascend(likelihood, waiting.take(slice(1)), noise, reached))
             cost, waiting = likelihood.num_calls - before, waiting.take(slice(1, None))
             earlier, best = best, max(reached, key=_log_mass)
             if best is not earlier:

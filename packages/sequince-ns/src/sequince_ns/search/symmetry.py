@@ -6,6 +6,7 @@ labels. A search finds one of them, and the permutations give the rest.
 A permutation is an array `order`, and the image of a point is `point[order]`.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -18,11 +19,14 @@ _MOST_PARAMETERS = 40
 """The candidates grow faster than the square of this."""
 
 
-def find_swaps(likelihood: Likelihood, known: Sample) -> list[HostArray]:
+def find_swaps(
+    likelihood: Likelihood, known: Sample, most_candidates: float = math.inf
+) -> list[HostArray]:
     """Symmetries at all of `known`, which take each parameter to its counterparts."""
     if not 1 < (ndim := known.points.shape[1]) <= _MOST_PARAMETERS:
         return []
-    candidates = np.array(list(_candidates(ndim)))
+    if len(candidates := np.array(list(_candidates(ndim)))) > most_candidates:
+        return []
     # At any one point, a component may happen to have no effect.
     for point, value in zip(*known, strict=True):
         is_same = np.isclose(likelihood(point[candidates]), value, rtol=1e-11, atol=1e-9)
