@@ -33,6 +33,24 @@ def test_the_airline_model_gives_statas_values():
     assert errors == pytest.approx([0.0896442, 0.0731055], rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("column", "rows", "model", "higher"),
+    [
+        ("realgdp", slice(None), ARIMA((2, 1, 2)), [1.67237, -0.67262, -1.30933, 0.32086, 2934]),
+        ("realcons", slice(-80, None), ARIMA((2, 1, 2)), [0.0784, 0.8647, 0.3601, -0.6398, 1057]),
+        (
+            "realgovt",
+            slice(-80, None),
+            ARIMA((2, 0, 1), constant=True),
+            [1.99456, -0.99616, -1, 892.9, 169.8],
+        ),
+    ],
+)
+def test_a_start_that_lags_is_followed_to_its_higher_maximum(column, rows, model, higher):
+    y = sm.datasets.macrodata.load().data[column][rows]
+    assert model.fit(y).log_likelihood > model.log_likelihood(y)(higher) - 1e-4
+
+
 def test_wholesale_prices_give_statas_values():
     fitted = ARIMA((1, 1, 1), constant=True).fit(results_sarimax.wpi1_data)
     assert fitted.log_likelihood == pytest.approx(-135.3513, abs=1e-4)

@@ -72,14 +72,17 @@ def climb(function: Function, starts: HostArray, is_squared: HostArray, noise: f
     ends, record, leader = [], -math.inf, starts[0]
 
     def is_beaten(point: HostArray, value: float, slope: HostArray, gain: float, age: int) -> bool:
-        """Whether an ascent lags far, nears a lower peak, or is on the highest point's parabola."""
+        """Whether an ascent nears a much lower peak, or is on its way to the highest point.
+
+        Lagging proves little: an ascent that crawls along a ridge often ends highest.
+        """
         if not (deficit := record - value) > 0:
             return False
-        if deficit > min(max(200 / age**2, 1), 100 * gain):
+        if deficit > max(300 * gain, 5 - age / 8):
             return True
         # On a parabola, the slope along the way to the top promises twice the rise.
         way = np.where(is_squared, np.copysign(leader, point), leader) - point
-        return gain / 3 < deficit < 3 and abs(way @ slope / deficit - 2) < 0.5
+        return way @ way < 16 and 1.5 < way @ slope / deficit < 2.7
 
     ascents = [_ascent(start, _tolerance(noise), is_beaten) for start in starts]
     wanted = {ascent: next(ascent) for ascent in ascents}
