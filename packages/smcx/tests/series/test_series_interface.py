@@ -129,6 +129,13 @@ def test_many_series_in_other_forms():
         assert [fitted.params for fitted in MODEL.fit_many(form).values()] == expected
 
 
+def test_many_series_take_inputs_that_are_shared_or_their_own():
+    model, shared = MODEL + Regression(), {"price": X[:, 0]}
+    expected = model.fit(Y, shared).forecast(1, {"price": [2]})
+    for inputs, future in ((shared, {"price": [2]}), ({"a": shared}, {"a": {"price": [2]}})):
+        assert_array_equal(model.fit_many({"a": Y}, inputs).forecast(1, future)["a"], expected)
+
+
 @pytest.mark.slow
 def test_a_forecast_imports_neither_jax_nor_pandas():
     script = (
@@ -152,6 +159,7 @@ def test_a_forecast_imports_neither_jax_nor_pandas():
         (lambda: MODEL.fit(Y, X), "Add Regression"),
         (lambda: Regression().fit(Y, X), "Add Noise"),
         (lambda: (MODEL + Regression()).fit(Y), "needs inputs"),
+        (lambda: (MODEL + Regression()).fit(Y, {}), "needs inputs"),
         (lambda: (MODEL + Regression()).fit(Y, X[1:]), "66 rows"),
         (lambda: (MODEL + Regression()).fit(Y, np.where(X > 2, np.nan, X)), "missing"),
         (lambda: (MODEL + Regression()).fit(Y, np.ones(66)), "only 1 of the model's 2"),

@@ -3,7 +3,7 @@
 import functools
 import sys
 import time
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from smcx.series.likelihood import Specification
 from smcx.series.observations import Observations
 from smcx.series.results import SeriesFit
 
-_SECONDS_TO_START_WORKERS = 2.5
+_SECONDS_TO_START_WORKERS = 1.0
 _SECONDS_PER_TASK = 0.1
 
 
@@ -70,8 +70,9 @@ class SeriesFits(Mapping[Hashable, SeriesFit]):
         `inputs`, `trials` and `exposure` are shared, or are mappings by the name of the series.
         """
         steps, options["inputs"] = require_count("steps", steps), inputs
+        parts = {key: _by_series(part, [*self, *self.failures]) for key, part in options.items()}
         each = {
-            name: fit.forecast(steps, **{key: _own(part, name) for key, part in options.items()})
+            name: fit.forecast(steps, **{key: own(name) for key, own in parts.items()})
             for name, fit in self.items()
         }
         is_labelled = each and all(hasattr(table, "iloc") for table in each.values())
@@ -91,11 +92,11 @@ def fit_many(
         require_pool(pool)
     data, failures = {}, {}
     timeline = Timeline.of(frame, inputs_move=False) if hasattr(frame, "columns") else None
-    for name, y in _named(frame).items():
+    named = _named(frame)
+    inputs_of, sizes_of = _by_series(inputs, named), _by_series(sizes, named)
+    for name, y in named.items():
         try:
-            data[name] = Observations.of(
-                y, _own(inputs, name), _own(sizes, name), timeline
-            ).trimmed()
+            data[name] = Observations.of(y, inputs_of(name), sizes_of(name), timeline).trimmed()
         except SequinceError as error:
             failures[name] = str(error)
     fits, names = {}, iter(data)
@@ -165,9 +166,16 @@ def _named(frame: Any) -> dict[Hashable, ArrayLike]:
     return dict(enumerate(frame.T))
 
 
-def _own(shared: Any, name: Hashable) -> Any:
-    if not isinstance(shared, Mapping):
-        return shared
-    if name not in shared:
-        raise ArgumentError(f"The mapping of inputs, trials or exposure has nothing for {name!r}.")
-    return shared[name]
+def _by_series(given: Any, names: Iterable[Hashable]) -> Callable[[Hashable], Any]:
+    """Each series' part of what was `given`. A mapping that names none of them is of columns."""
+    if not isinstance(given, Mapping) or given.keys().isdisjoint(names):
+        return lambda name: given
+
+    def own(name: Hashable) -> Any:
+        if name not in given:
+            raise ArgumentError(
+                f"The mapping of inputs, trials or exposure has nothing for {name!r}."
+            )
+        return given[name]
+
+    return own

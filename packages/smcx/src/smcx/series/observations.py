@@ -83,7 +83,8 @@ class Observations:
 
         if isinstance(inputs, Mapping):
             names = list(inputs)
-            columns = np.hstack([lined_up(f"inputs[{n!r}]", inputs[n]) for n in names])
+            each = [lined_up(f"inputs[{n!r}]", inputs[n]) for n in names]
+            columns = np.hstack([np.empty((len(values), 0)), *each])
         else:
             columns = np.empty((len(values), 0)) if inputs is None else lined_up("inputs", inputs)
             numbered = [f"x{index}" for index in range(columns.shape[1])]
@@ -94,8 +95,8 @@ class Observations:
         if sizes is None:
             sizes = np.ones(len(values))
         else:
-            each = np.full(len(values), sizes) if np.ndim(sizes) == 0 else sizes
-            sizes = lined_up("trials or exposure", each)[:, 0]
+            sizes = np.full(len(values), sizes) if np.ndim(sizes) == 0 else sizes
+            sizes = lined_up("trials or exposure", sizes)[:, 0]
         return cls(values, columns, tuple(map(str, names)), sizes, timeline.labels)
 
     def rows(self, rows: slice) -> "Observations":
