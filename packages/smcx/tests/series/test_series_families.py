@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import smcx
+from sequince import ReliabilityWarning
 from smcx.series import ARIMA, Level, Noise, Regression, Season
 
 AR = ARIMA((1, 0, 0), constant=True)
@@ -21,8 +22,8 @@ CASES = {
 }
 
 
-def simulated(family, length=100):
-    rng, (given, own, _) = np.random.default_rng(1), CASES[family]
+def simulated(family, length=100, seed=1):
+    rng, (given, own, _) = np.random.default_rng(seed), CASES[family]
     signal = np.zeros(length)
     for time in range(1, length):
         signal[time] = 0.9 * signal[time - 1] + 0.4 * rng.normal()
@@ -44,9 +45,12 @@ def on_grid(family, y, params):
     return total, mass
 
 
-@pytest.mark.parametrize("family", CASES)
-def test_the_fit_is_the_exact_maximum_and_forecasts_are_exact_quantiles(family):
-    y, (given, _, sizes) = simulated(family), CASES[family]
+@pytest.mark.parametrize(
+    ("family", "seed"),
+    [("poisson", 1), ("negative_binomial", 1), ("binomial", 1), ("student_t", 3), ("student_t", 4)],
+)
+def test_the_fit_is_the_exact_maximum_and_forecasts_are_exact_quantiles(family, seed):
+    y, (given, _, sizes) = simulated(family, seed=seed), CASES[family]
     fitted = AR.fit(y, family=family, **sizes)
     point, errors = np.array([[*part.values()] for part in (fitted.params, fitted.standard_errors)])
     exact, mass = on_grid(family, y, point)
@@ -56,8 +60,9 @@ def test_the_fit_is_the_exact_maximum_and_forecasts_are_exact_quantiles(family):
         return -on_grid(family, y, point + errors * offsets)[0]
 
     best = optimize.minimize(loss, 0 * point, bounds=[(-0.7, 0.7)] * len(point), tol=1e-2)
-    # The manual's limit: with heavy tails the estimates may be up to a standard error off.
-    assert -best.fun - exact < (0.5 if family == "student_t" else 0.05)
+    # The top of a function with errors of e is within 2e of the true top. The search takes half
+    # as many draws as the final value, and stops within 0.005.
+    assert -best.fun - exact < 0.005 + 2 * 2**0.5 * fitted.log_likelihood_error
     forecast, following = fitted.forecast(1, level=0.9), given(GRID, *point[3:])
     assert forecast["mean"] == pytest.approx(mass @ following.mean(), rel=0.03, abs=0.02)
     step = 1e-9 if family == "student_t" else 1
@@ -65,6 +70,14 @@ def test_the_fit_is_the_exact_maximum_and_forecasts_are_exact_quantiles(family):
         assert mass @ following.cdf(end - step) - 0.01 < level < mass @ following.cdf(end) + 0.01
         assert step < 1 or end % 1 == 0
     assert min(test.p_value for test in fitted.residual_tests().values()) > 0.001
+
+
+def test_a_student_t_fit_beyond_the_approximation_warns():
+    # The exact maximum has a noise far narrower than the signal's steps, with Cauchy's tails.
+    y, top = simulated("student_t"), -120.34
+    with pytest.warns(ReliabilityWarning, match="standard error or two"):
+        fitted = AR.fit(y, family="student_t")
+    assert top - on_grid("student_t", y, fitted.params.values())[0] < 2**2 / 2
 
 
 def test_a_poisson_regression_is_a_generalized_linear_model():

@@ -1,13 +1,14 @@
 """Maximum likelihood for a model of one series."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
-from smcx.parameters.maximizing import Function, Maximum, climb, differenced, finish
+from smcx.parameters.maximizing import Maximum, climb, differenced, finish
 from smcx.series.families import FAMILIES
 from smcx.series.laplace import LaplaceLikelihood
 from smcx.series.likelihood import GaussianLikelihood, Specification
@@ -16,7 +17,11 @@ from smcx.series.system import System, with_jacobians
 
 DRAWS = 256
 _SEARCH_DRAWS = 1024
+_SAMPLING_NOISE = 5e-4
+"""It ends a climb on sampled values within a fourteenth of a standard error."""
 _TOLERABLE_ERROR = 0.25
+_TOLERABLE_CORRECTION = 0.02
+"""For each observation. Beyond it the weights have tails that their own spread does not show."""
 _SLACK = 0.05
 """The gradient of the approximation is not quite exact where a parabola had to be given a bend."""
 
@@ -31,11 +36,15 @@ class Estimate(NamedTuple):
     log_likelihood: float = math.nan
     log_likelihood_error: float = 0.0
     num_observations: int = 0
+    correction: float = 0.0
+    """What importance sampling added to the approximation's log likelihood."""
 
     def on(self, likelihood: GaussianLikelihood, used: int, start_terms: float) -> "Estimate":
         """With the likelihood of these data, whose `start` is given."""
-        value, error = likelihood.with_errors(likelihood.system.entries(self.values[None]))
+        entries = likelihood.system.entries(self.values[None])
+        value, error = likelihood.with_errors(entries)
         return self._replace(
+            correction=(value - likelihood.gradient(entries)[0]).item() if error else 0.0,
             log_likelihood=value.item() - start_terms,
             log_likelihood_error=error.item(),
             num_observations=int(likelihood.is_seen.sum()) - used,
@@ -49,10 +58,12 @@ class Estimate(NamedTuple):
                 "The search could not prove that it ended at a maximum, so there are no standard "
                 "errors. The model may have more parameters than the data can tell apart."
             )
-        if self.log_likelihood_error > _TOLERABLE_ERROR:
+        is_poor = self.correction > _TOLERABLE_CORRECTION * self.num_observations
+        if is_poor or self.log_likelihood_error > _TOLERABLE_ERROR:
             doubts.append(
                 "A few draws carry the importance sampling, so the log likelihood may be several "
-                "units too low. The Gaussian approximation suits these data poorly."
+                "units too low, and the estimates a standard error or two off. The Gaussian "
+                "approximation suits these data poorly."
             )
         return tuple(doubts)
 
@@ -133,24 +144,24 @@ def _search(likelihood: GaussianLikelihood, count: int) -> tuple[HostArray, Host
         finish(function, canonical(climb(function, starts, system.has_edge, noise)), noise, slack)
     )
     if not is_exact and found.is_flat is not None:
-        correct = differenced(lambda x: likelihood.values(system.entries(parameters(x))), 1)
-        found = _corrected(function, correct, found, noise)
+        found = canonical(
+            _corrected(lambda x: likelihood.values(system.entries(parameters(x))), found, system)
+        )
     top = np.where(found.on_edge(system.has_edge), 0, found.point)
     (values,), (jacobian,) = parameters(top[None]), with_jacobians(parameters, top[None])[1]
     errors = found.standard_errors(jacobian.T, system.has_edge)
     return values, errors, found.is_flat is not None
 
 
-def _corrected(approximate: Function, correct: Function, found: Maximum, noise: float) -> Maximum:
-    """The maximum of the approximation plus its correction, which is nearly linear."""
-    tilt = correct(found.point[None])[1][0] - approximate(found.point[None])[1][0]
-
-    def tilted(points: HostArray) -> tuple[HostArray, HostArray]:
-        values, slopes = approximate(points)
-        return values + (points - found.point) @ tilt, slopes + tilt
-
-    moved = finish(tilted, found, noise, _SLACK)
-    return found if moved.is_flat is None else moved
+def _corrected(values: Callable[[HostArray], HostArray], found: Maximum, system: System) -> Maximum:
+    """Climb on from the approximation's maximum, by the `values` of importance sampling."""
+    assert found.is_flat is not None
+    basis = found.basis[:, ~found.is_flat] * ~found.on_edge(system.has_edge)[:, None]
+    if not (size := basis.shape[1]):
+        return found
+    function = differenced(lambda offsets: values(found.point + offsets @ basis.T), 0.5)
+    top = climb(function, np.zeros((1, size)), np.zeros(size, bool), _SAMPLING_NOISE)
+    return found._replace(point=found.point + basis @ top.point)
 
 
 def _no_likelihood() -> ArgumentError:

@@ -90,6 +90,8 @@ class LaplaceLikelihood(GaussianLikelihood):
         signals, logs = self._sample(entries[0], found, count, rng, steps)
         logs = logs[:, -2:].sum(axis=1)
         weights, own = np.exp(logs - logs.max()), self.system.model(entries)[1][0]
+        # One draw could otherwise move a quantile by itself (Ionides, 2008).
+        weights = np.minimum(weights, weights.mean() * math.sqrt(len(weights)))
         draws = self.family.draw(rng, signals, sizes, own)
         return self.family.mean(signals, sizes), draws, weights / weights.sum()
 
