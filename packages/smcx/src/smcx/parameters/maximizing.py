@@ -67,8 +67,17 @@ def differenced(values: Callable[[HostArray], HostArray], step: float) -> Functi
     return function
 
 
-def climb(function: Function, starts: HostArray, is_squared: HostArray, noise: float) -> Maximum:
-    """The highest point that BFGS reaches from any of the `starts`. Values are good to `noise`."""
+def climb(
+    function: Function,
+    starts: HostArray,
+    is_squared: HostArray,
+    noise: float,
+    canonical: Callable[[HostArray], HostArray] = lambda point: point,
+) -> Maximum:
+    """The highest point that BFGS reaches from any of the `starts`. Values are good to `noise`.
+
+    Where several points have one value, `canonical` gives the one from which to go on.
+    """
     ends, record, leader = [], -math.inf, starts[0]
 
     def is_beaten(point: HostArray, value: float, slope: HostArray, gain: float, age: int) -> bool:
@@ -84,7 +93,7 @@ def climb(function: Function, starts: HostArray, is_squared: HostArray, noise: f
         way = np.where(is_squared, np.copysign(leader, point), leader) - point
         return way @ way < 16 and 1.5 < way @ slope / deficit < 2.7
 
-    ascents = [_ascent(start, _tolerance(noise), is_beaten) for start in starts]
+    ascents = [_ascent(start, _tolerance(noise), is_beaten, canonical) for start in starts]
     wanted = {ascent: next(ascent) for ascent in ascents}
     while wanted:
         values, slopes = function(points := np.array(list(wanted.values())))
@@ -103,12 +112,19 @@ def climb(function: Function, starts: HostArray, is_squared: HostArray, noise: f
 
 
 def _ascent(
-    point: HostArray, tolerance: float, is_beaten: Callable[..., bool]
+    point: HostArray,
+    tolerance: float,
+    is_beaten: Callable[..., bool],
+    canonical: Callable[[HostArray], HostArray],
 ) -> Generator[HostArray, tuple[float, HostArray], tuple[HostArray, float, HostArray]]:
     """Yield each point to evaluate. Return the last, its value and its inverse curvature."""
     value, slope = yield point
     inverse, radius = np.eye(size := len(point)), 4.0
     for iteration in range(200 + 20 * size):
+        # A way that leads to infinity may be short from an equivalent point.
+        if iteration % 5 == 4 and math.dist(home := canonical(point), point) > math.hypot(*home):
+            point, inverse, radius = home, np.eye(size), 4.0
+            value, slope = yield point
         step = inverse @ slope
         gain = float(step @ slope)
         if not (tolerance < gain < math.inf and value > -math.inf):

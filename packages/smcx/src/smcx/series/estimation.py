@@ -133,20 +133,20 @@ def _search(likelihood: GaussianLikelihood, count: int) -> tuple[HostArray, Host
     noise = min(max(1e-7 if is_exact else 1e-5, rounding), 0.01)
     slack = 0 if is_exact else _SLACK
 
-    def canonical(found: Maximum) -> Maximum:
-        parts = [block.canonical(found.point[part] / scale) for block, part in system.parts]
-        return found._replace(point=scale * np.concatenate(parts))
+    def canonical(point: HostArray) -> HostArray:
+        parts = [block.canonical(point[part] / scale) for block, part in system.parts]
+        return scale * np.concatenate(parts)
 
     def parameters(points: HostArray) -> HostArray:
         return system.parameters(points / scale, unit)
 
-    found = canonical(
-        finish(function, canonical(climb(function, starts, system.has_edge, noise)), noise, slack)
-    )
+    found = climb(function, starts, system.has_edge, noise, canonical)
+    found = finish(function, found._replace(point=canonical(found.point)), noise, slack)
     if not is_exact and found.is_flat is not None:
-        found = canonical(
-            _corrected(lambda x: likelihood.values(system.entries(parameters(x))), found, system)
+        found = _corrected(
+            lambda x: likelihood.values(system.entries(parameters(x))), found, system
         )
+    found = found._replace(point=canonical(found.point))
     top = np.where(found.on_edge(system.has_edge), 0, found.point)
     (values,), (jacobian,) = parameters(top[None]), with_jacobians(parameters, top[None])[1]
     errors = found.standard_errors(jacobian.T, system.has_edge)
