@@ -28,7 +28,15 @@ from smcx.particle.resampling import ResamplingFn
 from smcx.tracing import keys
 from smcx.tracing.precision import has_float32, is_finite_unchecked, with_series
 from smcx.tracing.returns import log_density
-from smcx.tracing.staging import Callback, PyTree, compiled, num_bytes, row_spec, stage
+from smcx.tracing.staging import (
+    Callback,
+    PyTree,
+    compiled,
+    has_fast_draws,
+    num_bytes,
+    row_spec,
+    stage,
+)
 
 ModelFn: TypeAlias = Callable[[PyTree], Sequence[plans.Sampler]]
 """From parameters to the callbacks of a filter, in order."""
@@ -136,6 +144,7 @@ class Bank:
         self.length, self.num_filters, self.num_particles = len(data[0]), num_filters, 0
         self.undefined: HostArray = np.empty((0, size))
         """The latest positions at which a filter gave NaN."""
+        self._staged_for = 0, True
         self.is_watched = False
         self.outside: HostArray = self.undefined
         self.extremes: HostArray = self.undefined
@@ -143,7 +152,7 @@ class Bank:
 
     def resize(self, num_particles: int) -> None:
         """Prepare to run filters with this many particles."""
-        if num_particles == self.num_particles:
+        if (num_particles, has_fast_draws.value) == self._staged_for:
             return
 
         def prepare(*series: jax.Array) -> tuple[Callback, Observation]:
@@ -170,6 +179,7 @@ class Bank:
         cloud = _cloud(Progress(None, self._record, self._record.log_evidence_increment))
         blank = jax.tree.map(lambda a: np.zeros((self.num_filters, *a.shape), a.dtype), cloud)
         self._blank, self.num_particles = jax.device_put(blank), num_particles
+        self._staged_for = num_particles, has_fast_draws.value
         # One thread must compile the new size alone.
         self._cores = Cores()
 

@@ -4,13 +4,15 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any
 
 import jax
 import numpy as np
 
 from sequince.arrays.types import HostArray
 from smcx.tracing.precision import is_checked
-from smcx.tracing.staging import PyTree
+from smcx.tracing.staging import PyTree, has_fast_draws
 
 _MOST_ROWS = 32
 """Each thread returns every row, so with more the copying would cost too much."""
@@ -38,16 +40,14 @@ class Cores:
 
 def _on_threads(run: Callable[[HostArray], PyTree], is_needed: HostArray, count: int) -> PyTree:
     # Each thread has its own copy of JAX's settings.
-    is_wide, checks, owners = jax.enable_x64.value, is_checked.value, is_needed.cumsum() % count
-    dtypes, ranks = jax.numpy_dtype_promotion.value, jax.numpy_rank_promotion.value
+    promotion = jax.numpy_dtype_promotion, jax.numpy_rank_promotion
+    settings: tuple[Any, ...] = jax.enable_x64, *promotion, is_checked, has_fast_draws
+    values, owners = [setting.value for setting in settings], is_needed.cumsum() % count
 
     def part(owner: int) -> PyTree:
-        with (
-            jax.enable_x64(is_wide),
-            is_checked(checks),
-            jax.numpy_dtype_promotion(dtypes),
-            jax.numpy_rank_promotion(ranks),
-        ):
+        with ExitStack() as stack:
+            for setting, value in zip(settings, values, strict=True):
+                stack.enter_context(setting(value))
             return jax.device_get(run(is_needed & (owners == owner)))
 
     with ThreadPoolExecutor(count) as pool:

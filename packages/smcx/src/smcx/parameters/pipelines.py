@@ -17,7 +17,7 @@ from sequince.storage.files import PathLike
 from sequince.storage.pacing import Pacer
 from sequince.storage.rechecking import require_unchanged
 from smcx.parameters.bank import Bank
-from smcx.tracing.staging import PyTree, compiled
+from smcx.tracing.staging import PyTree, compiled, has_fast_draws
 
 _MOST_TYPICAL = 4
 
@@ -87,8 +87,11 @@ class _WatchModel(SMCStep):
         if "model" not in context.metadata:
             return state, self._noted(state, context)
         saved, name = context.metadata["model"], "The model (its callbacks, prior or filter)"
+        # Both kinds of draw have the same law, so a run that is checked by one goes on by either.
+        with has_fast_draws(bool(saved.get("has_fast_draws"))):
+            self.bank.resize(saved["num_particles"])
+            require_unchanged(name, self._log_posterior, saved["points"], saved["values"])
         self.bank.resize(saved["num_particles"])
-        require_unchanged(name, self._log_posterior, saved["points"], saved["values"])
         return state, context
 
     def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
@@ -101,9 +104,8 @@ class _WatchModel(SMCStep):
                 edges = self.bank.extremes, self.bank.outside
                 points = np.vstack([state.particles[:_MOST_TYPICAL], *edges])
                 model = {"points": points, "values": self._log_posterior(points)}
-            context = context.with_metadata(
-                model=model | {"num_particles": self.bank.num_particles}
-            )
+            method = {"num_particles": self.bank.num_particles, "has_fast_draws": True}
+            context = context.with_metadata(model=model | method)
         return context
 
     def _log_posterior(self, points: HostArray) -> HostArray:

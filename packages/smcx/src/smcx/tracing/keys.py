@@ -5,6 +5,7 @@ On a CPU, Philox draws several times faster than JAX's default, Threefry. Both a
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 import jax
@@ -16,7 +17,7 @@ from sequince.arrays.arguments import require_callable
 from sequince.arrays.xla.counts import fast_counts
 from sequince.errors import ArgumentError
 from smcx.tracing.returns import as_arrays, cloud_of
-from smcx.tracing.staging import Callback, PyTree, describe, stage
+from smcx.tracing.staging import Callback, PyTree, describe, has_fast_draws, stage
 
 Seed: TypeAlias = jax.Array | int | np.random.Generator
 
@@ -93,7 +94,7 @@ def stage_sampler(
             key, rest = jax.random.wrap_key_data(words, impl=implementation), list(given)
             if bound is not None:
                 rest.insert(*bound)
-            with fast_counts(sampler):
+            with fast_counts(sampler) if has_fast_draws.value else nullcontext():
                 return sampler(*rest, key) if key_last else sampler(key, *rest)
 
         return stage(name, keyed, WORDS, *examples, check=check)

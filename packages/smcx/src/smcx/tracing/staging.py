@@ -21,7 +21,7 @@ from jax.extend import core
 from sequince.arrays.arguments import require_callable, require_memory
 from sequince.arrays.xla.literals import hoisted
 from sequince.arrays.xla.manual_axes import call_unvarying, untyped_tracing
-from sequince.arrays.xla.rewriting import rewritten
+from sequince.arrays.xla.rewriting import DRAWS, rewritten
 from sequince.errors import ArgumentError
 from smcx.tracing.calls import is_plain_call as is_plain_call
 from smcx.tracing.calls import require_plain_call as require_plain_call
@@ -37,6 +37,9 @@ _MOST_EXECUTABLES = 48
 """Each holds some 10 MB and hundreds of memory mappings, of which Linux allows 65,530."""
 _MOST_FRESH_TRACES = 1000
 """Each leaves about 100 kB in JAX's caches."""
+
+has_fast_draws = jax.make_user_context(True)
+"""If false, only normal draws are swapped. Earlier checkpoints noted their models that way."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Callback:
         return self.program.output
 
     def __call__(self, *arguments: PyTree) -> PyTree:
-        jaxpr = rewritten(self.program.jaxpr)
+        jaxpr = rewritten(self.program.jaxpr, DRAWS if has_fast_draws.value else ["normal"])
         results = jax.core.eval_jaxpr(jaxpr, [], *self.constants, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(self.output), results)
 

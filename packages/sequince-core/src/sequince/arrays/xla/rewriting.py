@@ -7,7 +7,7 @@ row. Written out term by term, it joins the loop that computes its terms.
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, cast
 
@@ -21,12 +21,13 @@ from sequince.arrays.xla.rejection import log_gamma
 
 _BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 _MOST_TERMS = 16
+DRAWS = "normal", "random_gamma", "random_split"
 
 
 def call_rewritten(function: Callable[..., Any], *arguments: Any, draws: bool = True) -> Any:
     """`function(*arguments)`, traced and `rewritten`. Call it under `jit`."""
     closed, output = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    jaxpr = rewritten(closed.jaxpr, draws=draws)
+    jaxpr = rewritten(closed.jaxpr, DRAWS if draws else ())
     leaves = jax.core.eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(arguments))
     return jax.tree.unflatten(jax.tree.structure(output), leaves)
 
@@ -37,32 +38,29 @@ def draw_rewritten(draw: Callable[..., Any], key: Any, *arguments: Any) -> Any:
     return call_rewritten(lambda key: draw(key, *arguments), key)
 
 
-def rewritten(jaxpr: core.Jaxpr, *, draws: bool = True) -> core.Jaxpr:
-    """`jaxpr` with its sums and, if wanted, its draws swapped, in calls, branches and loops too."""
+def rewritten(jaxpr: core.Jaxpr, draws: Collection[str] = DRAWS) -> core.Jaxpr:
+    """`jaxpr` with its sums and these kinds of draw swapped, in calls, branches and loops too."""
     return jaxpr.replace(eqns=[_swapped(equation, draws) for equation in jaxpr.eqns])
 
 
-def _swapped(equation: core.JaxprEqn, draws: bool) -> core.JaxprEqn:
+def _swapped(equation: core.JaxprEqn, draws: Collection[str]) -> core.JaxprEqn:
     def within(inner: Any) -> Any:
         if isinstance(inner, tuple):
             return tuple(map(within, inner))
-        return core.ClosedJaxpr(rewritten(inner.jaxpr, draws=draws), inner.consts)
+        return core.ClosedJaxpr(rewritten(inner.jaxpr, draws), inner.consts)
 
     if _is_short_sum(equation):
         return _as_call(equation, partial(_term_by_term, shape=_shaped(equation.outvars[0]).shape))
-    if (
-        draws
-        and (draw := _DRAWS.get(equation.primitive.name))
-        and is_philox(_shaped(equation.invars[0]))
-    ):
-        draw = partial(draw, **equation.params)
+    if equation.primitive.name in draws and is_philox(_shaped(equation.invars[0])):
+        draw: Callable[..., jax.Array] = partial(_FAST[equation.primitive.name], **equation.params)
         for _ in _shaped(equation.invars[0]).shape:
             draw = jax.vmap(draw)
         return _as_call(equation, jax.jit(draw))
     if (name := _BODIES.get(equation.primitive.name)) is None:
         return equation
     inner = equation.params[name]
-    inner = _traced_draw(normal, equation) if draws and _is_normal(equation) else within(inner)
+    is_normal = "normal" in draws and _is_normal(equation)
+    inner = _traced_draw(normal, equation) if is_normal else within(inner)
     return equation.replace(params=equation.params | {name: inner})
 
 
@@ -80,7 +78,7 @@ def _gamma(key: jax.Array, shape: jax.Array, log_space: bool) -> jax.Array:
     return (logs if log_space else jnp.exp(logs)).astype(shape.dtype)
 
 
-_DRAWS: dict[str, Callable[..., jax.Array]] = {"random_gamma": _gamma, "random_split": split}
+_FAST: dict[str, Callable[..., jax.Array]] = {"random_gamma": _gamma, "random_split": split}
 
 
 @partial(jax.jit, static_argnames="shape")
