@@ -52,6 +52,8 @@ def test_log_likelihood_keeps_within_its_error_or_warns(tmp_path):
     assert max(each.log_evidence_error for each in found) <= 0.03
     with pytest.warns(ReliabilityWarning, match="1,024 particles still give"):
         doubtful = smcx.log_likelihood(0, LEVEL, jump(6), max_particles=1024)
+    with pytest.warns(ReliabilityWarning, match="No filter .* at step 15"):
+        assert float(smcx.log_likelihood(0, LEVEL, jump(1e200), max_particles=1024)) == -np.inf
     doubtful.save(tmp_path / "estimate.h5")
     assert repr(sequince.load(tmp_path / "estimate.h5")) == repr(doubtful)
     with pytest.raises(ArgumentError, match="model must hold the callbacks of bootstrap_filter"):
@@ -130,6 +132,7 @@ def test_a_profile_finds_its_interval_from_any_guess_of_the_scale(scale):
         ({"bounds": {"rho": (1, 2)}}, "bounds of rho.*holds its start"),
         ({"bounds": {"phi": (0, 1)}}, "A name in bounds"),
         ({"bounds": [(0, 1)]}, "bounds must map names"),
+        ({"bounds": {"rho": ("0", 1)}}, "bounds must map names"),
         ({"profile": "phi"}, "profile must be one of"),
         ({"starts": [{"rho": 0}]}, "Each of starts"),
         ({"starts": 0}, "starts"),

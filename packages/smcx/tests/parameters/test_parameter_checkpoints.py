@@ -3,6 +3,7 @@
 import itertools
 from collections import OrderedDict
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -186,6 +187,9 @@ def test_by_default_the_chains_grow_until_they_are_long_enough(tmp_path, monkeyp
     assert grown.log_likelihoods.shape[1] > 60
     assert_same(grown, pmmh(size=grown.log_likelihoods.shape[1]))
     assert_same(grown, pmmh(tmp_path, size=None))
+    short, room = pmmh(size=60), mock.Mock(side_effect=[None, sequince.errors.MemoryLimitError("")])
+    monkeypatch.setattr("smcx.parameters.pmmh.require_memory", room)
+    assert_same(pmmh(size=None), short)
 
 
 def test_threads_change_no_bit(monkeypatch):

@@ -115,6 +115,10 @@ def test_the_fast_draws_are_in_use_and_leave_jax_as_it_was():
     assert "random_count" in text
     assert "random_log_gamma" in text
     assert not any(name in text for name in ("while", "random_gamma", "random_split", "key<fry>"))
+    with pytest.raises(ValueError, match="float dtype"):
+        keys.stage_sampler(
+            "sampler", lambda key, n: jr.binomial(key, n, 0.5, dtype=int), keys.WORDS
+        )
     assert (jr.binomial, jr.poisson, poisson) == before
 
 

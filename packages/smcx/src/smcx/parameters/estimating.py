@@ -8,6 +8,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -30,6 +31,9 @@ from smcx.tracing.staging import require_plain_call
 _FIRST_PARTICLES, _GROWTH = 1024, 4
 _FIRST_RUNS, _FEWEST_RUNS, _MOST_RUNS = 4, 16, 256
 _MOST_VARIANCE, _MOST_AFTER_TAKEOVER = 1.0, 0.25
+
+_Run: TypeAlias = tuple[float, float, bool, int]
+"""A filter's log likelihood and its variance, whether one family took over, and any collapse."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -139,7 +143,7 @@ def log_likelihood(
     rng = np.random.default_rng(random.as_seed(key, "key"))
     options = {"resampling_fn": resampling_fn, "resampling_threshold": resampling_threshold}
 
-    def run(count: int) -> tuple[float, float, bool]:
+    def run(count: int) -> _Run:
         with warnings.catch_warnings():
             # A filter that collapses is a valid estimate of zero.
             warnings.simplefilter("ignore", ReliabilityWarning)
@@ -148,7 +152,12 @@ def log_likelihood(
             )
         bar.update()
         variance = float(found.marginal_loglik_variance)
-        return float(found.marginal_loglik), variance, bool(is_taken_over(found))
+        return (
+            float(found.marginal_loglik),
+            variance,
+            bool(is_taken_over(found)),
+            int(found.collapse_step),
+        )
 
     count = min(_FIRST_PARTICLES, most)
     with Reporter(progress, callback, unit="filters") as bar:
@@ -160,14 +169,14 @@ def log_likelihood(
 
 
 def _replicate(
-    run: Callable[[int], tuple[float, float, bool]], count: int, target: float, *, may_grow: bool
+    run: Callable[[int], _Run], count: int, target: float, *, may_grow: bool
 ) -> LikelihoodEstimate | None:
     """Run filters until their mean is precise, or return None if they need more particles."""
-    runs: list[tuple[float, float, bool]] = []
+    runs: list[_Run] = []
     wanted = _FIRST_RUNS
     while True:
         runs += [run(count) for _ in range(wanted - len(runs))]
-        logs, variances, takeovers = np.array(runs).T
+        logs, variances, takeovers, collapses = np.array(runs).T
         own = float(np.median(variances))
         variance = max(logs.var(ddof=1), own) if np.isfinite(logs).all() else math.inf
         is_noisy = variance > (_MOST_AFTER_TAKEOVER if takeovers.mean() > 0.25 else _MOST_VARIANCE)
@@ -176,6 +185,11 @@ def _replicate(
             f"{logs.max():.2f}, so the estimate may be too low, by more than its error. Look for "
             "an outlier or a model that fits badly, use a guided filter, or raise max_particles."
         )
+        if collapses.min() >= 0:
+            doubt = (
+                f"No filter of {count:,} particles had weight left at step {collapses.max():.0f}. "
+                "Check that the model can give that emission. If so, raise max_particles."
+            )
         estimate = LikelihoodEstimate.of(logs, count, own, [doubt] if is_noisy else [])
         needed = len(runs) * (estimate.log_evidence_error / target) ** 2
         if may_grow and (is_noisy or needed > _MOST_RUNS):

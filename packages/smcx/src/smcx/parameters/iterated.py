@@ -209,9 +209,10 @@ def _as_limits(
 ) -> HostArray:
     limits = np.repeat([[-np.inf], [np.inf]], len(point), axis=1)
     if not isinstance(bounds, Mapping) or any(
-        np.array(pair).shape != (2,) for pair in bounds.values()
+        np.array(pair).shape != (2,) or any(isinstance(end, str) for end in pair)
+        for pair in bounds.values()
     ):
-        raise ArgumentError(f"bounds must map names to pairs (lower, upper); got {bounds!r}.")
+        raise ArgumentError(f"bounds must map names to numbers (lower, upper); got {bounds!r}.")
     for name, (lower, upper) in bounds.items():
         axis = choose("A name in bounds", name, axes)
         ends = -np.inf if lower is None else lower, np.inf if upper is None else upper

@@ -10,7 +10,7 @@ import numpy as np
 from sequince import ParticleState, SMCResult, StepContext, random, read_checkpoint
 from sequince.arrays.arguments import require_count, require_memory
 from sequince.arrays.types import HostArray, Key, Seed
-from sequince.errors import ArgumentError, CollapseError, ResultError
+from sequince.errors import ArgumentError, CollapseError, MemoryLimitError, ResultError
 from sequince.progress import ProgressCallback, Reporter
 from sequince.results import announced
 from sequince.statistics.autocorrelation import summed_autocovariance
@@ -121,11 +121,14 @@ def pmmh(
             metadata = {"chains": chains.to_plain(), "examples": pytrees.to_plain((example, state))}
             return ParticleState(chains.filters.positions), metadata
 
+        def require_room(length: int) -> None:
+            request = f"Keeping {length:,} samples of each chain"
+            require_memory(length * row_bytes, request, "Ask for fewer.")
+
         found, length = None, least
+        require_room(length)
         with Reporter(progress, callback, unit="steps") as bar:
             while True:
-                request = f"Keeping {length:,} samples of each chain"
-                require_memory(length * row_bytes, request, "Ask for fewer.")
                 bar.total = end = edges[-1] + length
                 steps = [_Sample(bank, end, bar)]
                 found = run_pipeline(steps, start, settings, checkpoint, _KIND, bank, earlier=found)
@@ -135,6 +138,10 @@ def pmmh(
                 if shortfall <= 1 or length == most or shortfall * length > 4 * most:
                     return chains
                 length = min(round(length * np.clip(shortfall, 1.1, 1.5)), most)
+                try:
+                    require_room(length)
+                except MemoryLimitError:
+                    return chains
 
     return announced(in_precision(sample, data))
 

@@ -135,7 +135,8 @@ def check(
         raise DensityError(
             f"A log density was NaN or +inf at step {start + row}, where the emission is "
             f"{emissions[row].tolist()}. It must be finite, or -inf for zero probability, for "
-            "every particle. A row that is only partly NaN is the callback's to handle."
+            "every particle. A row that is only partly NaN is the callback's to handle. The cause "
+            "may also be a sampler with an invalid parameter, such as a negative rate."
         )
     likelihood.warn_of_collapse(increments, "every particle has zero weight", start)
 

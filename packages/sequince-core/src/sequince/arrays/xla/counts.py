@@ -47,7 +47,8 @@ def _binomial(
     dtype: DTypeLike | None = None,
     **options: None,
 ) -> Array:
-    if options or not is_philox(key) or key.shape:
+    # JAX refuses integers, which could not mark an invalid draw.
+    if options or not is_philox(key) or key.shape or jnp.issubdtype(dtype or float, jnp.integer):
         return binomial(key, n, p, shape, dtype, **options)
     return _draw_binomial(key, *_floats(shape, n, p)).astype(dtype or float)
 
