@@ -170,7 +170,7 @@ class LaplaceLikelihood(GaussianLikelihood):
     ) -> tuple[HostArray, HostArray]:
         """Antithetic pairs of signals at the last `steps`, and each block's log weight."""
         batch, own = self.system.model(entries[None])
-        model = batch._make(term if term is None else term[0] for term in batch)
+        model = engine.Model._make(term if term is None else term[0] for term in batch)
         model = model._replace(observation_covariance=found.pseudo_variances[:, None, None])
         times = np.flatnonzero(self.is_seen)
         firsts = np.linspace(0, len(times), -(-len(times) // _BLOCK), endpoint=False).astype(int)
