@@ -96,13 +96,8 @@ def _from_factored_filter(state: dict[str, Any], is_linear: bool) -> dict[str, A
         names = "is_first", "mean", "covariance_loadings", "covariance_variances"
         return {name: state[name] for name in names}
     wide = {name: np.asarray(array, float) for name, array in state.items()}
-    loadings, size = wide["covariance_loadings"], len(wide["mean"])
-    covariance = loadings.T * wide["covariance_variances"] @ loadings
-    found = {"mean": wide["mean"], "covariance": (covariance + covariance.T) / 2}
-    found |= {
-        "scales": np.diag(covariance),
-        "diffuse_log_volume": wide.get("diffuse_log_volume", 0.0),
-    }
+    found, size = dense_form(wide), len(wide["mean"])
+    found |= {"mean": wide["mean"], "diffuse_log_volume": wide.get("diffuse_log_volume", 0.0)}
     count = len(wide["diffuse_values"]) if np.any(wide.get("diffuse_effects", 0)) else 0
     for name in ("effects", "slopes", "values", "weights", "norms", "units"):
         whole = np.zeros((size, size) if name in ("effects", "slopes") else size)
@@ -113,4 +108,17 @@ def _from_factored_filter(state: dict[str, Any], is_linear: bool) -> dict[str, A
     if state["mean"].dtype == np.float32:
         found["diffuse_weights"][found["diffuse_weights"] <= 1e-21] = 1e-140
     # A count of -1 says that the covariance may still hold a vague prior.
-    return found | {"diffuse_count": float(count or -1)}
+    return found | {"diffuse_count": float(count or found["covariance_loadings"][0, 0] - 1)}
+
+
+def dense_form(state: dict[str, Any]) -> dict[str, Any]:
+    """A factor's covariance, and the factor too if that would lose half its digits, or zeros."""
+    loadings, variances = state["covariance_loadings"], state["covariance_variances"]
+    covariance = loadings.T * variances @ loadings
+    is_needed = np.any((variances > 0) & (variances < 1e-8 * np.diag(covariance)))
+    return {
+        "covariance": (covariance + covariance.T) / 2,
+        "scales": np.diag(covariance),
+        "covariance_loadings": is_needed * loadings,
+        "covariance_variances": is_needed * variances,
+    }

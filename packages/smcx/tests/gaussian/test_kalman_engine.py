@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import smcx
-from sequince import ArgumentError
 from smcx.gaussian import arguments, engine, tasks
 from smcx.gaussian.scan import linear
 
@@ -99,13 +98,57 @@ def test_a_long_deterministic_trend_keeps_its_smoothed_variances():
     assert_allclose(found, 12 / (length**3 - length), rtol=1e-6)
 
 
-def test_a_model_that_strains_a_dense_covariance_is_right_or_refused():
+def test_a_model_that_strains_a_dense_covariance_is_right():
     # Two sensors of one state, which differ by a millionth of its deviation.
     model = 0, 1, 1, 1, [1, 1], 1e-14 * np.eye(2)
     found = smcx.kalman_filter(*model, [[0, 1e-7]]).marginal_loglik
     assert found == pytest.approx(-np.log(2 * np.pi) - np.log(2e-14) / 2 - 0.25)
-    with pytest.raises(ArgumentError, match="under 1e-10"):
-        smcx.kalman_stream(*model).update([0, 1e-7])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("diffuse", [False, True])
+def test_a_break_that_strains_a_dense_covariance_is_right_however_called(diffuse, x64, tmp_path):
+    # A huge shock cuts the series in two, and the gap hides the lost digits for a step.
+    series, shocks = np.random.default_rng(0).normal(size=14), np.tile(np.eye(2), (13, 1, 1))
+    series[6], series[11], shocks[3] = np.nan, 40, 3e17 * np.eye(2)
+    model = np.zeros(2), np.eye(2), np.diag([1, -1]), shocks, [1, 1], 1
+    options = {"diffuse": diffuse, "gate": 0.999}
+    whole = smcx.kalman_filter(*model, series, **options)
+    after = smcx.kalman_filter(
+        *model[:3], np.eye(2), *model[4:], series[4:], diffuse=True, gate=0.999
+    )
+    assert np.flatnonzero(whole.rejected).tolist() == [11]
+    assert_allclose(whole.filtered_means[6:], after.filtered_means[2:], rtol=1e-6)
+
+    stream = smcx.kalman_stream(*model, **options)
+    for time, emission in enumerate(series):
+        latest = stream.update(emission)
+        if time == 8:
+            stream.save(tmp_path / "saved")
+            stream = smcx.kalman_stream(*model, **options).restore(tmp_path / "saved")
+    assert stream.marginal_loglik == pytest.approx(float(whole.marginal_loglik), rel=1e-8)
+    assert_allclose(latest.filtered_covariances[0], after.filtered_covariances[-1], rtol=1e-6)
+    if diffuse:
+        return
+
+    def log_likelihood(noise):
+        return smcx.kalman_filter(*model[:5], noise, series, **options).marginal_loglik
+
+    slope = (log_likelihood(1.001) - log_likelihood(0.999)) / 0.002
+    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(log_likelihood)))(np.array([-1.0, 1]))
+    assert_allclose([values, slopes], [[np.nan, whole.marginal_loglik], [np.nan, slope]], rtol=1e-5)
+    traced = jax.jit(lambda y: smcx.kalman_filter(*model, y, **options))(series)
+    assert_allclose(traced.filtered_means, whole.filtered_means, rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("diffuse", [False, True])
+def test_a_stream_of_two_precise_sensors_matches_one_pass(diffuse):
+    model, series = (0, 1e6, 1, 1, [1, 1], 1e-14 * np.eye(2)), [[0, 1e-7], [1, 1], [2, 2 - 1e-7]]
+    stream = smcx.kalman_stream(*model, diffuse=diffuse)
+    found = [stream.update(row).log_evidence_increments[0] for row in series]
+    expected = smcx.kalman_filter(*model, series, diffuse=diffuse).log_evidence_increments
+    assert_allclose(found, expected, rtol=1e-7)
 
 
 def test_a_slowly_determined_season_matches_least_squares():

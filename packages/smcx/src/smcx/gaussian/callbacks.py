@@ -2,12 +2,11 @@
 
 The likelihood, the filter's fields and the smoother's are a callback each, so that JAX drops those
 that the caller does not read. The engine gives the likelihood's gradient, and the scan gives every
-other derivative.
+other derivative. The scan also takes over where the engine has too few digits.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,14 +17,12 @@ from jax.custom_derivatives import SymbolicZero
 from jax.experimental.buffer_callback import buffer_callback
 
 from smcx.data import Array
-from smcx.gaussian import engine, on_host
+from smcx.gaussian import engine, on_host, rescuing
 from smcx.gaussian.arguments import Fields, Terms
 from smcx.gaussian.scan import linear
 from smcx.gaussian.scan.rules import with_derivatives
 from smcx.gaussian.tasks import FILTERED, Task
 from smcx.tracing.staging import compiled
-
-_INCREMENTS = Task(frozenset({"log_evidence_increments"}))
 
 
 def can_call() -> bool:
@@ -39,7 +36,7 @@ def solve(terms: Terms, task: Task) -> Fields:
         fields = _call(_moments, _shapes(terms, FILTERED), terms, task.mask)
         if rest := task.wanted - FILTERED:
             fields |= _call(_moments, _shapes(terms, rest), terms, task.mask)
-        return fields
+        return {name: fields[name] for name in task.wanted}
 
     def differentiable(terms: Terms, task: Task) -> Fields:
         fields = linear.solve(terms, task)
@@ -57,23 +54,14 @@ def _shapes(terms: Terms, names: frozenset[str]) -> dict[str, tuple[int, ...]]:
 
 @jax.custom_jvp
 def _log_likelihood(terms: Terms, mask: Array) -> Array:
-    return _call(_moments, {"marginal_loglik": ()}, terms, mask)["marginal_loglik"]
+    return _call(_moments, {}, terms, mask)["marginal_loglik"]
 
 
 @partial(_log_likelihood.defjvp, symbolic_zeros=True)
 def _slope(primals: tuple[Terms, Array], tangents: tuple[Terms, Array]) -> tuple[Array, Array]:
     moving = {n: move for n, move in tangents[0].items() if not isinstance(move, SymbolicZero)}
-    shapes = {name: move.shape for name, move in moving.items()}
-
-    def by_scan(terms: Terms, mask: Array) -> Fields:
-        def total(changed: Terms) -> Array:
-            return linear.solve(terms | changed, replace(_INCREMENTS, mask=mask))["marginal_loglik"]
-
-        value, slopes = jax.value_and_grad(total)({name: terms[name] for name in shapes})
-        return slopes | {"marginal_loglik": value}
-
-    by_engine = partial(_call, _gradient, shapes | {"marginal_loglik": ()})
-    found = with_derivatives(by_engine, by_scan)(*primals)
+    by_engine = partial(_call, _gradient, {name: move.shape for name, move in moving.items()})
+    found = with_derivatives(by_engine, partial(rescuing.gradient, list(moving)))(*primals)
     value = found["marginal_loglik"]
     return value, sum(
         ((found[n] * move).sum() for n, move in moving.items()), jnp.zeros_like(value)
@@ -86,11 +74,11 @@ def _call(
     terms: Terms,
     mask: Array,
 ) -> Fields:
-    """Fields of these `shapes`, which `fill` writes. It sees all of `vmap`'s axes as one."""
+    """The likelihood and fields of these `shapes`, by `fill`. It sees `vmap`'s axes as one."""
 
     def on_buffers(_: object, out: Fields, terms: Terms, mask: Array) -> None:
         depth = len(terms["emissions"].shape) - 2
-        batch = next(iter(out.values())).shape[:depth]
+        batch = out["marginal_loglik"].shape[:depth]
 
         def flat(buffer: Any) -> Array:
             array = np.asarray(buffer)
@@ -99,12 +87,15 @@ def _call(
                 array, own = np.broadcast_to(array, batch + shape), batch
             return array.reshape(math.prod(own), *shape)
 
-        terms = {name: flat(term) for name, term in terms.items()}
-        model = on_host.as_model(terms, None if mask is None else flat(mask))
         if 0 not in batch:
-            fill({name: flat(field) for name, field in out.items()}, model, terms["emissions"])
+            out, terms = ({name: flat(x) for name, x in part.items()} for part in (out, terms))
+            mask = None if mask is None else flat(mask)
+            fill(out, on_host.as_model(terms, mask), terms["emissions"])
+            rescuing.rescue(
+                rescuing.moments if fill is _moments else rescuing.gradient, out, terms, mask
+            )
 
-    dtype = terms["emissions"].dtype
+    dtype, shapes = terms["emissions"].dtype, shapes | {"marginal_loglik": ()}
     results = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
     return buffer_callback(on_buffers, results, vmap_method="expand_dims")(terms, mask)
 

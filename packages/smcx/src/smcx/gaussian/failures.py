@@ -51,12 +51,10 @@ def require_sound(
         raise unresolved_error(
             f"at step {start + step}", increments.dtype, hint * ("alpha" in given)
         )
-    cause = "A callback returned NaN or infinity, sigma points gave a negative variance"
-    if "transition_matrix" in given:
-        cause = "An emission's variance was under 1e-10 of the terms that cancel in it"
+    cause = "A callback returned NaN or infinity, sigma points gave a negative variance, or the"
     raise ArgumentError(
-        f"The filter broke down at step {start + step}. {cause}, or the state overflowed "
-        f"{increments.dtype}."
+        f"The filter broke down at step {start + step}. "
+        f"{'The' if 'transition_matrix' in given else cause} state overflowed {increments.dtype}."
     )
 
 

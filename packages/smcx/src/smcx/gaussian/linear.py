@@ -195,9 +195,11 @@ def _run(given: dict[str, Any], terms: Terms, task: tasks.Task, unchecked: str) 
         )
     folded, extras = with_inputs_folded(terms, not task.is_forecast), {}
     if task.limits is not None:
-        extras["rejected"], emissions = _outliers(folded, task), terms["emissions"]
-        gaps = extras["rejected"][:, None]
-        folded["emissions"] = namespace(gaps, emissions).where(gaps, np.nan, emissions)
+        marks, emissions = _outliers(folded, task), terms["emissions"]
+        extras["rejected"], xp = marks > 0, namespace(marks, emissions)
+        # An infinite emission makes every result NaN.
+        emissions = xp.where(xp.isnan(marks[:, None]), np.inf, emissions)
+        folded["emissions"] = xp.where(marks[:, None] > 0, np.nan, emissions)
     needs_scan = task.parallel or task.num_paths > 0
     if is_plain_call() and not needs_scan:
         fields = on_host.solve(folded, task, unchecked)
@@ -217,12 +219,9 @@ def _run(given: dict[str, Any], terms: Terms, task: tasks.Task, unchecked: str) 
 def _outliers(terms: Terms, task: tasks.Task) -> Array:
     if is_plain_call():
         return on_host.outliers(terms, task.mask, task.limits)
-    import jax
+    from smcx.gaussian import rescuing
 
-    find = partial(on_host.outliers, limits=task.limits)
-    shape = jax.ShapeDtypeStruct(terms["emissions"].shape[:1], bool)
-    given = jax.lax.stop_gradient(terms), task.mask
-    return jax.pure_callback(find, shape, *given, vmap_method="sequential")
+    return rescuing.outliers(terms, task.mask, task.limits)
 
 
 def _with_jax(terms: Terms, task: tasks.Task, unchecked: str, needs_scan: bool) -> Fields:

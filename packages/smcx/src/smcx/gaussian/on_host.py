@@ -1,14 +1,18 @@
 """A linear model's terms, run by the engine on NumPy arrays."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from smcx import likelihood
 from smcx.data import Array
-from smcx.gaussian import engine
+from smcx.gaussian import engine, resuming
 from smcx.gaussian.arguments import Fields, Terms, is_half_turn_residue, is_varying
 from smcx.gaussian.gating import is_outlier
 from smcx.gaussian.tasks import SMOOTHED, Task
 from smcx.tracing.calls import TOLERANCE
+
+Advance = Callable[[Array, int, Terms], tuple[Array, Fields]]
 
 _WINDOW = 32
 """The steps that a gate filters at once, and so the most that an outlier makes it repeat."""
@@ -58,26 +62,30 @@ def window(terms: Terms, time: int, length: int, start: int = 0) -> Terms:
     return rows
 
 
-def find_outliers(
-    running: engine.Filter, state: Array, terms: Terms, start: int, limits: Array
-) -> Array:
-    """Which emissions the gate rejects, from the `state` at step `start`. Each affects the rest."""
+def find_outliers(advance: Advance, state: Array, terms: Terms, start: int, limits: Array) -> Array:
+    """Which emissions the gate rejects, from the `state` at step `start`. Each affects the rest.
+
+    They are marked by ones, or are all NaN if the filter broke down.
+    """
     terms = terms | {"emissions": terms["emissions"].astype(float)}
-    rejected, done, length = np.zeros(len(terms["emissions"]), bool), 0, _WINDOW
+    rejected, done, length = np.zeros(len(terms["emissions"]), np.float32), 0, _WINDOW
     while done < len(rejected):
         rows = terms | window(terms, start + done, length, start)
-        after, fields = running.advance(state, start + done, rows)
+        after, fields = advance(state, start + done, rows)
         if (is_far := is_outlier(fields, limits)).any():
             length = int(is_far.argmax()) + 1
             rejected[done + length - 1], terms["emissions"][done + length - 1] = True, np.nan
+        elif np.isnan(fields["marginal_loglik"]):
+            return np.full_like(rejected, np.nan)
         else:
             state, done, length = after, done + length, _WINDOW
     return rejected
 
 
-def outliers(terms: Terms, mask: Array, limits: Array) -> Array:
-    """`find_outliers` for a whole series."""
+def outliers(terms: Terms, mask: Array, limits: Array, may_scan: bool = True) -> Array:
+    """`find_outliers` for a whole series. A callback may not run the scan."""
     terms = {name: np.asarray(term) for name, term in terms.items()}
-    running = engine.Filter(model := as_model(terms, None if mask is None else np.asarray(mask)))
+    running = resuming.Filter(model := as_model(terms, None if mask is None else np.asarray(mask)))
     terms["transition_matrix"] = model.transition_matrix
-    return find_outliers(running, running.begin(), terms, 0, np.asarray(limits))
+    advance = running.resume if may_scan else running.advance
+    return find_outliers(advance, running.begin(), terms, 0, np.asarray(limits))

@@ -9,7 +9,7 @@ import numpy as np
 from sequince.arrays.conversion import dates_of
 from sequince.errors import ArgumentError
 from smcx.data import Array, ArrayLike, Timeline, as_array
-from smcx.gaussian import arguments, engine, failures, gating, on_host
+from smcx.gaussian import arguments, engine, failures, gating, on_host, resuming
 from smcx.gaussian.arguments import Fields, Terms
 from smcx.gaussian.posterior import GaussianFilterPosterior
 from smcx.gaussian.tasks import with_diffuse
@@ -116,7 +116,7 @@ class LinearStream(_GaussianStream):
 
     def _first(self) -> Array:
         require_used_inputs(self._given, self._terms)
-        self._running = engine.Filter(on_host.as_model(self._terms, self._mask))
+        self._running = resuming.Filter(on_host.as_model(self._terms, self._mask))
         return self._running.begin()
 
     def _filter(
@@ -131,9 +131,11 @@ class LinearStream(_GaussianStream):
                 "transition_matrix": np.where(arguments.is_half_turn_residue(move), 0, move)
             }
         if self._limits is not None:
-            rejected = on_host.find_outliers(self._running, carry, rows, time, self._limits)
+            rejected = (
+                on_host.find_outliers(self._running.resume, carry, rows, time, self._limits) > 0
+            )
             rows = rows | {"emissions": np.where(rejected[:, None], np.nan, emissions)}
-        carry, fields = self._running.advance(
+        carry, fields = self._running.resume(
             carry, time, rows, on_host.resolution(emissions, unchecked)
         )
         fields = fields if self._dtype == np.float64 else on_host.narrowed(fields)

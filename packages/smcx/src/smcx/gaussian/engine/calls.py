@@ -276,6 +276,8 @@ class Filter:
         return {
             "mean": state[at.MEANS, :size, 0],
             "covariance": state[at.COVARIANCE, :size, :size],
+            "covariance_loadings": state[at.FACTOR, :size, :size],
+            "covariance_variances": state[at.FACTOR, size, :size],
             "scales": vectors[at.SCALES, :size],
             "diffuse_effects": state[at.MEANS, :size, 1 : size + 1].T,
             "diffuse_slopes": state[at.SLOPES, :size, 1 : size + 1],

@@ -199,8 +199,10 @@ def run(
 
         is_changed = not is_steady
         if is_changed:
+            is_gap = True
             for i in range(count):
                 kinds[i] = at.MISSING if math.isnan(emissions[0, time, i]) else at.RANDOM
+                is_gap &= kinds[i] == at.MISSING
             log_scale = condition(predicted, look, is_singular, work)
             # Keeping the covariance that a steady update came from lets a stream make it again.
             if step >= 0 and not is_merged and is_near(predicted, covariance, scales):
@@ -208,7 +210,9 @@ def run(
             else:
                 covariance, predicted = predicted, covariance
                 for i in range(size):
-                    vectors[at.SCALES, i] = scales[i]
+                    # Lost digits show at the next emission, so a gap must not hide them.
+                    held = min(sizes[i], vectors[at.SCALES, i]) if is_gap else 0.0
+                    vectors[at.SCALES, i] = max(scales[i], held)
 
         span = width + effects
         residuals, innovations = (

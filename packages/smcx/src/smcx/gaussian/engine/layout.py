@@ -53,11 +53,13 @@ class Results(NamedTuple):
     smoothed_covariances: Floats
 
 
-# All that the filter remembers is four matrices. MEANS has a column for each series, and then the
-# effect of each coefficient of the regression, whose SLOPES have the same columns.
-COVARIANCE, MEANS, SLOPES, VECTORS = range(NUM_STATES := 4)
+# All that the filter remembers is five matrices. MEANS has a column for each series, and then the
+# effect of each coefficient of the regression, whose SLOPES have the same columns. FACTOR is zero
+# unless the scan has left there a covariance that a dense matrix cannot hold.
+COVARIANCE, MEANS, SLOPES, VECTORS, FACTOR = range(NUM_STATES := 5)
 # The rows of VECTORS. SCALES are the variances whose rounding the covariance still holds, and
-# COUNTS has the number of coefficients, then the log volume of those that are undetermined.
+# COUNTS has the number of coefficients, the log volume of those that are undetermined, and the last
+# step at which the state had lost no digits.
 SCALES, WEIGHTS, NORMS, UNITS, COUNTS = range(5)
 
 # The matrices of the workspace. A, B and C are scratch for any function that calls no other.

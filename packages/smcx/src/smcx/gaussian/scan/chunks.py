@@ -1,4 +1,4 @@
-"""A nonlinear stream's compiled step. XLA charges by the array, so it has one each way."""
+"""A stream's compiled step by the scan. XLA charges by the array, so it has one each way."""
 
 import functools
 import math
@@ -11,7 +11,8 @@ import numpy as np
 
 from smcx.data import Array
 from smcx.gaussian.arguments import Fields, Terms, is_varying
-from smcx.gaussian.scan import linearization
+from smcx.gaussian.scan import linearization, recursion
+from smcx.gaussian.scan.diffuse import Regression
 from smcx.gaussian.scan.factors import Factor
 from smcx.gaussian.scan.recursion import Carry
 from smcx.gaussian.scan.terms import prepare
@@ -21,19 +22,23 @@ from smcx.tracing.staging import compiled
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 _CARRIED = "mean", "covariance_loadings", "covariance_variances"
+_REGRESSION = [f"diffuse_{name}" for name in Regression._fields]
 
 
 class Runner:
-    """Filters chunks with callbacks that were traced once. Its carry has the names of a file's."""
+    """Filters chunks with callbacks that were traced once, or if none are `given`, a linear model.
+
+    Its carry has the names of a file's.
+    """
 
     def __init__(
-        self, given: Mapping[str, Any], terms: Terms, limits: Array, unchecked: str = ""
+        self, given: Mapping[str, Any] | None, terms: Terms, limits: Array, unchecked: str = ""
     ) -> None:
         self._dtype, self._is_checked = terms["emissions"].dtype, unchecked != "rounding"
         self._is_wide = bool(self._dtype == np.float64 or jax.enable_x64.value)
         self._programs: dict[Shapes, tuple[Any, list[tuple[str, slice, tuple[int, ...]]]]] = {}
         method = precision.in_precision(
-            lambda: linearization.staged(given, terms, unchecked), terms["emissions"]
+            lambda: given and linearization.staged(given, terms, unchecked), terms["emissions"]
         )
         leaves, self._structure = jax.tree.flatten((method, limits))
         with jax.enable_x64(self._is_wide):
@@ -64,7 +69,7 @@ class Runner:
             program, places = self._programs.get(shapes) or self._compile(shapes, packed)
             packed = np.asarray(program(packed, *self._constants))
         found = {name: packed[place].reshape(shape) for name, place, shape in places}
-        carry = {name: found.pop(name) for name in _CARRIED} | {"is_first": np.asarray(False)}
+        carry = {name: found.pop(name, np.asarray(False)) for name in carry}
         fields = {name: field[:length] for name, field in found.items()}
         if "rejected" in fields:
             fields["rejected"] = fields["rejected"] != 0
@@ -103,11 +108,16 @@ def _advance(shapes: Shapes, structure: Any, packed: Array, *constants: Array) -
     terms = {name: packed[place].reshape(shape) for name, place, shape in _places(shapes)}
     mean, *factor = (terms.pop(name) for name in _CARRIED)
     is_first, count = terms.pop("is_first") != 0, terms.pop("count").astype(jnp.int32)
+    known = [terms.pop(name) for name in _REGRESSION if name in terms]
     mean, start, model = prepare(terms, (mean, Factor(*factor)))
     method, limits = jax.tree.unflatten(structure, constants)
-    given = Carry(is_first, mean, start), model, FILTERED | {"carry"}, count, True, limits
-    fields = linearization.recur(method, *given)
+    carry = Carry(is_first, mean, start, Regression(*known) if known else None)
+    given = carry, model, FILTERED | {"carry"}, count
+    fields = (
+        linearization.recur(method, *given, True, limits) if method else recursion.recur(*given)
+    )
     carry = fields.pop("carry")
+    fields.update(zip(_REGRESSION, carry.regression or (), strict=False))
     return fields | dict(zip(_CARRIED, (carry.mean, *carry.factor[:2]), strict=True))
 
 

@@ -11,6 +11,9 @@ from smcx.gaussian.scan.factors import Factor
 from smcx.gaussian.scan.loops import product, row
 from smcx.gaussian.scan.rules import divide, zeroed
 
+_MOST_UNROLLED = 8
+"""XLA spends longer on a small loop's bookkeeping than on its arithmetic."""
+
 
 class Eliminated(NamedTuple):
     explained: Factor
@@ -42,7 +45,9 @@ def eliminate(factor: Factor, errors: Array, active: Array, *, effects: bool = F
         return (rest, row(rest, index + 1)), (slopes, zeroed(variance, ~is_used))
 
     start, pivots = (marked.loadings.T, marked.loadings[:, 0]), (jnp.arange(count), active, errors)
-    (rest, _), (slopes, variances) = lax.scan(regress, start, pivots)
+    (rest, _), (slopes, variances) = lax.scan(
+        regress, start, pivots, unroll=count <= _MOST_UNROLLED
+    )
     return Eliminated(
         Factor(slopes + identity, variances),
         factor._replace(loadings=rest[count:, extra:].T),

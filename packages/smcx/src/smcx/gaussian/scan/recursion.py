@@ -5,13 +5,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from smcx import likelihood
 from smcx.gaussian.arguments import Fields, Terms, is_half_turn_residue
 from smcx.gaussian.scan import derivatives, diffuse, smoothing
 from smcx.gaussian.scan.factors import Factor
-from smcx.gaussian.scan.loops import product
+from smcx.gaussian.scan.loops import loop, product
 from smcx.gaussian.scan.rules import zeroed
 from smcx.gaussian.scan.terms import Model, prepare
 from smcx.gaussian.scan.update import Spread, Update, condition, correct, is_smoothing
@@ -97,7 +97,7 @@ def fields_at(update: Update, mean: Array, now: Now, is_first: Array) -> tuple[F
 
 
 @partial(jax.jit, static_argnames="wanted")
-def recur(carry: Carry, model: Model, wanted: frozenset[str]) -> Fields:
+def recur(carry: Carry, model: Model, wanted: frozenset[str], count: Array | None = None) -> Fields:
     """The `wanted` ones of a result's fields, the last "carry", and the smoother's "backwards"."""
 
     def step(carry: Carry, row: Now) -> tuple[Carry, Any]:
@@ -120,7 +120,7 @@ def recur(carry: Carry, model: Model, wanted: frozenset[str]) -> Fields:
         fields = {name: field for name, field in fields.items() if name in wanted}
         return Carry(jnp.asarray(False), mean, update.filtered, regression), (fields, backward)
 
-    carry, (fields, backwards) = lax.scan(step, carry, model.varying)
+    carry, (fields, backwards) = loop(step, carry, model.varying, count)
     if backwards:
         fields |= smoothing.smooth(backwards, carry.regression)
     fields |= {"carry": carry, "backwards": backwards}
