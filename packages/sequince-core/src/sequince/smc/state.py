@@ -115,6 +115,9 @@ class ParticleState(Record):
         return super().replace(**taken, **fresh)
 
     def __repr__(self) -> str:
+        # As a PyTree it can be mapped to other leaves, such as the labels of an error message.
+        if not hasattr(self.particles, "dtype"):
+            return f"ParticleState(particles={self.particles!r})"
         return f"ParticleState(particles={self.particles.dtype}{list(self.particles.shape)})"
 
 

@@ -52,7 +52,11 @@ def _swapped(equation: core.JaxprEqn, draws: Collection[str]) -> core.JaxprEqn:
     if _is_short_sum(equation):
         return _as_call(equation, partial(_term_by_term, shape=_shaped(equation.outvars[0]).shape))
     if equation.primitive.name in draws and is_philox(_shaped(equation.invars[0])):
-        draw: Callable[..., jax.Array] = partial(_FAST[equation.primitive.name], **equation.params)
+        # Newer releases of JAX add settings, such as a sharding, that are None unless asked for.
+        settings = {name: value for name, value in equation.params.items() if value is not None}
+        if settings.keys() - {"shape", "log_space"}:
+            return equation
+        draw: Callable[..., jax.Array] = partial(_FAST[equation.primitive.name], **settings)
         for _ in _shaped(equation.invars[0]).shape:
             draw = jax.vmap(draw)
         return _as_call(equation, jax.jit(draw))
