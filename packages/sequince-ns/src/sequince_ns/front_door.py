@@ -1,7 +1,6 @@
 """Nested sampling in one call."""
 
 import time
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
@@ -10,13 +9,14 @@ import numpy as np
 
 from sequince import random
 from sequince.arrays.types import Seed
-from sequince.errors import ArgumentError, ReliabilityWarning
+from sequince.errors import ArgumentError
 from sequince.model.evaluation import BatchEvaluator
 from sequince.model.gradients import differentiate
 from sequince.model.pools import Pool
 from sequince.model.priors import Prior, as_prior
 from sequince.model.runs import running
 from sequince.progress import ProgressCallback, Reporter
+from sequince.results import announced
 from sequince.storage.files import PathLike
 from sequince_ns import arguments
 from sequince_ns.checkpoints import Checkpoint
@@ -153,9 +153,7 @@ def sample(
             else:
                 findings = findings_of(state, loop)
                 saved.finish(state, findings)
-    for warning in findings.warnings:
-        warnings.warn(warning, ReliabilityWarning, stacklevel=2)
     assert state.first is not None
     entries = {IN_NORMAL_COORDINATES: True, FINDINGS: findings.to_tree()}
     run = replace(state.first, context=state.first.context.with_metadata(**entries))
-    return NestedSamplingSMCResult(run, prior=prior)
+    return announced(NestedSamplingSMCResult(run, prior=prior))

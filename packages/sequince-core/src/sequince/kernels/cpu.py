@@ -104,10 +104,16 @@ def _compile(function: FunctionType, version: str, signature: Any) -> Callable[.
     # Numba's cache misses edits to helpers in other files, and two processes that add different
     # signatures to one entry can swap them. A name for each version and signature avoids both.
     entry = hashlib.sha256(f"{version}{signature}{_OPTIONS}".encode()).hexdigest()[:20]
-    named = _frozen(function, entry)
+    return compile_cached(_frozen(function, entry), signature, _OPTIONS, not calls_numba(function))
+
+
+def compile_cached(
+    function: Callable[..., Any], signature: Any, options: dict[str, Any], cache: bool = True
+) -> Callable[..., Any]:
+    """`function` as machine code for one signature, through Numba's disk cache if that works."""
     # With nowhere to write, Numba raises RuntimeError; on a full disk, OSError.
     with contextlib.suppress(RuntimeError, OSError):
-        compiled = numba.njit(cache=not calls_numba(function), **_OPTIONS)(named)
+        compiled = numba.njit(cache=cache, **options)(function)
         try:
             return compiled.compile(signature)
         except numba.core.errors.NumbaError:
@@ -116,7 +122,7 @@ def _compile(function: FunctionType, version: str, signature: Any) -> Callable[.
             # A crash or a full disk can leave a cache file empty or garbled. This resets the entry.
             compiled.recompile()
             return compiled.compile(signature)
-    return numba.njit(**_OPTIONS)(named).compile(signature)
+    return numba.njit(**options)(function).compile(signature)
 
 
 def _frozen(function: FunctionType, version: str, callers: tuple[object, ...] = ()) -> FunctionType:

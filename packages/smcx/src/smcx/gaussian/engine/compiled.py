@@ -1,6 +1,5 @@
 """The engine's one entry point, compiled for all shapes and kept on disk."""
 
-import contextlib
 import functools
 import hashlib
 import math
@@ -12,6 +11,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from sequince.kernels.cpu import compile_cached
 from smcx.gaussian.engine import backward, forward, regression
 from smcx.gaussian.engine import layout as at
 from smcx.gaussian.engine.layout import Floats, Results, Terms
@@ -80,18 +80,7 @@ def entry() -> Callable[..., bool]:
     _run.__qualname__ = f"engine_{hashlib.sha256(sources).hexdigest()[:16]}"
     options = OPTIONS | {"nogil": True, "no_cfunc_wrapper": True}
     with numba.core.event.install_listener("numba:compile", _Notice()):
-        # With nowhere to write, Numba raises RuntimeError; on a full disk, OSError.
-        with contextlib.suppress(RuntimeError, OSError):
-            cached = numba.njit(cache=True, **options)(_run)
-            try:
-                return cached.compile(signature)
-            except numba.core.errors.NumbaError:
-                raise
-            except Exception:
-                # A crash can leave a cache file garbled. This resets the entry.
-                cached.recompile()
-                return cached.compile(signature)
-        return numba.njit(**options)(_run).compile(signature)
+        return compile_cached(_run, signature, options)
 
 
 class _Notice(numba.core.event.Listener):  # type: ignore[misc]
