@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("packages/*/README.md")])
+FRAMEWORKS = ["bilby", "cobaya", "numpyro", "pymc"]
 
 
 def blocks(page):
@@ -20,8 +21,14 @@ def label(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=label)
+def marked(page):
+    """A page runs under the markers of the frameworks that it imports, or else as a slow test."""
+    imported = re.findall(r"^\s*(?:from|import) (\w+)", "\n".join(blocks(page)), re.MULTILINE)
+    markers = [name for name in FRAMEWORKS if name in imported] or ["slow"]
+    return pytest.param(page, marks=[getattr(pytest.mark, name) for name in markers])
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if blocks(page)], ids=label)
 def test_code_blocks_run(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(blocks(page)))
