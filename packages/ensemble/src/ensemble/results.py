@@ -14,10 +14,11 @@ from ensemble.arrays import Array
 from ensemble.diagnostics import Diagnostics, diagnose, tail_sample_size
 from ensemble.engine.workspace import History
 from ensemble.state import EnsembleState
-from sequince.arrays.arguments import choose, require_count
+from sequince.arrays.arguments import require_count
 from sequince.arrays.backend import to_numpy
 from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError, ReliabilityWarning
+from sequince.statistics.names import columns_of
 from sequince.statistics.samples import Samples
 from sequince.storage.files import PathLike, read_tree, write_tree
 
@@ -217,8 +218,8 @@ class Result(DiagnosedChain):
             return self.positions[first:].reshape(-1, len(self.names)).astype(float, copy=False)
 
     def __getitem__(self, name: str) -> Array:
-        """The column of `samples()` that has this name. It stays on the chain's device."""
-        return self.samples()[:, choose("name", name, {n: i for i, n in enumerate(self.names)})]
+        """The column or array of `samples()` with this name. It stays on the chain's device."""
+        return self.samples()[:, columns_of(name, self.names)]
 
     def summary(self) -> str:
         """A table of the parameters, then the moves' acceptance rates and any warnings."""

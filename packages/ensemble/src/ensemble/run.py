@@ -32,7 +32,7 @@ from sequince.model.batched import BatchedLogDensity
 from sequince.model.pools import Pool
 from sequince.model.runs import running
 from sequince.progress import ProgressCallback, Reporter
-from sequince.statistics.samples import as_names
+from sequince.statistics.names import as_names
 from sequince.storage.files import PathLike
 from sequince.storage.folders import CheckpointFolder
 from sequince.storage.journal import CallJournal

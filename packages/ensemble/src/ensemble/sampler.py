@@ -30,7 +30,7 @@ from sequince.arrays.types import Seed
 from sequince.errors import ArgumentError
 from sequince.model.evaluation import Evaluated
 from sequince.model.runs import running
-from sequince.statistics.samples import as_names
+from sequince.statistics.names import as_names
 
 
 class CurrentState(NamedTuple):

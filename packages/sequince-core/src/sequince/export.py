@@ -3,14 +3,16 @@
 The functions take anything with `as_samples()`. A `Result` has them as methods too.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from sequince.arrays.extras import import_extra
-from sequince.arrays.types import Seed
+from sequince.arrays.types import HostArray, Seed
 from sequince.errors import ArgumentError
-from sequince.statistics.samples import Sampled, Samples, samples_of
+from sequince.statistics.names import variables
+from sequince.statistics.samples import Sampled, samples_of
 
 # ArviZ would read a statistic named "log_likelihood" as that of each observation.
 _ARVIZ_STATISTICS = {"log_likelihood": "total_log_likelihood"}
@@ -22,7 +24,8 @@ def to_arviz(result: Sampled, *, names: Any = None, size: int | None = None, see
 
     Markov chains keep their order, with burn-in in the warm-up groups, and are read-only views.
     ArviZ has no weights, so other samples become one chain of equally weighted draws. A "/" in a
-    name, which xarray forbids, becomes the look-alike "∕".
+    name, which xarray forbids, becomes the look-alike "∕". Columns such as `theta[0]` and
+    `theta[1]` become one variable, `theta`, with their shape.
 
     Args:
         result: A sampler's result, or `Samples`.
@@ -40,25 +43,25 @@ def to_arviz(result: Sampled, *, names: Any = None, size: int | None = None, see
         (1, 100)
     """
     samples = samples_of(result, names)
-    _refuse_reserved(samples, ("chain", "draw"), "ArviZ")
+    _refuse_reserved(variables(samples.names), ("chain", "draw"), "ArviZ")
     arviz, xarray = import_extra("arviz", "arviz"), import_extra("xarray", "arviz")
     is_chain = samples.is_chain and size is None
     samples = samples if is_chain else samples.resampled(size, seed)
 
     def dataset(arrays: dict[str, Any], steps: slice) -> Any:
-        variables = {}
+        labelled = {}
         for name, array in arrays.items():
             array = np.swapaxes(array[steps] if is_chain else array[:, None], 0, 1)
             # A copy of a long chain would take twenty times as long as all the rest.
             array.flags.writeable = not is_chain
             inner = [f"{name}_dim_{axis}" for axis in range(array.ndim - 2)]
-            variables[name.replace("/", "∕")] = ("chain", "draw", *inner), array
-        data = xarray.Dataset(variables, attrs={"inference_library": "sequince", **samples.figures})
+            labelled[name.replace("/", "∕")] = ("chain", "draw", *inner), array
+        data = xarray.Dataset(labelled, attrs={"inference_library": "sequince", **samples.figures})
         return data.assign_coords({dim: np.arange(length) for dim, length in data.sizes.items()})
 
-    columns = np.moveaxis(samples.values.astype(float, copy=False), -1, 0)
+    values = samples.values.astype(float, copy=False)
     contents = {
-        "posterior": dict(zip(samples.names, columns, strict=True)),
+        "posterior": {name: _pick(values, at) for name, at in variables(samples.names).items()},
         "sample_stats": {_ARVIZ_STATISTICS.get(k, k): v for k, v in samples.statistics.items()},
     }
     periods = {"": slice(samples.burn_in, None)}
@@ -93,7 +96,7 @@ def to_anesthetic(result: Sampled, *, names: Any = None) -> Any:
         2.75
     """
     samples = samples_of(result, names).pooled()
-    _refuse_reserved(samples, _ANESTHETIC_COLUMNS, "anesthetic")
+    _refuse_reserved(samples.names, _ANESTHETIC_COLUMNS, "anesthetic")
     anesthetic, known = import_extra("anesthetic", "anesthetic"), samples.statistics
     shared = {
         "data": samples.values.copy(),
@@ -113,6 +116,14 @@ def to_anesthetic(result: Sampled, *, names: Any = None) -> Any:
     return exported
 
 
-def _refuse_reserved(samples: Samples, reserved: tuple[str, ...], library: str) -> None:
-    if taken := [name for name in samples.names if name in reserved]:
+def _pick(values: HostArray, columns: HostArray) -> HostArray:
+    """`values[..., columns]`, as a view if the columns are consecutive."""
+    run = slice(columns.min(), columns.max() + 1)
+    if np.array_equal(columns.ravel(), np.r_[run]):
+        return values[..., run].reshape(values.shape[:-1] + columns.shape)
+    return values[..., columns]
+
+
+def _refuse_reserved(names: Iterable[str], reserved: tuple[str, ...], library: str) -> None:
+    if taken := [name for name in names if name in reserved]:
         raise ArgumentError(f"{library} keeps the names {taken} for itself. Pass others as names=.")

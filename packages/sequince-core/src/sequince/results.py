@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 from sequince import export
-from sequince.arrays.arguments import choose
 from sequince.arrays.types import HostArray, Seed
 from sequince.errors import ReliabilityWarning, ResultError
+from sequince.statistics.names import columns_by_name, columns_of
 from sequince.statistics.samples import Samples
 from sequince.storage.files import PathLike, read_tree, write_tree
 
@@ -80,14 +80,17 @@ class Result(ABC):
         return self.as_samples(partial=partial).resampled(size, seed).values
 
     def __getitem__(self, name: str) -> HostArray:
-        """Equally weighted values of one parameter, shape (n,). The rows of all names match."""
+        """Equally weighted values of one parameter, shape (n,). The rows of all names match.
+
+        The columns `theta[0]`, `theta[1]` and so on are also one array, `theta`, of shape (n, ...).
+        """
         samples = self.as_samples()
-        column = choose("name", name, {text: index for index, text in enumerate(samples.names)})
+        column = columns_of(name, samples.names)
         equal = samples.pooled() if samples.weights is None else samples.resampled()
         return equal.values[:, column].copy()
 
     def __contains__(self, name: object) -> bool:
-        return name in self.names
+        return isinstance(name, str) and name in columns_by_name(self.names)
 
     # Python would otherwise iterate by asking for result[0], result[1] and so on.
     __iter__: ClassVar[Any] = None

@@ -15,7 +15,7 @@ from sequince.arrays.types import AnyArray, Array, HostArray, Seed
 from sequince.errors import ArgumentError, ConfigurationError
 from sequince.model.marginals import Marginal, group_marginals
 from sequince.model.transforms import LOG_ROOT_TWO_PI, Bijection, IdentityTransform, Transform
-from sequince.statistics.samples import as_names
+from sequince.statistics.names import as_names
 
 
 def log_standard_normal(points: AnyArray) -> AnyArray:

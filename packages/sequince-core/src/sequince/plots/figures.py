@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sequince.arrays.arguments import choose
+import numpy as np
+
 from sequince.arrays.extras import import_extra
 from sequince.errors import ArgumentError
+from sequince.statistics.names import columns_of
 
 AS_SPELLED = {"parse_math": False, "usetex": False}
 _MOST_PANELS = 24
@@ -40,15 +42,15 @@ def add_legend(figure: Any, entries: Mapping[str, Any], **options: Any) -> None:
 
 
 def chosen_columns(names: Sequence[str], only: Any) -> list[int]:
-    """The indices of the names or indices in `only`; by default, all."""
-    indices = {name: index for index, name in enumerate(names)}
-    wanted = names if only is None else [only] if isinstance(only, str | int) else list(only)
-    if not 0 < len(wanted) <= _MOST_PANELS:
+    """The indices of the names, arrays or indices in `only`; by default, all."""
+    wanted = range(len(names)) if only is None else [only] if isinstance(only, str | int) else only
+    columns: list[int] = []
+    for entry in wanted:
+        found = entry if entry in range(len(names)) else columns_of(entry, names, "Each of only")
+        columns += map(int, np.ravel(found))
+    if not 0 < len(columns) <= _MOST_PANELS:
         raise ArgumentError(
-            f"A figure can show from 1 to {_MOST_PANELS} quantities; got {len(wanted)}. "
+            f"A figure can show from 1 to {_MOST_PANELS} quantities; got {len(columns)}. "
             f"Choose among them, as in only={list(names[:2])}."
         )
-    return [
-        int(entry) if entry in range(len(names)) else choose("Each of only", entry, indices)
-        for entry in wanted
-    ]
+    return columns

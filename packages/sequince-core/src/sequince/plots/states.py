@@ -13,7 +13,8 @@ from sequince.arrays.extras import import_extra
 from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
 from sequince.plots.figures import add_legend, chosen_columns, stacked_panels
-from sequince.statistics.samples import as_names, weighted_quantiles
+from sequince.statistics.names import as_names
+from sequince.statistics.samples import weighted_quantiles
 
 # For each kind, the field of a particle result. A Gaussian one has KIND_means and KIND_covariances.
 _CLOUDS = {

@@ -18,7 +18,8 @@ from sequince.results import Curves, Result
 from sequince.smc.context import StepContext
 from sequince.smc.state import ParticleState
 from sequince.smc.targets import SAVED_CACHE, Target
-from sequince.statistics.samples import Samples, as_names
+from sequince.statistics.names import as_names
+from sequince.statistics.samples import Samples
 from sequince.storage.files import PathLike, read_tree, write_tree
 
 if TYPE_CHECKING:

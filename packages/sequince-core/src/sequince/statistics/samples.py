@@ -14,6 +14,7 @@ from sequince.arrays.conversion import as_float_array, as_host_array
 from sequince.arrays.types import HostArray, Seed
 from sequince.errors import ArgumentError
 from sequince.statistics import resamplers
+from sequince.statistics.names import as_names
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -146,16 +147,6 @@ def samples_of(result: Sampled, names: Any = None) -> Samples:
 def weighted_quantiles(values: HostArray, weights: HostArray | None, levels: Any) -> HostArray:
     """Along the first axis, the smallest value with at least each level of the weight up to it."""
     return np.quantile(values, levels, axis=0, weights=weights, method="inverted_cdf")
-
-
-def as_names(names: Any, ndim: int) -> tuple[str, ...]:
-    """`names` as text, or x0, x1 and so on."""
-    if names is None:
-        return tuple(f"x{index}" for index in range(ndim))
-    texts = tuple(map(str, names if np.iterable(names) and not isinstance(names, str) else [names]))
-    if len(texts) != ndim or len(set(texts)) < ndim:
-        raise ArgumentError(f"names must be {ndim} distinct names; got {names!r}.")
-    return texts
 
 
 def _describe(values: HostArray, weights: HostArray | None, quantiles: HostArray) -> list[str]:

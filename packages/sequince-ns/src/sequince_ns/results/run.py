@@ -12,7 +12,7 @@ from sequince.arrays.types import Array, HostArray
 from sequince.errors import ResultError
 from sequince.model.priors import Prior
 from sequince.smc import SMCResult
-from sequince.statistics.samples import as_names
+from sequince.statistics.names import as_names
 from sequince.storage.files import PathLike, read_tree, write_tree
 from sequince_ns.nested.schedules import METADATA_KEY
 from sequince_ns.nested.shells import LARGEST_GAP, NestedSamplingLevel, Shells

@@ -10,7 +10,8 @@ from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
 from sequince.model.priors import Prior
 from sequince.results import Result
-from sequince.statistics.samples import Samples, as_names
+from sequince.statistics.names import as_names
+from sequince.statistics.samples import Samples
 
 _MOST_LEADS = 32
 _INSIDE = 5.0
