@@ -44,6 +44,14 @@ def test_the_callback_hears_each_stage_and_the_end_even_with_no_bar(clock, capsy
     assert not capsys.readouterr().err
 
 
+def test_the_time_left_ignores_the_compiling_before_the_first_work(clock):
+    heard = []
+    with Reporter(False, heard.append, unit="sweeps", total=100) as reporter:
+        clock.now += 30
+        work(clock, reporter, 2)
+    assert [each.seconds_left for each in heard] == [None, 48, None]
+
+
 def test_a_callback_must_be_a_function():
     with pytest.raises(ArgumentError, match="callback must be a function"):
         Reporter(True, 3, unit="calls")

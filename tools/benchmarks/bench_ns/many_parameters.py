@@ -31,11 +31,16 @@ def log_normal(offsets, scale):
     return jnp.sum(-0.5 * (offsets / scale) ** 2 - jnp.log(scale) - 0.5 * np.log(2 * np.pi))
 
 
-def linear(ndim, seed=0):
-    """Correlated predictors, twice as many rows as coefficients, and unknown noise."""
+def linear(ndim, seed=0, *, rotated=False):
+    """Correlated predictors, twice as many rows as coefficients, and unknown noise.
+
+    If `rotated`, the coefficients are uncorrelated in the posterior, and the evidence is the same.
+    """
     rng, size = np.random.default_rng(seed), ndim - 1
     design = rng.normal(size=(2 * size, size)) + rng.normal(size=(2 * size, 1))
     y = design @ rng.normal(size=size) + 0.7 * rng.normal(size=2 * size)
+    if rotated:
+        design = design @ np.linalg.svd(design).Vh.T
     gram, projected = design.T @ design, design.T @ y
 
     def log_likelihood(x):

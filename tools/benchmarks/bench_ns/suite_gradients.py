@@ -7,7 +7,7 @@ import blackjax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from bench_ns.many_parameters import MODELS
+from bench_ns.many_parameters import MODELS, linear
 from harness import print_table, verdict
 
 import sequince
@@ -78,7 +78,9 @@ def beside_blackjax(count, peer_count):
     for name, make in MODELS.items():
         rmse, z, seconds = own_runs(name, 200, count)
         with jax.enable_x64(True):
-            run = compiled_peer(model := make(200, 100))
+            # The peer's diagonal mass matrix is then the ideal one.
+            model = linear(200, 100, rotated=True) if make is linear else make(200, 100)
+            run = compiled_peer(model)
             values, times = np.transpose([timed(run, seed) for seed in range(peer_count)])
         # The peer's quickest run leaves out its compiling.
         theirs = np.sqrt(np.mean((values - model.log_evidence) ** 2)), times.min()

@@ -85,6 +85,7 @@ class Reporter:
         self._figures: dict[str, Any] = {"stage": "sampling", "unit": unit}
         self._bar = tqdm(bar_format="{desc}", disable=None if enabled else True)
         self._started = time.monotonic()
+        self._first_seen: tuple[float, int] | None = None
         self._next_look = self._next_callback = 0.0
         self._next_line = _FIRST_LINE_SECONDS if enabled and self._bar.disable else math.inf
         self.is_heard = enabled or callback is not None
@@ -117,11 +118,19 @@ class Reporter:
             self._next_callback = 0.0
             self._report()
 
+    def _seconds_left(self, now: float) -> float | None:
+        """From the pace since the first work was seen, since that may have included compiling."""
+        if self._first_seen is None:
+            self._first_seen = (now, self._done) if self._done > self._initial else None
+            return None
+        then, done = self._first_seen
+        if self.total is None or not done < self._done <= self.total < math.inf:
+            return None
+        return (self.total - self._done) * (now - then) / (self._done - done)
+
     def _report(self) -> None:
         now = time.monotonic()
-        seconds, made, left = now - self._started, self._done - self._initial, None
-        if self.total is not None and made and self._done <= self.total < math.inf:
-            left = (self.total - self._done) * seconds / made
+        seconds, left = now - self._started, self._seconds_left(now)
         progress = Progress(done=self._done, seconds=seconds, seconds_left=left, **self._figures)
         self._next_look = now + 0.1
         if not self._bar.disable:
