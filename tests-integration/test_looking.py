@@ -141,6 +141,13 @@ def test_anesthetic_reads_the_file_and_plots_it(sampler, tmp_path, pyplot):
     assert r"_cost \$x^\$" in lettering(axes.iloc[0].figure)
 
 
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_getdist_has_the_posterior(sampler):
+    exported = solved(sampler).to_getdist()
+    assert exported.paramNames.list()[:2] == ["_cost_$x^$", "Rp/Rs"]
+    assert_posterior(exported.getMeans()[:2], exported.getVars()[:2] ** 0.5)
+
+
 SHELLS = {
     "front door": lambda: solved("nested"),
     "mostly zero": lambda: run(

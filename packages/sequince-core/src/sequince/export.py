@@ -1,22 +1,32 @@
-"""Results as the objects of ArviZ and anesthetic.
+"""Results as the objects of ArviZ, anesthetic and GetDist.
 
 The functions take anything with `as_samples()`. A `Result` has them as methods too.
 """
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import redirect_stdout
 from typing import Any
 
 import numpy as np
 
+from sequince.arrays.arguments import choose
 from sequince.arrays.extras import import_extra
 from sequince.arrays.types import HostArray, Seed
 from sequince.errors import ArgumentError
-from sequince.statistics.names import variables
+from sequince.statistics.names import as_names, element_names, variables
 from sequince.statistics.samples import Sampled, samples_of
 
 # ArviZ would read a statistic named "log_likelihood" as that of each observation.
 _ARVIZ_STATISTICS = {"log_likelihood": "total_log_likelihood"}
 _ANESTHETIC_COLUMNS = ("logL", "logL_birth", "logP", "nlive", "weights", "chain")
+# GetDist sets a label as a formula, and its files give "#" and "!" other meanings.
+_AS_TEXT_IN_A_FORMULA = str.maketrans(
+    {symbol: "\\" + symbol for symbol in "_$%{} "}
+    | {symbol: f"{{{symbol}}}" for symbol in "-+*=<>:,"}
+    | {"\\": r"{\backslash}", "~": r"{\sim}", "#": r"{\sharp}"}
+    | dict(zip("^!'`\"", "ˆǃ’‘”", strict=True))
+)
 
 
 def to_arviz(result: Sampled, *, names: Any = None, size: int | None = None, seed: Seed = 0) -> Any:
@@ -122,6 +132,69 @@ def _pick(values: HostArray, columns: HostArray) -> HostArray:
     if np.array_equal(columns.ravel(), np.r_[run]):
         return values[..., run].reshape(values.shape[:-1] + columns.shape)
     return values[..., columns]
+
+
+def to_getdist(
+    result: Sampled,
+    *,
+    names: Any = None,
+    labels: Mapping[str, str] | None = None,
+    ranges: Mapping[str, Sequence[Any]] | None = None,
+) -> Any:
+    """The samples for GetDist, without burn-in and with any blobs as derived parameters.
+
+    GetDist forbids white space, "*" and "?" in a name, so they become "_". Its `loglikes` are minus
+    the log density if the samples have one, and otherwise minus the log likelihood.
+
+    Args:
+        result: A sampler's result, or `Samples`.
+        names: New names for the parameters.
+        labels: By name, LaTeX without dollar signs. By default a name is drawn as it is spelled.
+        ranges: By name, the prior's hard edges `(low, high)`, with None for an open end; or
+            `(low, high, True)` if the ends meet. They replace those that the result knows.
+
+    Returns:
+        A `getdist.MCSamples`, with the evidence in `properties.params`. Its `saveAsText(root)`
+        writes files for `getdist.loadMCSamples`.
+
+    Examples:
+        >>> import sequince as sq
+        >>> samples = sq.Samples([[1.0], [2.0], [4.0]], names=["mass"], weights=[1, 1, 2])
+        >>> float(sq.export.to_getdist(samples, ranges={"mass": (0, None)}).mean("mass"))
+        2.75
+    """
+    getdist, given = import_extra("getdist", "getdist"), samples_of(result, names)
+    samples, num_chains = given.pooled(), given.values.shape[1] if given.is_chain else 1
+    known, size = samples.statistics, len(samples.values)
+    # GetDist finds autocorrelations from consecutive rows, so each chain's go together.
+    rows = np.arange(size).reshape(-1, num_chains).T.ravel()
+    blobs = known.get("blobs", np.empty((size, 0)))
+    texts = *samples.names, *element_names("blobs", blobs.shape[1:])
+    tags = as_names([re.sub(r"[\s*?]", "_", text) or "_" for text in texts], len(texts))
+    tag_of = dict(zip(texts, tags, strict=True))
+    formulas = {tag: _as_formula(text) for text, tag in tag_of.items()}
+    formulas |= {choose("labels", name, tag_of): each for name, each in (labels or {}).items()}
+    log_values = known.get("lp", known.get("log_likelihood"))
+    # It would print that it has removed no burn-in.
+    with redirect_stdout(None):
+        exported = getdist.MCSamples(
+            samples=np.hstack([samples.values, blobs.reshape(size, -1)])[rows],
+            weights=samples.weights,
+            loglikes=None if log_values is None else -log_values[rows].astype(float),
+            names=[tag + "*" * (column >= len(samples.names)) for column, tag in enumerate(tags)],
+            labels=list(formulas.values()),
+            ranges={choose("ranges", name, tag_of): each for name, each in (ranges or {}).items()},
+            sampler="mcmc" if given.is_chain else "uncorrelated",
+        )
+    if given.is_chain:
+        exported.chain_offsets = np.arange(0, size + 1, size // num_chains)
+    exported.precision = "%.16e"  # For its files, in which an offset would take all nine digits.
+    exported.properties.params.update(samples.figures, sampler=exported.sampler, burn_removed=True)
+    return exported
+
+
+def _as_formula(text: str) -> str:
+    return r"\mathrm{" + re.sub(r"\s", " ", text).translate(_AS_TEXT_IN_A_FORMULA) + "}"
 
 
 def _refuse_reserved(names: Iterable[str], reserved: tuple[str, ...], library: str) -> None:

@@ -105,6 +105,13 @@ class Result(ABC):
         """The samples for anesthetic; see `sequince.export.to_anesthetic`."""
         return export.to_anesthetic(self.as_samples(partial=partial), names=names)
 
+    def to_getdist(
+        self, *, names: Any = None, labels: Any = None, ranges: Any = None, partial: bool = False
+    ) -> Any:
+        """The samples for GetDist; see `sequince.export.to_getdist`."""
+        samples = self.as_samples(partial=partial)
+        return export.to_getdist(samples, names=names, labels=labels, ranges=ranges)
+
     def save(self, path: PathLike) -> None:
         """Write one HDF5 file, which `sequince.load` opens without the model."""
         samples = self.as_samples()

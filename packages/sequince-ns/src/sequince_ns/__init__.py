@@ -39,3 +39,10 @@ __all__ = [
     "make_nested_sampling_smc",
     "sample",
 ]
+
+
+def get_cobaya_class() -> type:
+    """Cobaya calls this when its input names `sequince_ns` as the sampler."""
+    from sequince_ns.frameworks.cobaya import Sequince
+
+    return Sequince

@@ -1,0 +1,1 @@
+"""Adapters that let other frameworks call `sample`. Each imports its framework."""
