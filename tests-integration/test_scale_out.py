@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -92,19 +91,8 @@ if __name__ == "__main__":
         print(both_samplers(pool))
         assert 2 <= copies_sent(pool) <= 4
 """
-    mpiexec = Path(sys.executable).with_name("mpiexec")
-    launcher = (
-        mpiexec,
-        "-hosts",
-        "127.0.0.1",
-        "-launcher",
-        "fork",
-        "-n",
-        "3",
-        sys.executable,
-        "-m",
-        "mpi4py.futures",
-    )
+    mpiexec = "mpiexec", "-hosts", "127.0.0.1", "-launcher", "fork", "-n", "3"
+    launcher = *mpiexec, sys.executable, "-m", "mpi4py.futures"
     assert run_program(tmp_path, body, *launcher) == str(both_samplers(None))
 
 

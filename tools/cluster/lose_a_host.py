@@ -1,6 +1,7 @@
 """Run `sample` on Dask and on MPI across separate hosts, and lose one host in mid-run.
 
-The hosts are network namespaces that this script makes and removes. It needs root and iproute2:
+The hosts are network namespaces that this script makes and removes. It needs root, iproute2 and
+MPICH, which `tools/install-programs` installs:
 
     tools/uv run --group cluster python tools/cluster/lose_a_host.py
 """
@@ -128,9 +129,7 @@ def with_mpi(folder):
             "FI_PROVIDER": "tcp",
             "UCX_TLS": "tcp,self",
         }
-        return on(
-            HEAD, BIN / "mpiexec", *launch, *places, *program, stdout=subprocess.PIPE, env=over_tcp
-        )
+        return on(HEAD, "mpiexec", *launch, *places, *program, stdout=subprocess.PIPE, env=over_tcp)
 
     first = start(HOSTS)
     lose_a_host(first, folder)
