@@ -145,6 +145,7 @@ def test_executors_and_interruptions_change_no_bit(tmp_path, assert_same):
     for again in resumed, sequince.load(tmp_path):
         assert_same(whole, again)
         assert (whole.summary(), again.complete) == (again.summary(), True)
+        assert again.num_likelihood_calls == whole.num_likelihood_calls > 1000
     for change, message in [
         ({"seed": 2}, "seed"),
         ({"prior": [BOX, stats.norm()]}, "prior has changed"),

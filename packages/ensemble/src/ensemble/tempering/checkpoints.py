@@ -46,6 +46,7 @@ class Saver:
         require_unchanged(
             "log_likelihood", lambda x: evaluate(x)[:, 0], points, blobs[:, 0], self._outside
         )
+        evaluate.num_calls = current.num_calls
         self._unsaved = None if head["complete"] else current
         return current
 

@@ -34,6 +34,7 @@ class TemperedResult(DiagnosedChain):
         betas: Shape (rung,). The inverse temperatures, from 0 to 1.
         swap_rates: Shape (rung - 1,). The share of swaps accepted between neighbouring rungs.
         sweep_count: The sweeps of all rounds.
+        num_likelihood_calls: The points at which the likelihood was evaluated, in all rounds.
 
     Examples:
         >>> from scipy import stats
@@ -50,6 +51,7 @@ class TemperedResult(DiagnosedChain):
     betas: HostArray
     swap_rates: HostArray
     sweep_count: int
+    num_likelihood_calls: int = 0
     saved_kind = "ensemble tempering result"
 
     def as_samples(self, *, partial: bool = False) -> Samples:
@@ -136,5 +138,6 @@ def assess(
         betas=current.betas,
         swap_rates=1 - measures[:, REJECTION].mean(axis=0),
         sweep_count=current.sweep_count,
+        num_likelihood_calls=current.num_calls,
     )
     return result, shortfall

@@ -58,6 +58,8 @@ class Round:
     """What the kernel `measure` gave at each sweep."""
     snapshots: HostArray
     """Every rung's log likelihoods and positions at some late sweeps, for the next round's fit."""
+    num_calls: int = 0
+    """The likelihood's calls in all rounds so far."""
 
     @property
     def sweep_count(self) -> int:

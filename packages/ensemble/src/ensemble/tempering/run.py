@@ -152,7 +152,8 @@ def _run_rounds(
             sweeper = Sweeper(planner.rng, evaluate, current)
             bar.describe(stage="tuning" if current.length < SHORTEST_LAST_ROUND else "sampling")
         sweeper.sweep()
-        bar.describe(num_calls=evaluate.num_calls)
+        current.num_calls = evaluate.num_calls
+        bar.describe(num_calls=current.num_calls)
         bar.update()
         if saver is not None:
             saver.note(current)
