@@ -20,6 +20,7 @@ from sequince.errors import (
 )
 from sequince.loading import load
 from sequince.model.batched import BatchedLogDensity
+from sequince.model.distributions.reading import ordered
 from sequince.model.evaluation import BatchEvaluator
 from sequince.model.priors import Prior
 from sequince.model.transforms import (
@@ -91,6 +92,7 @@ __all__ = [
     "WorkerError",
     "load",
     "make_standard_bayesian_smc",
+    "ordered",
     "plots",
     "read_checkpoint",
     "vectorize_jax",

@@ -1,0 +1,63 @@
+"""Where each entry of a prior lies in a flat point."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from sequince.arrays.types import HostArray
+from sequince.model.distributions.pointwise import Each
+
+
+@dataclass(frozen=True)
+class Layout:
+    """It holds none of the user's functions, so it can go to any pool's workers."""
+
+    columns: Mapping[str, Any]
+    """By name, an entry's column, or an array of them in the entry's shape."""
+    integers: frozenset[str] = frozenset()
+    """The entries that are whole numbers, and so can be counts and indices."""
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+
+    def only(self, names: Iterable[str]) -> "Layout":
+        columns = {name: self.columns[name] for name in names}
+        fixed = {name: value for name, value in self.fixed.items() if name in columns}
+        return Layout(columns, self.integers & set(columns), fixed)
+
+    def of_point(self, point: Any) -> dict[str, Any]:
+        entries = {name: point[at] for name, at in self.columns.items()}
+        for name in self.integers:
+            value = entries[name]
+            # Python's integers neither overflow nor refuse a negative power.
+            is_number = isinstance(value, np.generic)
+            entries[name] = int(value) if is_number else value.astype(int)
+        return entries
+
+    def of_batch(self, points: Any) -> dict[str, Any]:
+        """Each entry has a leading axis of the points."""
+        entries = {name: points[:, at] for name, at in self.columns.items()}
+        return entries | {name: entries[name].astype(int) for name in self.integers}
+
+    def in_turn(self, points: HostArray) -> Iterator[dict[str, Any]]:
+        """`of_point` for each of `points`, but quicker."""
+        entries = self.of_batch(points)
+        values = [
+            value.tolist() if name in self.integers and value.ndim == 1 else value
+            for name, value in entries.items()
+        ]
+        rows = zip(*values, strict=True) if values else repeat((), len(points))
+        return map(dict, map(zip, repeat(tuple(entries)), rows))
+
+    def each(self, points: HostArray) -> dict[str, Any]:
+        """All the points at once, for a function of one point."""
+        entries = {name: Each(points[:, at]) for name, at in self.columns.items()}
+        return entries | {name: np.copy(v) if np.ndim(v) else v for name, v in self.fixed.items()}
+
+    def describe(self, point: HostArray) -> str:
+        texts = (
+            f"{name}={np.array2string(point[at], threshold=12, separator=', ')}"
+            for name, at in self.columns.items()
+        )
+        return ", ".join(texts) or "no arguments"
