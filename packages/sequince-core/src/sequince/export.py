@@ -57,6 +57,7 @@ def to_arviz(result: Sampled, *, names: Any = None, size: int | None = None, see
     arviz, xarray = import_extra("arviz", "arviz"), import_extra("xarray", "arviz")
     is_chain = samples.is_chain and size is None
     samples = samples if is_chain else samples.resampled(size, seed)
+    dims, coords = (samples.annotations.get(key, {}) for key in ("dims", "coords"))
 
     def dataset(arrays: dict[str, Any], steps: slice) -> Any:
         labelled = {}
@@ -64,10 +65,12 @@ def to_arviz(result: Sampled, *, names: Any = None, size: int | None = None, see
             array = np.swapaxes(array[steps] if is_chain else array[:, None], 0, 1)
             # A copy of a long chain would take twenty times as long as all the rest.
             array.flags.writeable = not is_chain
-            inner = [f"{name}_dim_{axis}" for axis in range(array.ndim - 2)]
+            inner = dims.get(name) or [f"{name}_dim_{axis}" for axis in range(array.ndim - 2)]
             labelled[name.replace("/", "∕")] = ("chain", "draw", *inner), array
         data = xarray.Dataset(labelled, attrs={"inference_library": "sequince", **samples.figures})
-        return data.assign_coords({dim: np.arange(length) for dim, length in data.sizes.items()})
+        return data.assign_coords(
+            {dim: coords.get(dim, np.arange(length)) for dim, length in data.sizes.items()}
+        )
 
     values = samples.values.astype(float, copy=False)
     contents = {

@@ -115,7 +115,9 @@ class Result(ABC):
     def save(self, path: PathLike) -> None:
         """Write one HDF5 file, which `sequince.load` opens without the model."""
         samples = self.as_samples()
-        tree = vars(samples) | {"figures": dict(samples.figures)}
+        tree = vars(samples) | {
+            name: dict(getattr(samples, name)) for name in ("figures", "annotations")
+        }
         write_tree(path, SAMPLES_KIND, {"samples": tree, "warnings": tuple(self.warnings)})
 
 

@@ -94,8 +94,8 @@ def test_a_transform_may_work_in_place(vectorized):
 
 @pytest.mark.parametrize(
     "distributions",
-    [[], st.norm(), [(0, 1)], [st.gamma], [st.norm(0, -1)], [st.norm([0, 1])], "ab",
-     [st.multivariate_normal([0, 0])], [st.uniform(0, np.inf)], [st.norm(0, np.inf)], lambda u: u],
+    [[], st.norm(), [(0, 1)], [st.gamma], [st.norm(0, -1)], [st.norm([0, 1], [1, 0])], "ab",
+     [3.0], [st.wishart(3, np.eye(2))], [st.uniform(0, np.inf)], [st.norm(0, np.inf)], lambda u: u],
 )  # fmt: skip
 def test_what_is_not_a_prior_is_refused(distributions):
     with pytest.raises(ArgumentError, match="prior"):

@@ -63,14 +63,22 @@ def takes_gradients(
         return False
     if gradient is not None:
         require_callable("gradient", gradient)
-        if not prior.is_continuous:
-            raise ArgumentError("gradient needs a prior of continuous SciPy distributions.")
+        if not prior.is_differentiable:
+            raise ArgumentError(
+                "gradient needs a prior of continuous SciPy distributions, but "
+                f"{prior.why_no_density}."
+            )
+        if has_many and prior.constraint:
+            raise ArgumentError(
+                "gradient cannot follow the edge of a constraint. Build that into the prior, with "
+                "sequince.ordered or with entries that depend on others; or leave out gradient."
+            )
         if has_many and is_periodic:
             raise ArgumentError(
                 "gradient cannot follow a periodic parameter across its ends. Leave out periodic, "
                 "and put those ends far from the posterior; or leave out gradient."
             )
-    if not has_many or is_periodic or not prior.is_continuous:
+    if not has_many or is_periodic or prior.constraint or not prior.is_differentiable:
         return False
     require_memory(80 * prior.ndim**2, f"{prior.ndim:,} parameters", "Use fewer.")
     return True

@@ -14,6 +14,7 @@ import numpy as np
 
 from sequince import read_checkpoint
 from sequince.errors import CheckpointError
+from sequince.model.constraints import where_allowed
 from sequince.model.transforms import Transform
 from sequince.smc import SMCResult
 from sequince.storage.files import PathLike, read_header
@@ -80,7 +81,9 @@ class Checkpoint:
         self._folder.read_head()
         self._num_levels = saved.num_iterations
         own = {name: part for name, part in metadata.items() if name not in (STATE, FINDINGS)}
-        first = replace(saved, context=saved.context.replace(metadata=own))
+        # The points of zero likelihood are checked here, once, and not again by the search.
+        self._likelihood.outside = saved.outside.get("log_likelihood")
+        first = replace(saved, context=saved.context.replace(metadata=own), outside={})
         if STATE in metadata:
             state = State.from_tree(metadata[STATE], first, transform)
         else:
@@ -94,10 +97,15 @@ class Checkpoint:
     def _require_same_model(self, state: State, first: SMCResult) -> None:
         likelihood = self._likelihood
         known = joined(Sample.of(first.state), *state.searched)
-        likelihood.outside = first.outside.get("log_likelihood")
         require_unchanged(
             "log_likelihood or prior",
-            lambda points: likelihood.evaluator(likelihood.parameters(points)),
+            lambda points: (
+                where_allowed(
+                    likelihood.prior.constraint,
+                    likelihood.evaluator.evaluate,
+                    likelihood.parameters(points),
+                ).values
+            ),
             *known,
             likelihood.outside,
         )

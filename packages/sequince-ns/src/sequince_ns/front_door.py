@@ -10,6 +10,8 @@ import numpy as np
 from sequince import random
 from sequince.arrays.types import Seed
 from sequince.errors import ArgumentError
+from sequince.model.binding import Binding
+from sequince.model.constraints import ALLOWED_SHARE
 from sequince.model.evaluation import BatchEvaluator
 from sequince.model.gradients import differentiate
 from sequince.model.pools import Pool
@@ -24,7 +26,7 @@ from sequince_ns.gradient_stages import GradientStages
 from sequince_ns.integration.rounds import Rounds
 from sequince_ns.likelihood import Likelihood
 from sequince_ns.loop import Loop
-from sequince_ns.proposal.coordinates import proposal_coordinates
+from sequince_ns.proposal.coordinates import periodic_coordinates, proposal_coordinates
 from sequince_ns.results.findings import FINDINGS, IN_NORMAL_COORDINATES
 from sequince_ns.results.run import NestedSamplingSMCResult
 from sequince_ns.search.starts import as_leads
@@ -37,7 +39,7 @@ _GRADIENT_CHECK_CALLS = 45
 
 
 def sample(
-    log_likelihood: Callable[[Any], Any],
+    log_likelihood: Callable[..., Any],
     prior: Prior | Iterable[Any] | Mapping[Any, Any],
     *,
     seed: Seed,
@@ -47,9 +49,12 @@ def sample(
     max_calls: int | None = None,
     max_seconds: float | None = None,
     start: Any = None,
-    gradient: Callable[[Any], Any] | Literal[False] | None = None,
+    gradient: Callable[..., Any] | Literal[False] | None = None,
     num_particles: int | None = None,
     vectorized: bool = False,
+    named: bool = False,
+    args: tuple[Any, ...] = (),
+    kwargs: Mapping[str, Any] | None = None,
     blobs: bool = False,
     periodic: Iterable[int | str] = (),
     log_likelihood_upper_bound: float | None = None,
@@ -66,7 +71,7 @@ def sample(
 
     Args:
         log_likelihood: A function of one parameter vector, or with `vectorized` of an (n, d) batch.
-        prior: A list or a dict of SciPy distributions, or a `Prior`. Keys name the columns.
+        prior: A `Prior`, or the dict or list of entries for one, such as SciPy distributions.
         seed: An integer or a NumPy generator. It fixes the result, whatever the pool and however
             often the run resumes.
         precision: The standard error of log Z to reach. None gives nested sampling alone.
@@ -82,6 +87,9 @@ def sample(
         num_particles: More particles make every search larger, and a mode less likely to be missed.
         vectorized: The likelihood takes a batch. With few parameters it is then taken to be cheap,
             and is called at up to half a million more points in search of narrow modes.
+        named: The likelihood takes a dict of the prior's entries, each in its own shape.
+        args: Further arguments for the likelihood and its gradient, such as data.
+        kwargs: Likewise, by keyword.
         blobs: The likelihood returns its value and then derived quantities, which are kept.
         periodic: The names or indices of parameters whose two ends meet, such as angles.
         log_likelihood_upper_bound: If known, a search goes on until no peak that high could matter.
@@ -102,6 +110,8 @@ def sample(
         (-4, 1)
     """
     prior, seed = as_prior(prior, log_likelihood), random.as_seed(seed, "seed")
+    binding = Binding(prior, named, args, kwargs)
+    log_likelihood, gradient = binding.likelihood(log_likelihood), binding.gradient(gradient)
     goal = arguments.as_goal(precision, effective_samples, max_refinement_calls)
     deadline = time.monotonic() + arguments.as_seconds(max_seconds, checkpoint)
     budget = arguments.as_budget(max_calls, prior.ndim, goal)
@@ -109,10 +119,16 @@ def sample(
         raise ArgumentError("start and gradient need a precision, and it is None.")
     leads = np.empty((0, prior.ndim)) if start is None else as_leads(start, prior)
     size = arguments.population_size(num_particles, prior.ndim, is_refined=goal is not None)
-    coordinates = proposal_coordinates(prior, periodic)
+    turning = periodic_coordinates(periodic, prior)
+    coordinates = proposal_coordinates(prior, turning)
+    share = prior.allowed_share(seed, goal.precision if goal else 0.03)
+    goal = goal and goal._replace(precision=share.leaves(goal.precision))
+    columns = [prior.names.index(prior.coordinate_names[axis]) for axis in turning]
+    annotations = prior.annotations | {"periodic": columns}
     calling: dict[str, Any] = {"vectorized": vectorized, "pool": pool, "blobs": blobs}
-    likelihood = Likelihood(BatchEvaluator(log_likelihood, **calling), prior)
-    saved = Checkpoint(checkpoint, likelihood, {"seed": seed, "number of parameters": prior.ndim})
+    likelihood = Likelihood(BatchEvaluator(log_likelihood, **calling), prior, share, annotations)
+    settings = {"seed": seed, "number of parameters": prior.ndim, ALLOWED_SHARE: share.rough}
+    saved = Checkpoint(checkpoint, likelihood, settings)
 
     def save(state: State) -> None:
         saved.update(state)
@@ -141,7 +157,7 @@ def sample(
             state = replace(state, rounds=Rounds(), round_calls=0)
         loop.require_resumable(state)
         with Reporter(progress, callback, unit="calls", initial=state.all_calls) as reporter:
-            watch = Watch(reporter, state, goal, budget.max_calls, deadline)
+            watch = Watch(reporter, state, goal, budget.max_calls, deadline, share)
             watch.note(state)
             likelihood.report, likelihood.at_rest = reporter.update, watch.require_time
             try:

@@ -73,10 +73,10 @@ class GradientStages:
         self.likelihood.require_calls(len(normal))
         is_sane = np.abs(normal).max(axis=1) < _FURTHEST
         normal = normal if is_sane.all() else np.where(is_sane[:, None], normal, 0)
-        points, stretches = self.likelihood.prior.from_normal_with_slopes(normal)
+        points, pull_back = self.likelihood.prior.from_normal_with_pullback(normal)
         values, slopes = self.gradient(points)
         self.likelihood.count(len(normal))
-        values, slopes = values + log_standard_normal(normal), slopes * stretches - normal
+        values, slopes = values + log_standard_normal(normal), pull_back(slopes) - normal
         is_sane &= np.isfinite(values + slopes.sum(axis=1))
         slopes[~is_sane] = 0
         return np.where(is_sane, values, -math.inf), slopes

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sequince.arrays.types import Array, HostArray
+from sequince.model.constraints import Share, where_allowed
 from sequince.model.evaluation import BatchEvaluator, Evaluated, join
 from sequince.model.priors import Prior, log_standard_normal
 from sequince.smc import ParticleState
@@ -70,6 +71,10 @@ class Likelihood:
 
     evaluator: BatchEvaluator
     prior: Prior
+    share: Share = field(default_factory=Share)
+    """What the prior's constraint leaves. The evidence is divided by it only in the findings."""
+    annotations: dict[str, Any] = field(default_factory=dict)
+    """For the result's `Samples`."""
     report: Callable[[int], object] = lambda calls: None
     """It is given the number of calls, as they are made."""
     at_rest: Callable[[], object] = lambda: None
@@ -78,6 +83,8 @@ class Likelihood:
     outside: HostArray | None = None
     """With a journal: some points of zero likelihood, for a resumed run to check."""
     num_calls: int = 0
+    num_spared: int = 0
+    """The points that the prior's constraint forbade. They cost no call."""
     limit: float = math.inf
 
     def __call__(self, points: Array) -> HostArray:
@@ -106,8 +113,16 @@ class Likelihood:
     def with_blobs(self, points: HostArray) -> tuple[HostArray, HostArray | None]:
         if not len(points):
             return np.empty(0), None
-        self.require_calls(len(points))
-        pieces, parameters = [], self.parameters(points)
+        before, constraint = self.num_calls, self.prior.constraint
+        values, blobs = where_allowed(constraint, self._counted, self.parameters(points))
+        self.num_spared += len(points) - (self.num_calls - before)
+        if self.journal is not None:
+            self.outside = keep_outside(self.outside, points, values)
+        return values, blobs
+
+    def _counted(self, parameters: HostArray) -> Evaluated:
+        self.require_calls(len(parameters))
+        pieces = []
         if self.journal is None:
             made: Iterable[tuple[Evaluated, bool]] = (
                 (piece, False) for piece in self.evaluator.pieces(parameters)
@@ -121,7 +136,4 @@ class Likelihood:
             self.count(len(piece.values))
             if is_recorded:
                 self.at_rest()
-        values, blobs = join(pieces)
-        if self.journal is not None:
-            self.outside = keep_outside(self.outside, points, values)
-        return values, blobs
+        return join(pieces)

@@ -166,15 +166,18 @@ class Stages:
             self.likelihood.num_calls - start.size if isinstance(start, Sample) else state.num_calls
         )
 
+        self.likelihood.num_spared = 0 if isinstance(start, Sample) else state.num_spared
+
         def with_run(run: SMCResult) -> State:
-            counted = replace(state, num_calls=before)
+            counted = replace(state, num_calls=before, num_spared=self.likelihood.num_spared)
             return replace(counted, later=run) if state.searched else replace(counted, first=run)
 
         limit = self.budget.for_searching(before)
         run = self.plan(state).run(start, rng, lambda run: self.save(with_run(run)), limit)
         if not run.context.metadata.get(CUT_SHORT):
             checks = NOISE_CALLS * run.num_iterations if state.noise > NOTABLE_NOISE else 0
-            self.likelihood.num_calls = before + run.num_likelihood_calls + checks
+            made = run.num_likelihood_calls - self.likelihood.num_spared
+            self.likelihood.num_calls = before + made + checks
         return with_run(run)
 
     def _started(self, state: State, rng: np.random.Generator) -> tuple[State, Sample]:

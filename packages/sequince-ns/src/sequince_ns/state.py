@@ -41,6 +41,8 @@ class State:
     shell_blobs: HostArray | None = None
     num_calls: int = 0
     """All but those of a search that is still running, which counts its own."""
+    num_spared: int = 0
+    """The points in that search's count which the prior's constraint forbade."""
     round_calls: int = 0
     """Those of the rounds since the last search."""
     prior_draws: int = 0
@@ -88,7 +90,7 @@ class State:
     def all_calls(self) -> int:
         search = self.latest
         return self.num_calls + (
-            search.num_likelihood_calls if search and not search.complete else 0
+            search.num_likelihood_calls - self.num_spared if search and not search.complete else 0
         )
 
     def to_tree(self) -> dict[str, Any]:

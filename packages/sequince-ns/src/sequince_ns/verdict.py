@@ -26,6 +26,24 @@ _SAMPLES_SO_FAR = 1000
 
 
 def findings_of(state: State, loop: Loop) -> Findings:
+    return _under_the_prior(_of_finished(state, loop), loop.stages.likelihood)
+
+
+def _under_the_prior(findings: Findings, likelihood: Likelihood) -> Findings:
+    """The loop takes a constraint for a zero of the likelihood, and so has not normalised it."""
+    share = likelihood.share
+    log_evidence, error = share.divide(findings.log_evidence, findings.log_evidence_error)
+    return replace(
+        findings,
+        log_evidence=log_evidence,
+        log_evidence_error=error,
+        shells_suffice=findings.shells_suffice and not share.log,
+        annotations=likelihood.annotations,
+        share=(share.log, share.error),
+    )
+
+
+def _of_finished(state: State, loop: Loop) -> Findings:
     assert state.first is not None
     likelihood = loop.stages.likelihood
     warnings = [] if state.is_scouted else list(state.first.warnings)
@@ -92,7 +110,10 @@ def findings_so_far(state: State, likelihood: Likelihood) -> Findings:
         "call sample again with the same checkpoint."
     )
     return replace(
-        findings, num_likelihood_calls=state.all_calls, warnings=(warning,), is_partial=True
+        _under_the_prior(findings, likelihood),
+        num_likelihood_calls=state.all_calls,
+        warnings=(warning,),
+        is_partial=True,
     )
 
 

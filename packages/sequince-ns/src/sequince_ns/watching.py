@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import dataclass
 
+from sequince.model.constraints import Share
 from sequince.progress import Reporter
 from sequince.smc import SMCResult
 from sequince_ns import tuning
@@ -26,17 +27,19 @@ class Watch:
     max_calls: float
     deadline: float
     """By `time.monotonic`."""
+    share: Share
 
     def note(self, state: State) -> None:
         self.state, rounds = state, state.rounds
         if not self.reporter.is_heard:
             return
         if rounds.has_draws:
-            self.reporter.describe(
-                log_evidence=rounds.log_evidence, log_evidence_error=rounds.error
-            )
+            log_evidence, error = self.share.divide(rounds.log_evidence, rounds.error)
+            self.reporter.describe(log_evidence=log_evidence, log_evidence_error=error)
         elif state.first is not None and not state.searched and not state.is_scouted:
-            so_far = float(state.first.context.metadata[METADATA_KEY]["log_evidence"])
+            so_far = (
+                float(state.first.context.metadata[METADATA_KEY]["log_evidence"]) - self.share.log
+            )
             self.reporter.describe(log_evidence=so_far if so_far > -math.inf else None)
         self.reporter.total = min(state.all_calls + self._calls_to_come(state), self.max_calls)
 

@@ -7,11 +7,12 @@ import numpy as np
 
 from ensemble.results import UNFINISHED
 from ensemble.storage.checkpoints import require_same
-from ensemble.tempering.likelihood import Likelihood
+from ensemble.tempering.likelihood import Likelihood, Model
 from ensemble.tempering.results import Goals, TemperedResult, assess
 from ensemble.tempering.rounds import Round
 from sequince.arrays.types import HostArray
 from sequince.errors import CheckpointError
+from sequince.model.constraints import ALLOWED_SHARE
 from sequince.storage.files import PathLike
 from sequince.storage.folders import CheckpointFolder
 from sequince.storage.pacing import Pacer
@@ -34,9 +35,9 @@ class Saver:
         for name, value in self._head["settings"].items():
             require_same(self._folder, name, head["settings"][name], value)
         current, self._outside = Round.restore(head["round"]), head["outside"]
-        evaluate.blob_shape = head["blob_shape"]
+        evaluate.blob_shape = head["model"]["blob_shape"]
         points, blobs = map(np.concatenate, current.walkers[:2])
-        parameters = blobs[:, 1 : 1 + points.shape[1]]
+        parameters = blobs[:, evaluate.columns]
         slack = 1e-9 * np.median(abs(parameters), axis=0)
         if not np.allclose(evaluate.prior.from_normal(points), parameters, 1e-9, slack):
             raise CheckpointError(
@@ -73,7 +74,7 @@ class Saver:
             points, blobs = map(np.concatenate, current.walkers[:2])
             self._outside = keep_outside(self._outside, points, blobs[:, 0])
             state = {"round": current.export(), "outside": self._outside, "complete": complete}
-            self._folder.write(self._head | state | {"blob_shape": self._evaluate.blob_shape})
+            self._folder.write(self._head | state | {"model": self._evaluate.model._asdict()})
         self._unsaved = None if complete else current
 
 
@@ -82,14 +83,15 @@ def _read_head(folder: CheckpointFolder) -> dict[str, Any]:
     # Earlier files have no blobs, and do not say whether the run ended.
     is_whole = head["round"]["walkers"]["done"] == head["round"]["length"]
     head["settings"].setdefault("blobs", False)
-    return {"blob_shape": None, "complete": is_whole} | head
+    head["settings"].setdefault(ALLOWED_SHARE, 1.0)
+    model = {"names": head["settings"]["names"], "blob_shape": head.get("blob_shape")}
+    return {"model": model, "complete": is_whole} | head
 
 
 def open_folder(path: PathLike) -> TemperedResult:
     """What `sequince.load` returns: the latest round, as far as it has been saved."""
     head = _read_head(CheckpointFolder(path, KIND))
-    layout = head["settings"]["names"], head["blob_shape"]
-    result, _ = assess(Round.restore(head["round"]), *layout, Goals(**head["goals"]))
+    result, _ = assess(Round.restore(head["round"]), Model(**head["model"]), Goals(**head["goals"]))
     if head["complete"]:
         return result
     return replace(result, complete=False, warnings=(UNFINISHED, *result.warnings))

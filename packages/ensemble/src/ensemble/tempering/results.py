@@ -1,7 +1,7 @@
 """What `temper` returns, and when that is enough."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,9 +11,11 @@ from ensemble.results import DiagnosedChain, as_chain
 from ensemble.stopping import least_sample_size
 from ensemble.tempering import ladder
 from ensemble.tempering.kernels import REJECTION
+from ensemble.tempering.likelihood import Model
 from ensemble.tempering.rounds import SHORTEST_LAST_ROUND, Round
 from sequince.arrays.types import HostArray
 from sequince.errors import ResultError
+from sequince.model.constraints import Share
 from sequince.statistics.samples import Samples
 
 _FEWEST_ROUND_TRIPS = 500
@@ -35,6 +37,7 @@ class TemperedResult(DiagnosedChain):
         swap_rates: Shape (rung - 1,). The share of swaps accepted between neighbouring rungs.
         sweep_count: The sweeps of all rounds.
         num_likelihood_calls: The points at which the likelihood was evaluated, in all rounds.
+        annotations: As in `sequince.Samples`.
 
     Examples:
         >>> from scipy import stats
@@ -52,6 +55,7 @@ class TemperedResult(DiagnosedChain):
     swap_rates: HostArray
     sweep_count: int
     num_likelihood_calls: int = 0
+    annotations: dict[str, Any] = field(default_factory=dict, kw_only=True)
     saved_kind = "ensemble tempering result"
 
     def as_samples(self, *, partial: bool = False) -> Samples:
@@ -63,6 +67,7 @@ class TemperedResult(DiagnosedChain):
             statistics={"log_likelihood": self.log_likelihoods, "blobs": self.blobs},
             figures={name: getattr(self, name) for name in figures},
             burn_in=self.burn_in,
+            annotations=self.annotations,
         )
 
     def samples(self) -> HostArray:
@@ -71,7 +76,9 @@ class TemperedResult(DiagnosedChain):
 
     def summary(self) -> str:
         """The evidence and the round trips, a table of the parameters, and any warnings."""
-        table = self.as_samples().table(ESS=[f"{n:.0f}" for n in self.effective_sample_size])
+        sizes = [f"{n:.0f}" for n in self.effective_sample_size]
+        # The diagnostics are those of the coordinates, which may be fewer than the columns.
+        table = self.as_samples().table(**{"ESS": sizes} if len(sizes) == len(self.names) else {})
         ladder_line = f"{self.round_trips} round trips over {len(self.betas)} rungs"
         return "\n".join([self._evidence(), ladder_line, table, *self.warnings])
 
@@ -87,57 +94,57 @@ class Goals(NamedTuple):
     evidence_error: float
 
 
-def assess(
-    current: Round, names: tuple[str, ...], blob_shape: tuple[int, ...] | None, goals: Goals
-) -> tuple[TemperedResult, float]:
+def assess(current: Round, model: Model, goals: Goals) -> tuple[TemperedResult, float]:
     """The round so far, with a warning for each goal that it misses, and how many times as long it
     would have to be to meet them all."""
-    walkers, ndim = current.walkers, len(names)
+    walkers, ndim, share = current.walkers, len(model.names), Share(*model.share)
     if walkers.done < 2 * current.thin:
         raise ResultError(
             "This run has only just begun a round. Open it again later, or resume it."
         )
     history = History(*(rows[: walkers.done // current.thin] for rows in current.history))
     own = history._replace(blobs=history.blobs[..., 1 + ndim :].copy())
-    chain = as_chain(own, np.arange(walkers.positions.shape[1]), blob_shape)
+    chain = as_chain(own, np.arange(walkers.positions.shape[1]), model.blob_shape)
     diagnostics = diagnose(chain)
     size = least_sample_size(chain, diagnostics)
     # The hot rungs may settle later than the cold one.
     settled = min(max(diagnostics.burn_in * current.thin, walkers.done // 16), walkers.done - 2)
     measures = current.measures[settled : walkers.done]
     log_evidence, error = ladder.evidence(measures)
-    doubts = []
+    doubts, goal = [], share.leaves(goals.evidence_error)
+    whole = share.divide(log_evidence, error)
     if walkers.round_trips < _FEWEST_ROUND_TRIPS:
         doubts.append(
             f"Too few round trips: {walkers.round_trips} walkers went from the prior to the "
             f"posterior and back, and {_FEWEST_ROUND_TRIPS} should. Modes may be missing, or have "
             "the wrong shares."
         )
-    if diagnostics.warnings or size < goals.effective_samples or not error <= goals.evidence_error:
+    if diagnostics.warnings or size < goals.effective_samples or not error <= goal:
         doubts.append(
             f"The run is too short: it has {size:.0f} of {goals.effective_samples} effective "
             f"samples{', which the chain is too short to confirm' * bool(diagnostics.warnings)}, "
-            f"and the error of log Z is {error:.2g} for a goal of {goals.evidence_error:.2g}."
+            f"and the error of log Z is {whole[1]:.2g} for a goal of {goals.evidence_error:.2g}."
         )
     shortfall = max(
         _FEWEST_ROUND_TRIPS / max(walkers.round_trips, 1),
         goals.effective_samples / max(size, 1),
-        (error / goals.evidence_error) ** 2,
+        (error / goal) ** 2,
     )
     needed = max(2 * current.sweep_count * np.clip(shortfall, 2, 8), 4 * SHORTEST_LAST_ROUND)
     advice = f"Pass nsweeps={round_up(needed)}."
     result = TemperedResult(
         **vars(replace(chain, positions=history.blobs[..., 1 : 1 + ndim].copy())),
         **vars(replace(diagnostics, warnings=tuple(f"{doubt} {advice}" for doubt in doubts))),
-        names=names,
+        names=model.names,
         thin=current.thin,
         log_likelihoods=history.blobs[..., 0].copy(),
-        log_evidence=log_evidence,
-        log_evidence_error=error,
+        log_evidence=whole[0],
+        log_evidence_error=whole[1],
         round_trips=walkers.round_trips,
         betas=current.betas,
         swap_rates=1 - measures[:, REJECTION].mean(axis=0),
         sweep_count=current.sweep_count,
         num_likelihood_calls=current.num_calls,
+        annotations=model.annotations or {},
     )
     return result, shortfall

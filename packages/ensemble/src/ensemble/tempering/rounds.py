@@ -103,7 +103,7 @@ class Planner(NamedTuple):
 
     def first_round(self) -> Round:
         """Start every rung from prior draws whose likelihood is above zero."""
-        rng, ndim = self._generator(0), self.evaluate.prior.ndim
+        rng, ndim = self.generator(0), self.evaluate.prior.ndim
         # Even the shortest ladder keeps some fifty copies of the walkers in its first round.
         require_memory(400 * ndim * self.nwalkers, f"{self.nwalkers:,} walkers", "Ask for fewer.")
         found: list[HostArray] = []
@@ -134,7 +134,7 @@ class Planner(NamedTuple):
         """A round of twice the length, with the ladder and the mixtures that `last` suggests."""
         done, length = last.walkers.done, 2 * last.length
         rates = last.measures[done // 2 : done, [kernels.REJECTION, kernels.JUMPED]].mean(axis=0)
-        betas, rng = ladder.tuned(last.betas, rates[0]), self._generator(length)
+        betas, rng = ladder.tuned(last.betas, rates[0]), self.generator(length)
         # Jumps go farthest, but only local moves free a walker from where the mixture is thin.
         success = np.interp(betas, last.betas[1:], rates[1] / last.jump_shares[1:])
         shares = np.clip(1.2 * np.sqrt(success), *_JUMP_SHARE_RANGE)
@@ -150,7 +150,8 @@ class Planner(NamedTuple):
         walkers = last.walkers.positions[source], last.walkers.blobs[source]
         return self._round(length, last.sweep_count, (betas, shares, peaks, mixtures), *walkers)
 
-    def _generator(self, length: int) -> np.random.Generator:
+    def generator(self, length: int) -> np.random.Generator:
+        """The stream for planning the round of this length. Shorter ones serve the set-up."""
         return self.rng.partition(_TUNING_PURPOSE).partition(length.bit_length()).numpy()
 
     def _draws(self, length: int) -> int:

@@ -1,11 +1,10 @@
 """One call from a likelihood and a prior to the posterior's modes and its evidence."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from ensemble.evaluation.evaluators import LogDensity
 from ensemble.evaluation.executors import Executor, as_executor, choose_executor, make_evaluator
 from ensemble.generators import CounterGenerator, as_generator
 from ensemble.stopping import rows_needed
@@ -13,11 +12,13 @@ from ensemble.tempering.checkpoints import KIND, Saver
 from ensemble.tempering.likelihood import Likelihood
 from ensemble.tempering.results import Goals, TemperedResult, assess
 from ensemble.tempering.rounds import FIRST_LENGTH, SHORTEST_LAST_ROUND, Planner, Round, Sweeper
-from sequince.arrays.arguments import require_between, require_callable, require_count
+from sequince.arrays.arguments import require_between, require_count
 from sequince.arrays.types import Seed
 from sequince.errors import ReliabilityWarning
 from sequince.kernels import backend_for
 from sequince.model.batched import BatchedLogDensity
+from sequince.model.binding import Binding
+from sequince.model.constraints import ALLOWED_SHARE
 from sequince.model.pools import Pool
 from sequince.model.priors import Prior, as_prior
 from sequince.model.runs import running
@@ -31,11 +32,14 @@ _CHECKS_PER_LENGTH = 4
 
 @running()
 def temper(
-    log_likelihood: LogDensity,
+    log_likelihood: Callable[..., Any],
     prior: Prior | Iterable[Any] | Mapping[Any, Any],
     *,
     seed: Seed | CounterGenerator,
     vectorized: bool = False,
+    named: bool = False,
+    args: tuple[Any, ...] = (),
+    kwargs: Mapping[str, Any] | None = None,
     effective_samples: int = 4000,
     evidence_error: float = 0.03,
     nsweeps: int = 2**16,
@@ -56,10 +60,13 @@ def temper(
 
     Args:
         log_likelihood: A function from shape (d,) to a number. -inf is zero likelihood.
-        prior: A list or dict of SciPy distributions, or a `sequince.Prior`. If `log_likelihood` has
-            `names`, a dict is put in their order.
+        prior: A `sequince.Prior`, or the dict or list of entries for one. If `log_likelihood` has
+            `names`, the entries are put in their order.
         seed: An integer, a NumPy `Generator`, `Philox(seed)` or `Threefry(seed)`.
         vectorized: `log_likelihood` maps a batch of shape (n, d) to shape (n,).
+        named: The likelihood takes a dict of the prior's entries, each in its own shape.
+        args: Further arguments for the likelihood, such as data.
+        kwargs: Likewise, by keyword.
         effective_samples: The goal for every parameter's mean and tail quantiles.
         evidence_error: The goal for the standard error of log Z.
         nsweeps: A cap on the sweeps of all rounds. No round is begun that would pass it.
@@ -99,7 +106,7 @@ def temper(
         require_count("effective_samples", effective_samples),
         require_between("evidence_error", evidence_error, 0),
     )
-    require_callable("log_likelihood", log_likelihood)
+    log_likelihood = Binding(prior, named, args, kwargs).likelihood(log_likelihood)
     if vectorized and not isinstance(log_likelihood, BatchedLogDensity):
         log_likelihood = BatchedLogDensity.from_vectorized(log_likelihood)
     executor = as_executor(choose_executor(executor, pool, like), like)
@@ -107,13 +114,15 @@ def temper(
     evaluator.density.name = "log_likelihood"
     evaluate = Likelihood(evaluator, prior, backend_for(like))
     planner = Planner(rng, evaluate, nwalkers, draws, rows_needed(goals[0], nwalkers))
+    evaluate.share = prior.allowed_share(planner.generator(1), goals.evidence_error)
     with ExitStack() as stack:
         bar = stack.enter_context(Reporter(progress, callback, unit="sweeps"))
         saver = current = None
         if checkpoint is not None:
             folder = stack.enter_context(CheckpointFolder(checkpoint, KIND))
             settings = {"seed": rng.describe(), "nwalkers": nwalkers, "names": prior.names}
-            saver = Saver(folder, evaluate, settings | {"blobs": bool(blobs)}, goals)
+            settings |= {"blobs": bool(blobs), ALLOWED_SHARE: evaluate.share.rough}
+            saver = Saver(folder, evaluate, settings, goals)
             current = saver.resume() if folder.exists() else None
             evaluator.journal = stack.enter_context(CallJournal(folder))
             stack.callback(saver.save)
@@ -138,7 +147,7 @@ def _run_rounds(
         can_tune = current.sweep_count + 2 * length <= nsweeps
         must_tune = done == room
         if is_capped or (is_due and (length >= SHORTEST_LAST_ROUND or not can_tune)):
-            result, shortfall = assess(current, evaluate.prior.names, evaluate.blob_shape, goals)
+            result, shortfall = assess(current, evaluate.model, goals)
             bar.total = min(current.earlier_sweeps + done * shortfall, nsweeps)
             bar.describe(
                 log_evidence=result.log_evidence, log_evidence_error=result.log_evidence_error

@@ -39,7 +39,7 @@ def search(
     predict = _prediction(peaks if len(peaks.means) else prior_itself, evaluate.prior)
 
     def winners(blobs: HostArray, rivals: int) -> HostArray:
-        order = np.argsort(predict(blobs[:, 1 : 1 + ndim]), kind="stable")
+        order = np.argsort(predict(blobs[:, evaluate.columns]), kind="stable")
         count = max(len(order) // rivals, min(_FINALISTS, len(order)))
         groups = order[np.linspace(0, len(order) - 1, count * -(-len(order) // count), dtype=int)]
         groups = groups.reshape(count, -1)
@@ -80,12 +80,15 @@ def _prediction(peaks: Peaks, prior: Prior) -> Callable[[HostArray], HostArray]:
     parameters. The prior's map would distort far distances."""
     centres, axes = peaks.means[:, None], peaks.factors.mT
     ahead, behind = (
-        prior.from_normal(np.concatenate(ends)).reshape(axes.shape)
+        prior.from_normal(np.concatenate(ends)).reshape(*axes.shape[:2], -1)
         for ends in (centres + axes, centres - axes)
     )
     # A parameter may not change, if it is discrete.
     units = np.where((spans := abs(ahead - behind).max(axis=(0, 1))) > 0, spans, 1)
     covariances = (axes := (ahead - behind) / (2 * units)).mT @ axes
-    covariances += np.eye(prior.ndim) * (np.linalg.diagonal(covariances) == 0)[:, None]
+    # Derived columns, and those of a simplex, add no direction of their own.
+    variances = np.linalg.diagonal(covariances)
+    widening = (variances == 0) + 1e-4 * variances * (len(prior.names) > prior.ndim)
+    covariances += np.eye(len(prior.names)) * widening[:, None]
     known = Peaks(prior.from_normal(peaks.means) / units, cholesky(covariances), peaks.heights)
     return lambda x: (peaks.heights[:, None] - known.squared_distances(x / units) / 2).max(axis=0)

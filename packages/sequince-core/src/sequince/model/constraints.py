@@ -12,7 +12,11 @@ from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
 from sequince.model.distributions.pointwise import Each, NotPointwise
 from sequince.model.distributions.stand_ins import with_stand_ins
+from sequince.model.evaluation import Evaluated
 from sequince.model.layout import Layout
+
+ALLOWED_SHARE = "share of the prior within the constraint"
+"""The name of `Share.rough` among a checkpoint's settings."""
 
 _SHIFTS, _FIRST_DRAWS, _MOST_DRAWS = 32, 2**9, 2**17
 """The draws are for each shift."""
@@ -77,6 +81,21 @@ def _as_flags(returned: Any, count: int) -> HostArray:
         f"constraint must return True or False for each point; got {odd!r:.200}. To require "
         "several things, join them with `and`, or use np.all."
     )
+
+
+def where_allowed(
+    constraint: Constraint | None, evaluate: Callable[[HostArray], Evaluated], points: HostArray
+) -> Evaluated:
+    """Evaluate only the allowed points. The others get -inf, and blobs of NaN."""
+    if constraint is None or (is_allowed := constraint(points)).all():
+        return evaluate(points)
+    values, blobs = np.full(len(points), -math.inf), None
+    if is_allowed.any():
+        values[is_allowed], found = evaluate(points[is_allowed])
+        if found is not None:
+            blobs = np.full((len(points), *found.shape[1:]), np.nan)
+            blobs[is_allowed] = found
+    return Evaluated(values, blobs)
 
 
 class Share(NamedTuple):

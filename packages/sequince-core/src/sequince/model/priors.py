@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from types import MappingProxyType
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
@@ -86,6 +87,10 @@ class Prior:
     """Whether it has `from_normal_with_pullback`."""
     why_no_density: str | None = None
     """If a pipeline cannot move in this prior, the reason."""
+    dims: Mapping[str, Sequence[str]] = MappingProxyType({})
+    """For ArviZ: by entry, the names of its axes."""
+    coords: Mapping[str, Sequence[Any]] = MappingProxyType({})
+    """For ArviZ: by axis, its labels."""
     constraint: Constraint | None = None
     layout: Layout
 
@@ -163,6 +168,20 @@ class Prior:
         """Whether the prior has a density over all its columns."""
         return self.why_no_density is None
 
+    @property
+    def annotations(self) -> dict[str, Any]:
+        """What a result keeps of the prior, as `Samples.annotations`."""
+
+        def label(value: Any) -> Any:
+            value = value.item() if isinstance(value, np.number | np.bool_) else value
+            return value if type(value) in (int, float, bool) else str(value)
+
+        return {
+            "bounds": self.bounds,
+            "dims": {str(name): list(map(str, axes)) for name, axes in self.dims.items()},
+            "coords": {str(axis): list(map(label, each)) for axis, each in self.coords.items()},
+        }
+
     def __repr__(self) -> str:
         shapes = {name: np.shape(at) or "" for name, at in self.layout.columns.items()}
         entries = ", ".join(f"{name} {shape}" if shape else name for name, shape in shapes.items())
@@ -185,7 +204,7 @@ class Prior:
         return self._entries.from_normal(self._checked(normal, self.ndim))
 
     def from_normal_with_pullback(self, normal: HostArray) -> tuple[HostArray, PullBack]:
-        """`from_normal`, and a function from a gradient by its points to the gradient by `normal`."""
+        """`from_normal`, and a function from a gradient by its points to that by `normal`."""
         points = self.from_normal(normal)
         return points, partial(self._entries.pull_back, normal, points)
 

@@ -59,7 +59,7 @@ class JaxDensity:
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
         jax = import_extra("jax", "jax")
-        self.blocks = _LARGE_BLOCK, _SMALL_BLOCK
+        self.function, self.blocks = function, (_LARGE_BLOCK, _SMALL_BLOCK)
         self._values = jax.jit(jax.vmap(function))
         self._both = jax.jit(jax.vmap(jax.value_and_grad(lambda x: function(x).reshape(()))))
 

@@ -22,6 +22,7 @@ from sequince.model.transforms import (
     PeriodicTransform,
     Transform,
 )
+from sequince.statistics.names import columns_by_name
 from sequince_ns.proposal.bijections import InverseTransform, host_bijection
 from sequince_ns.proposal.warps import Warp, misfit
 
@@ -95,9 +96,10 @@ class Coordinates(NamedTuple):
     is_periodic: bool
 
 
-def proposal_coordinates(prior: Prior, periodic: Iterable[int | str]) -> Coordinates:
+def proposal_coordinates(prior: Prior, columns: Sequence[int]) -> Coordinates:
+    """`columns` are the periodic coordinates."""
     transforms: list[Transform] = []
-    if columns := _periodic_columns(periodic, prior):
+    if columns:
         to_normal = _from_cube(columns, prior.ndim)
         turn = PeriodicTransform(dict.fromkeys(columns, (0, 1)))
         transforms += [InverseTransform(to_normal), turn, to_normal]
@@ -116,9 +118,9 @@ def require_within_reach(prior: Prior, particles: HostArray) -> None:
     sizes = np.abs(particles)
     if np.mean(sizes.max(axis=1) > _FURTHEST) > 0.5:
         column = int(np.argmax(sizes.max(axis=0)))
-        reached = prior.from_normal(particles[[np.argmax(sizes[:, column])]])[0, column]
+        name, value = _named_value(prior, column, particles[[np.argmax(sizes[:, column])]])
         raise ArgumentError(
-            f"The likelihood still rises at {prior.names[column]} = {reached:.4g}, which is "
+            f"The likelihood still rises at {name} = {value:.4g}, which is "
             f"{_FURTHEST:g} standard deviations out in its prior. Check the sign of "
             "log_likelihood, or use a prior that covers the posterior."
         )
@@ -133,8 +135,9 @@ def require_within_precision(prior: Prior, particles: HostArray, weights: HostAr
         further = particles[rows] * np.where(np.arange(prior.ndim) == column, 2, 1)
         is_stuck = (prior.from_normal(further) == values).all(axis=1)
         if weights[rows] @ is_stuck > _MOST_LOST:
+            name, value = _named_value(prior, column, particles[rows][is_stuck])
             raise ArgumentError(
-                f"The posterior of {prior.names[column]} runs past {values[is_stuck][0, column]}, "
+                f"The posterior of {name} runs past {value}, "
                 "the furthest that its prior reaches in floating point, so the evidence would be "
                 "wrong. Use a prior that covers the posterior."
             )
@@ -145,16 +148,30 @@ def _from_cube(columns: Sequence[int], ndim: int) -> Transform:
     return BoundedTransform(np.where(chosen, 0, -math.inf), np.where(chosen, 1, math.inf))
 
 
-def _periodic_columns(periodic: Iterable[int | str], prior: Prior) -> list[int]:
-    columns = set()
+def _named_value(prior: Prior, axis: int, normal: HostArray) -> tuple[str, float]:
+    """What a coordinate sets, at the first of the points."""
+    if (name := prior.coordinate_names[axis]) not in prior.names:
+        return name, normal[0, axis]
+    return name, prior.from_normal(normal[:1])[0, prior.names.index(name)]
+
+
+def periodic_coordinates(periodic: Iterable[int | str], prior: Prior) -> list[int]:
+    """Those of the columns, or of the whole arrays, that `periodic` names."""
+    known, names = columns_by_name(prior.names), set()
     for entry in [periodic] if isinstance(periodic, str | int | np.integer) else periodic:
         is_index = isinstance(entry, int | np.integer) and not isinstance(entry, bool)
-        if entry in prior.names:
-            columns.add(prior.names.index(entry))
-        elif is_index and -prior.ndim <= int(entry) < prior.ndim:
-            columns.add(int(entry) % prior.ndim)
+        if isinstance(entry, str) and entry in known:
+            names |= {prior.names[column] for column in known[entry].flat}
+        elif is_index and -len(prior.names) <= int(entry) < len(prior.names):
+            names.add(prior.names[int(entry)])
         else:
             raise ArgumentError(
                 f"periodic must hold names from {prior.names} or their indices; got {entry!r}."
             )
-    return sorted(columns)
+    # An angle that is held fixed for one run can stay in the list.
+    if others := sorted(names - set(prior.coordinate_names) - set(prior.layout.fixed)):
+        raise ArgumentError(
+            f"periodic holds {others[0]}, which is derived from other parameters. Name the one "
+            "that is sampled."
+        )
+    return [axis for axis, name in enumerate(prior.coordinate_names) if name in names]

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -80,6 +80,10 @@ class CombinedResult(Estimate):
     @property
     def _runs(self) -> list[SingleRun]:
         return [single for run in self.runs for single in run._runs]
+
+    @property
+    def _annotations(self) -> dict[str, Any]:
+        return self.runs[0]._annotations
 
     @property
     def complete(self) -> bool:

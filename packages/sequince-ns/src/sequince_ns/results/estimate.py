@@ -21,6 +21,7 @@ class SingleRun(NamedTuple):
     shells: Shells
     levels: list[NestedSamplingLevel]
     shells_suffice: bool
+    is_constrained: bool
 
 
 class Estimate(Result):
@@ -45,6 +46,10 @@ class Estimate(Result):
     @property
     @abstractmethod
     def _runs(self) -> list["SingleRun"]: ...
+
+    @property
+    @abstractmethod
+    def _annotations(self) -> dict[str, Any]: ...
 
     def _checked(self, partial: bool) -> WeightedSamples:
         if not (partial or self.complete):
@@ -88,6 +93,7 @@ class Estimate(Result):
                 "log_evidence": self.log_evidence,
                 "log_evidence_error": self.log_evidence_error,
             },
+            annotations=self._annotations,
         )
 
     def to_anesthetic(
@@ -103,6 +109,11 @@ class Estimate(Result):
             shells = all(run.shells_suffice for run in self._runs)
         if not shells:
             return super().to_anesthetic(names=names, partial=partial)
+        if any(run.is_constrained for run in self._runs):
+            raise ResultError(
+                "From the shells, anesthetic would find an evidence that is not normalised for "
+                "the prior's constraint. Pass shells=False."
+            )
         runs = [dead_points(run.shells, run.levels) for run in self._runs]
         points, deaths, births = map(np.concatenate, zip(*runs, strict=True))
         contours = {"log_likelihood": deaths, "log_likelihood_birth": births}

@@ -1,6 +1,6 @@
 """What `sample` found, beyond the shells of its first search."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sequince.arrays.types import HostArray
@@ -98,6 +98,9 @@ class Findings:
     shells_suffice: bool = True
     """Whether the shells are sound, and hold all the modes."""
     is_partial: bool = False
+    annotations: dict[str, Any] = field(default_factory=dict)
+    share: tuple[float, float] = (0.0, 0.0)
+    """The log of what the prior's constraint allows, and its error. The shells know of neither."""
 
     def to_tree(self) -> dict[str, Any]:
         search = self.search and self.search._asdict() | {

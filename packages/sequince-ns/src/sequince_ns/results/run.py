@@ -1,6 +1,7 @@
 """The result of one run of nested sampling."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -10,9 +11,9 @@ from sequince import read_checkpoint
 from sequince.arrays import backend
 from sequince.arrays.types import Array, HostArray
 from sequince.errors import ResultError
+from sequince.model.constraints import Share
 from sequince.model.priors import Prior
 from sequince.smc import SMCResult
-from sequince.statistics.names import as_names
 from sequince.storage.files import PathLike, read_tree, write_tree
 from sequince_ns.nested.schedules import METADATA_KEY
 from sequince_ns.nested.shells import LARGEST_GAP, NestedSamplingLevel, Shells
@@ -56,6 +57,7 @@ class NestedSamplingSMCResult(Estimate):
         self.smc_result, self.shells, self._prior = result, Shells(result), prior
         saved = result.context.metadata.get(FINDINGS)
         self._findings = None if saved is None else Findings.from_tree(saved)
+        self._share = Share(*self._findings.share) if self._findings else Share()
         self.names = (prior or self._findings or result).names
         self.warnings = (self._findings or result).warnings
 
@@ -72,12 +74,12 @@ class NestedSamplingSMCResult(Estimate):
     @property
     def shell_log_evidence(self) -> float:
         """The sum over the shells so far. It leaves out the live particles unless `complete`."""
-        return self.shells.log_evidence
+        return self.shells.log_evidence - self._share.log
 
     @property
     def shell_log_evidence_error(self) -> float:
         """The standard error of `shell_log_evidence`, which holds only if `mixed`."""
-        return self.shells.error
+        return math.hypot(self.shells.error, self._share.error)
 
     @property
     def search(self) -> SearchReport | None:
@@ -168,12 +170,21 @@ class NestedSamplingSMCResult(Estimate):
 
     def levels(self) -> list[NestedSamplingLevel]:
         """One record for each shell, from the lowest likelihood up."""
-        return self.shells.levels(self._shell_samples)
+        # The shells measure volumes in the whole prior, of which a constraint keeps a share.
+        shifted = "log_prior_volume", "log_evidence_increment", "log_evidence"
+        return [
+            replace(level, **{name: getattr(level, name) - self._share.log for name in shifted})
+            for level in self.shells.levels(self._shell_samples)
+        ]
+
+    @property
+    def _annotations(self) -> dict[str, Any]:
+        return self._findings.annotations if self._findings else {}
 
     @property
     def _runs(self) -> list[SingleRun]:
         suffice = not self._findings or self._findings.shells_suffice
-        return [SingleRun(self.shells, self.levels(), suffice)]
+        return [SingleRun(self.shells, self.levels(), suffice, self._share.log < 0)]
 
     def summary(self) -> dict[str, Any]:
         """The headline figures, as plain Python values."""
@@ -213,7 +224,7 @@ class NestedSamplingSMCResult(Estimate):
     @classmethod
     def _from_tree(cls, tree: dict[str, Any]) -> Self:
         result = cls(SMCResult.from_tree(tree["run"]))
-        result.names = as_names(tree["names"], result.smc_result.state.ndim)
+        result.names = tuple(map(str, tree["names"]))
         if tree["shell_samples"] is not None:
             result._shell_samples = tree["shell_samples"]
         return result

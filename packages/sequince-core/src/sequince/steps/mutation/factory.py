@@ -71,8 +71,8 @@ def make_mutation(
         raise ArgumentError('mutation="metropolis" needs mutation_kwargs={"proposal": function}.')
     if isinstance(log_prior, Prior) and not log_prior.is_continuous:
         raise ArgumentError(
-            "A prior that is discrete, or made from a transform, has no density for a pipeline's "
-            "mutation to move in. Pass it to sequince_ns.sample."
+            "The prior has no density for a pipeline's mutation to move in, since "
+            f"{log_prior.why_no_density}. Pass it to sequince_ns.sample or ensemble.temper."
         )
     transform = (
         _automatic(kind, log_prior, settings) if is_auto else as_transform(particle_transform)
