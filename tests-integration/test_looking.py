@@ -148,6 +148,14 @@ def test_getdist_has_the_posterior(sampler):
     assert_posterior(exported.getMeans()[:2], exported.getVars()[:2] ** 0.5)
 
 
+def test_getdist_has_the_priors_edges_even_from_a_file(tmp_path):
+    prior = {"angle": stats.uniform(0, 6), "rate": stats.expon(), "shift": stats.norm()}
+    options = {"seed": 0, "vectorized": True, "max_calls": 1000, "periodic": ["angle"]}
+    sequince_ns.sample(lambda x: -(x[:, 2] ** 2), prior, **options).save(tmp_path / "run.h5")
+    ranges = sequince.load(tmp_path / "run.h5").to_getdist(names=["a", "b", "c"]).ranges
+    assert (ranges.lower, ranges.upper, ranges.periodic) == ({"a": 0, "b": 0}, {"a": 6}, {"a"})
+
+
 SHELLS = {
     "front door": lambda: solved("nested"),
     "mostly zero": lambda: run(

@@ -177,6 +177,12 @@ def to_getdist(
     tag_of = dict(zip(texts, tags, strict=True))
     formulas = {tag: _as_formula(text) for text, tag in tag_of.items()}
     formulas |= {choose("labels", name, tag_of): each for name, each in (labels or {}).items()}
+    turning, bounds = (samples.annotations.get(key, ()) for key in ("periodic", "bounds"))
+    edges: dict[str, Any] = {
+        tags[column]: (*ends, bool(column in turning and np.isfinite(ends).all()))
+        for column, ends in enumerate(bounds)
+    }
+    edges |= {choose("ranges", name, tag_of): each for name, each in (ranges or {}).items()}
     log_values = known.get("lp", known.get("log_likelihood"))
     # It would print that it has removed no burn-in.
     with redirect_stdout(None):
@@ -186,7 +192,7 @@ def to_getdist(
             loglikes=None if log_values is None else -log_values[rows].astype(float),
             names=[tag + "*" * (column >= len(samples.names)) for column, tag in enumerate(tags)],
             labels=list(formulas.values()),
-            ranges={choose("ranges", name, tag_of): each for name, each in (ranges or {}).items()},
+            ranges=edges,
             sampler="mcmc" if given.is_chain else "uncorrelated",
         )
     if given.is_chain:

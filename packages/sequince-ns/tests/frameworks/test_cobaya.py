@@ -235,11 +235,14 @@ def test_a_changed_likelihood_does_not_resume(cobaya, model, monkeypatch):
 def test_bad_input_is_named(cobaya, model):
     with pytest.raises(cobaya.LoggedError, match="max_seconds needs an output"):
         cobaya.run(model(max_seconds=10))
-    with pytest.raises(ArgumentError, match="max_calls must be"):
-        cobaya.run(model(max_calls=10))
-    for seed in None, "one", -1:
-        with pytest.raises(ArgumentError, match="seed must be"):
-            cobaya.run(model(seed=seed))
+    counts = "seed", "max_calls", "effective_samples", "max_refinement_calls", "num_particles"
+    for name in *counts, "precision", "max_seconds":
+        with pytest.raises(ArgumentError, match=f"{name} must be"):
+            cobaya.run(model(output=name, **{name: -1}), test=True)
+    with pytest.raises(cobaya.LoggedError, match="nothing to sample"):
+        cobaya.run(model() | {"params": model()["params"] | {"a": 0, "b": 0}})
+    with pytest.raises(DensityError, match=r"the priors \['odd'\]"):
+        cobaya.run(model() | {"prior": {"odd": lambda a: math.nan}})
     info = model()
     info["params"]["total"] = {"derived": "lambda a, b: [a, b]"}
     with pytest.raises(cobaya.LoggedError, match=r"one number.*'total': \["):

@@ -27,15 +27,18 @@ from cobaya.sampler import Sampler
 from cobaya.yaml import yaml_dump_file
 
 from sequince.arrays.types import HostArray
-from sequince.errors import ReliabilityWarning
+from sequince.errors import DensityError, ReliabilityWarning
 from sequince.model.pools import Pool
 from sequince.random import as_seed
+from sequince_ns import arguments
 from sequince_ns.front_door import sample
 from sequince_ns.results.run import NestedSamplingSMCResult
 
 _FOLDER = "sequince"
 _REFERENCE_DRAWS, _REFERENCE_TRIES = 4, 10_000
 _NORMALIZATION_PRECISION = 0.0025
+_LEAST_WEIGHT = 1e-15
+"""Beside the largest. Lighter rows add nothing, and `post` would call the theory on each."""
 _OPTIONS = "precision", "effective_samples", "max_refinement_calls", "max_calls", "max_seconds"
 
 
@@ -76,6 +79,13 @@ class Sequince(Sampler):  # type: ignore[misc]
         self.max_seconds = None if self.max_seconds == math.inf else self.max_seconds
         if self.max_seconds is not None and not self.output:
             raise LoggedError(self.log, "max_seconds needs an output, for the run to go on from.")
+        if not (ndim := self.model.prior.d()):
+            raise LoggedError(self.log, "No parameter has a prior, so there is nothing to sample.")
+        # `cobaya-run --test` gets only this far, and is run to find such mistakes.
+        goal = arguments.as_goal(self.precision, self.effective_samples, self.max_refinement_calls)
+        arguments.as_budget(self.max_calls, ndim, goal)
+        arguments.as_seconds(self.max_seconds, _FOLDER)
+        arguments.population_size(self.num_particles, ndim, is_refined=goal is not None)
         # Cobaya lets a resumed run reorder these, but the saved calls know them by position.
         columns = SampleCollection(self.model, name="1").columns
         if self._saved_columns not in (None, columns):
@@ -164,15 +174,12 @@ class Sequince(Sampler):  # type: ignore[misc]
             return sum(prior.logps_external(parameterization.to_input(point)))
 
         self.log.info("Normalising the external priors.")
-        return self._integrate(
-            "prior",
-            log_external_prior,
-            columns,
-            start,
-            seed=self.seed + 1,
-            precision=_NORMALIZATION_PRECISION,
-            progress=False,
-        )
+        options = {"seed": self.seed + 1, "precision": _NORMALIZATION_PRECISION, "progress": False}
+        try:
+            return self._integrate("prior", log_external_prior, columns, start, **options)
+        except DensityError as error:
+            error.add_note(f"Here log_likelihood is the sum of the priors {list(prior.external)}.")
+            raise
 
     def _integrate(
         self,
@@ -202,8 +209,9 @@ class Sequince(Sampler):  # type: ignore[misc]
             self.model, cache_size=len(points), name="1", sample_type="nested"
         )
         priors, likelihoods, derived = _Evaluation.parts(self.model)
+        rows = np.flatnonzero(weights > _LEAST_WEIGHT * weights.max())
         # In random order, the rows stay a fair sample if some are skipped as burn-in.
-        for row in np.random.default_rng(self.seed).permutation(np.flatnonzero(weights)):
+        for row in np.random.default_rng(self.seed).permutation(rows):
             collection.add(
                 points[row],
                 logpriors=blobs[row, priors],
