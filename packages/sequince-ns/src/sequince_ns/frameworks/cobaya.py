@@ -330,7 +330,8 @@ def _other_ranks() -> Iterator[Pool | None]:
         return
     from mpi4py.futures import MPICommExecutor
 
-    with MPICommExecutor(mpi.get_mpi_comm()) as pool:
+    ranks: Any = MPICommExecutor(mpi.get_mpi_comm())  # Its stubs mistake what `with` gives.
+    with ranks as pool:
         try:
             yield pool
         finally:
