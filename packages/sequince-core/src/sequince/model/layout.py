@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sequince.arrays import backend
 from sequince.arrays.types import HostArray
 from sequince.model.distributions.pointwise import Each
 
@@ -18,7 +19,7 @@ class Layout:
     columns: Mapping[str, Any]
     """By name, an entry's column, or an array of them in the entry's shape."""
     integers: frozenset[str] = frozenset()
-    """The entries that are whole numbers, and so can be counts and indices."""
+    """The discrete entries. Their whole values are given as integers, for counts and indices."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
 
     def only(self, names: Iterable[str]) -> "Layout":
@@ -29,22 +30,21 @@ class Layout:
     def of_point(self, point: Any) -> dict[str, Any]:
         entries = {name: point[at] for name, at in self.columns.items()}
         for name in self.integers:
-            value = entries[name]
-            # Python's integers neither overflow nor refuse a negative power.
-            is_number = isinstance(value, np.generic)
-            entries[name] = int(value) if is_number else value.astype(int)
+            entries[name] = (
+                self.fixed[name] if type(self.fixed.get(name)) is int else _whole(entries[name])
+            )
         return entries
 
     def of_batch(self, points: Any) -> dict[str, Any]:
         """Each entry has a leading axis of the points."""
         entries = {name: points[:, at] for name, at in self.columns.items()}
-        return entries | {name: entries[name].astype(int) for name in self.integers}
+        return entries | {name: _whole(entries[name]) for name in self.integers}
 
     def in_turn(self, points: HostArray) -> Iterator[dict[str, Any]]:
         """`of_point` for each of `points`, but quicker."""
         entries = self.of_batch(points)
         values = [
-            value.tolist() if name in self.integers and value.ndim == 1 else value
+            map(_whole, points[:, self.columns[name]]) if name in self.integers else value
             for name, value in entries.items()
         ]
         rows = zip(*values, strict=True) if values else repeat((), len(points))
@@ -61,3 +61,10 @@ class Layout:
             for name, at in self.columns.items()
         )
         return ", ".join(texts) or "no arguments"
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, float):
+        # Python's integers neither overflow nor refuse a negative power.
+        return int(value) if value.is_integer() else value
+    return value if backend.is_traced(value) or (value % 1).any() else value.astype(int)

@@ -34,7 +34,7 @@ def corner(
     Args:
         result: A sampler's result, or a dict of them to overlay, with its keys as the legend.
         names: New names for the parameters.
-        only: The names or indices of those to show, up to 24.
+        only: The names or indices of those to show, up to 24; by default, all that are not fixed.
         options: For `corner.corner`: `truths`, say, or `labels`, which may be formulas.
 
     Returns:
@@ -47,7 +47,15 @@ def corner(
         >>> sq.plots.corner(samples, truths=[0, 0]).savefig("corner.png")
     """
     results = result if isinstance(result, Mapping) else {"": result}
-    clouds = _matched([samples_of(each, names) for each in results.values()], only)
+    all_samples = [samples_of(each, names) for each in results.values()]
+    if not all_samples:
+        raise ArgumentError("corner needs at least one result; got an empty dict.")
+    if only is None:
+        only = _not_fixed(all_samples[0])
+        for option in {"truths", "labels"} & set(options):
+            if options[option] is not None and len(options[option]) == len(all_samples[0].names):
+                options[option] = [list(options[option])[column] for column in only]
+    clouds = _matched(all_samples, only)
     library, labels = import_extra("corner", "plots"), clouds[0].names
     bins = min(_num_bins(cloud.values) for cloud in clouds)
     grids = [_grid([cloud.values[:, i] for cloud in clouds], bins) for i in range(len(labels))]
@@ -80,10 +88,13 @@ def corner(
     return figure
 
 
+def _not_fixed(samples: Samples) -> list[int]:
+    bounds = samples.annotations.get("bounds", [(0, 1)] * len(samples.names))
+    return [column for column, (low, high) in enumerate(bounds) if low < high]
+
+
 def _matched(all_samples: list[Samples], only: Any) -> list[Samples]:
     """Equally weighted samples of the same parameters, in the order of the first."""
-    if not all_samples:
-        raise ArgumentError("corner needs at least one result; got an empty dict.")
     labels = [all_samples[0].names[i] for i in chosen_columns(all_samples[0].names, only)]
     clouds = []
     for samples in all_samples:

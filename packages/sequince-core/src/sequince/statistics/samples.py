@@ -156,7 +156,9 @@ def _describe(values: HostArray, weights: HostArray | None, quantiles: HostArray
     """With enough digits to show three of the standard deviation, however far from zero."""
     if weights is not None:
         values, weights = values[weights > 0], weights[weights > 0]
-    unit = np.abs(values).max() or 1.0
+    if values.min() == values.max():
+        return [text := f"{values[0]:.15g}", "0", text, text, text]
+    unit = np.abs(values).max()
     mean = np.average(values / unit, weights=weights)
     spread = math.sqrt(np.average((values / unit - mean) ** 2, weights=weights))
     digits = min(4 + int(math.log10(max(abs(mean) / spread, 1))), 17) if spread > 0 else 15

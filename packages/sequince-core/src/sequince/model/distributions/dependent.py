@@ -1,6 +1,7 @@
 """An entry that is a function of earlier entries."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
-from sequince.model.distributions.base import Distribution, Fixed
+from sequince.model.distributions.base import Distribution
 from sequince.model.distributions.joint import MultivariateNormal
 from sequince.model.distributions.pointwise import Each, NotPointwise
 from sequince.model.distributions.reading import FORMS, build, parts_of
@@ -18,6 +19,7 @@ from sequince.model.layout import Layout
 
 Pieces = list[tuple[Any, Distribution]]
 """Rows of a batch, with their distribution."""
+Way = Callable[[HostArray], Pieces]
 
 _CHECKED_POINTS = 3
 _MOST_MATRIX_ELEMENTS = 2**22
@@ -39,15 +41,9 @@ class Dependent:
     def __init__(
         self, label: Any, function: Any, earlier: Layout, later: list[str], draws: HostArray
     ) -> None:
-        self._label, self._function, self._most_rows = label, function, 2**62
+        self._label, self._function, self._most_rows = label, function, sys.maxsize
         self.parents = earlier.only(self._parameters(list(earlier.columns), later))
-        few = draws[:_CHECKED_POINTS]
-        self._ways = [way for way in (self._together, self._in_turn) if self._agrees(way, few)]
-        if not self._ways and not self._agrees(self._as_written, few):
-            raise ArgumentError(
-                f"prior[{label!r}] gave different results for the same values. It must return a "
-                "distribution, not a random draw of one."
-            )
+        self._ways = self._sound_ways(draws)
         found = [each for _, each in self._pieces(draws)]
         widest = max(found, key=lambda each: each.ndim)
         self.shape, self.size, self.ndim = widest.shape, widest.size, widest.ndim
@@ -73,13 +69,22 @@ class Dependent:
                 )
         return names
 
-    def _agrees(self, way: Callable[[HostArray], Pieces], points: HostArray) -> bool:
-        if not hasattr(self, "_expected"):
-            self._expected = _fingerprint(self._as_written(points), len(points))
-        with suppress(Exception, NotPointwise):
-            found = _fingerprint(way(points), len(points))
-            return np.allclose(found, self._expected, rtol=1e-7, atol=0, equal_nan=True)
-        return False
+    def _sound_ways(self, draws: HostArray) -> list[Way]:
+        """The function as written vouches for `_in_turn`, and that for `_together`."""
+        columns = [at for each in self.parents.columns.values() for at in np.ravel(each)]
+        distinct = np.sort(np.unique(draws[:, columns], axis=0, return_index=True)[1])
+        points = draws[np.append(distinct, [0] * _CHECKED_POINTS)[:_CHECKED_POINTS].astype(int)]
+        expected, ways = _fingerprint(self._as_written, points), []
+        if _agrees(self._in_turn, points, expected):
+            ways.append(self._in_turn)
+            with suppress(Exception):
+                points, expected = draws, _fingerprint(self._in_turn, draws)
+        elif not _agrees(self._as_written, points, expected):
+            raise ArgumentError(
+                f"prior[{self._label!r}] gave different results for the same values. It must "
+                "return a distribution, not a random draw of one."
+            )
+        return [self._together, *ways] if _agrees(self._together, points, expected) else ways
 
     def _together(self, points: HostArray) -> Pieces:
         returned = with_stand_ins(self._function, True)(**self.parents.each(points))
@@ -129,8 +134,7 @@ class Dependent:
         """The distributions at `points`, of which only the parents' columns are read."""
         for start in range(0, len(points), self._most_rows):
             for rows, found in self._pieces(points[start : start + self._most_rows]):
-                is_known = found.is_discrete or isinstance(found, Fixed) or not self.is_discrete
-                if found.shape != self.shape or found.ndim > self.ndim or not is_known:
+                if found.shape != self.shape or found.ndim > self.ndim:
                     raise ArgumentError(
                         f"prior[{self._label!r}] must be of one shape and kind everywhere. It was "
                         f"{_kind(self)}, but with {self.at(points[start:][rows][0])} it is "
@@ -163,12 +167,20 @@ def _stacked(members: list[Unfrozen]) -> Unfrozen:
     return Unfrozen(members[0].family, tuple(args), kwds)
 
 
-def _fingerprint(pieces: Pieces, count: int) -> HostArray:
-    """Each point's shape and some quantiles."""
-    prints: list[Any] = [None] * count
-    for rows, found in pieces:
-        chosen = np.arange(count)[rows]
-        z = np.tile(np.cos(np.arange(found.ndim)), (len(chosen), 1))
-        for row, *ends in zip(chosen, found.from_normal(z), found.from_normal(-z), strict=True):
-            prints[row] = np.concatenate([found.shape, *ends])
-    return np.concatenate(prints)
+def _fingerprint(way: Way, points: HostArray) -> HostArray:
+    """A row for each point, with two of its values."""
+    prints = None
+    for rows, found in way(points):
+        z = np.tile(np.cos(np.arange(found.ndim)), (len(points[rows]), 1))
+        values = np.hstack([found.from_normal(z), found.from_normal(-z)])
+        prints = np.zeros((len(points), values.shape[1] + 1)) if prints is None else prints
+        # A change of size is for `Dependent.given` to report.
+        prints[rows, 0] = len(found.shape) + 10 * found.ndim
+        prints[rows, 1:] = values if values.shape[1] == prints.shape[1] - 1 else np.nan
+    return np.asarray(prints)
+
+
+def _agrees(way: Way, points: HostArray, expected: HostArray) -> bool:
+    with suppress(Exception, NotPointwise):
+        return np.allclose(_fingerprint(way, points), expected, 1e-7, 0, equal_nan=True)
+    return False

@@ -1,7 +1,7 @@
 """All the entries of a prior, as one map from normal coordinates to flat points."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,8 @@ from sequince.statistics.names import element_names
 
 _TRIAL_DRAWS = 256
 _FAR = 6.0
-"""Beyond this z, parameters that are invalid are put down to rounding."""
+"""Beyond this z, invalid parameters are put down to rounding, and a nearer point stands in. Its
+own prior probability is so much greater that the copy adds nothing to an evidence."""
 
 
 class _Block(NamedTuple):
@@ -94,7 +95,7 @@ class Entries:
         order = backend.from_numpy(np.argsort(np.concatenate(places)), values)
         return xp.take(whole, order, axis=1) if parts[1:] else whole
 
-    def from_normal(self, normal: Any) -> Any:
+    def from_normal(self, normal: Any, was_far: Any = False) -> Any:
         if not _is_plain(normal):
             return self._elsewhere(normal, "from_normal")
         if not self._dependent and len(self._independent) == 1:
@@ -107,10 +108,11 @@ class Entries:
                 points[:, columns] = values = entry.from_normal(normal[:, coordinates], points)
                 if not np.isfinite(values).all():
                     is_bad = ~np.isfinite(values).all(axis=1)
-                    if (is_near := is_bad & ~(np.abs(normal).max(axis=1) > _FAR)).any():
-                        raise _invalid(name, entry, points[is_near][0])
-                    nearer = np.where(is_bad[:, None], np.clip(normal, -_FAR, _FAR), normal)
-                    return self.from_normal(nearer)
+                    reach = np.abs(normal).max(axis=1)
+                    is_far = ((reach > _FAR) | was_far) & (reach > 0.1) & (reach < math.inf)
+                    if (is_bad & ~is_far).any():
+                        raise _invalid(name, entry, points[is_bad & ~is_far][0])
+                    return self.from_normal(normal / (1 + is_bad[:, None]), was_far | is_bad)
         return points
 
     @np.errstate(all="ignore")
@@ -158,7 +160,8 @@ class Entries:
         pulled = np.zeros_like(normal)
         if self._dependent:
             # These steps keep each column within its support, and suit its units.
-            gradient, steps = gradient.copy(), self.from_normal(normal + STEP) - points
+            nudges = STEP * (1 + np.cos(np.arange(normal.shape[1])) / 2)
+            gradient, steps = gradient.copy(), self.from_normal(normal + nudges) - points
         for _, (entry, coordinates, columns) in reversed(self._dependent):
             z, x, own = normal[:, coordinates], points[:, columns], gradient[:, columns]
             for rows, found in entry.given(points) if entry.ndim else ():
@@ -189,33 +192,37 @@ def _read_all(labelled: Sequence[tuple[Any, str, Any]]) -> tuple[dict[str, Any],
     """A function is tried on some draws of the entries before it."""
     names, rng = [name for _, name, _ in labelled], np.random.default_rng(0)
     found: dict[str, Any] = {}
-    layout, draws = Layout({}), np.empty((_TRIAL_DRAWS, 0))
+    columns: dict[str, Any] = {}
+    fixed: dict[str, Any] = {}
+    integers, draws = frozenset[str](), np.empty((_TRIAL_DRAWS, 0))
     last = max((i for i, each in enumerate(labelled) if is_function(each[2])), default=-1)
-    columns, integers, fixed = {}, set(), {}  # type: ignore[var-annotated]
     for index, (label, name, written) in enumerate(labelled):
-        make: Callable[[HostArray], HostArray]
-        entry: Any
         if is_function(written):
-            layout = Layout(columns, frozenset(integers), fixed)
-            entry = Dependent(label, written, layout, names[index:], draws)
-            make = lambda z, entry=entry, draws=draws: entry.from_normal(z, draws)  # type: ignore[misc]  # noqa: E731
+            earlier = Layout(columns, integers, fixed)
+            found[name] = Dependent(label, written, earlier, names[index:], draws)
         else:
-            entry = read(label, written)
-            make = entry.from_normal
-        if isinstance(entry, Fixed):
-            value = np.array(backend.to_numpy(written) if backend.is_array(written) else written)
-            fixed[name] = value if value.ndim else value.item()
-            integers |= {name} if value.dtype.kind in "iub" else set()
-        integers |= {name} if entry.is_discrete else set()
-        found[name] = entry
+            found[name] = read(label, written)
+        if isinstance(entry := found[name], Fixed):
+            value = backend.to_numpy(written) if backend.is_array(written) else np.array(written)
+            fixed[name] = value.copy() if value.ndim else value.item()
+        if entry.is_discrete or np.asarray(fixed.get(name, 0.0)).dtype.kind in "iub":
+            integers |= {name}
         if index <= last:
-            require_memory(24 * _TRIAL_DRAWS * entry.size, f"prior[{label!r}]", "Make it smaller.")
-            values = make(rng.standard_normal((_TRIAL_DRAWS, entry.ndim)))
-            if not np.isfinite(values).all():
-                raise _invalid(name, entry, draws[~np.isfinite(values).all(axis=1)][0])
             columns[name] = _shaped(draws.shape[1] + np.arange(entry.size), entry.shape)
-            draws = np.hstack([draws, values])
-    return found, Layout(columns, frozenset(integers), fixed)
+            draws = np.hstack([draws, _trial_values(name, entry, draws, rng)])
+    return found, Layout(columns, integers, fixed)
+
+
+def _trial_values(name: str, entry: Any, earlier: HostArray, rng: np.random.Generator) -> HostArray:
+    require_memory(24 * len(earlier) * entry.size, f"prior[{name!r}]", "Make it smaller.")
+    # The later draws are wider than the prior, to reach a function's rare branches.
+    widths = np.linspace(1, 2, len(earlier))[:, None]
+    z = np.clip(widths * rng.standard_normal((len(earlier), entry.ndim)), -5, 5)
+    if not isinstance(entry, Dependent):
+        return entry.from_normal(z)
+    if not (is_valid := np.isfinite(values := entry.from_normal(z, earlier)).all(axis=1)).all():
+        raise _invalid(name, entry, earlier[~is_valid][0])
+    return values
 
 
 def _invalid(name: str, entry: Dependent, point: HostArray) -> ArgumentError:

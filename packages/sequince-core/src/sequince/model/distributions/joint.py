@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from sequince.arrays.types import HostArray
+from sequince.errors import ConfigurationError
 from sequince.model.distributions.base import STEP, Distribution
-from sequince.model.distributions.marginals import probit
+from sequince.model.distributions.marginals import beta_quantiles, probit
 from sequince.model.transforms import LOG_ROOT_TWO_PI
 
 _TINY = 1e-300
@@ -56,7 +57,7 @@ class MultivariateT(MultivariateNormal):
 
         half, squares = self.size / 2, _squares(z)
         tails = special.gammainc(half, squares / 2), special.gammaincc(half, squares / 2)
-        share, rest = _beta_quantiles(half, self._freedom / 2, *tails)
+        share, rest = beta_quantiles(half, self._freedom / 2, *tails)
         return z / np.sqrt(squares) * np.sqrt(self._freedom * share / rest)
 
     def from_normal(self, z: HostArray) -> HostArray:
@@ -107,7 +108,7 @@ class Dirichlet(Distribution):
             log_rest = special.log_ndtr(-z) / self._later
             share, rest = -np.expm1(log_rest), np.exp(log_rest)
         else:
-            share, rest = _beta_quantiles(self._own, self._later, special.ndtr(z), special.ndtr(-z))
+            share, rest = beta_quantiles(self._own, self._later, special.ndtr(z), special.ndtr(-z))
         x = np.ones((len(z), self.size))
         x[:, 1:] = np.cumprod(rest, axis=1)
         x[:, :-1] *= share
@@ -117,7 +118,7 @@ class Dirichlet(Distribution):
         return probit(*_beta_tails(self._own, self._later, x[:, :-1], _sums_after(x)))
 
     def log_density(self, x: HostArray) -> HostArray:
-        raise NotImplementedError("A simplex has no volume in the space of its columns.")
+        raise ConfigurationError("A simplex has no density in the space of all its elements.")
 
 
 class Ordered(Distribution):
@@ -129,7 +130,7 @@ class Ordered(Distribution):
 
     def __init__(self, parent: Distribution, count: int) -> None:
         self.shape, self.support, self.is_discrete = (count,), parent.support, parent.is_discrete
-        self._parent, self._left = parent, np.arange(count, 0, -1)
+        self.parent, self._left = parent, np.arange(count, 0, -1)
 
     def _sorted(self, z: HostArray) -> HostArray:
         from scipy import special
@@ -139,21 +140,21 @@ class Ordered(Distribution):
 
     def from_normal(self, z: HostArray) -> HostArray:
         # Rounding in a quantile function could put close neighbours out of order.
-        return np.maximum.accumulate(self._parent.from_normal(self._sorted(z)), axis=1)
+        return np.maximum.accumulate(self.parent.from_normal(self._sorted(z)), axis=1)
 
     def to_normal(self, x: HostArray) -> HostArray:
         from scipy import special
 
-        steps = np.diff(special.log_ndtr(-self._parent.to_normal(x)), axis=1, prepend=0)
+        steps = np.diff(special.log_ndtr(-self.parent.to_normal(x)), axis=1, prepend=0)
         return -special.ndtri_exp(np.minimum(steps * self._left, -_TINY))
 
     def log_density(self, x: HostArray) -> HostArray:
         is_in_order = np.diff(x, axis=1, prepend=-math.inf) >= 0
-        return np.where(is_in_order, self._parent.log_density(x) + np.log(self._left), -math.inf)
+        return np.where(is_in_order, self.parent.log_density(x) + np.log(self._left), -math.inf)
 
     def pull_back(self, z: HostArray, x: HostArray, gradient: HostArray) -> HostArray:
         ordered = self._sorted(z)
-        by_log_above = self._parent.pull_back(ordered, x, gradient) / _hazard(ordered)
+        by_log_above = self.parent.pull_back(ordered, x, gradient) / _hazard(ordered)
         return np.cumsum(by_log_above[:, ::-1], axis=1)[:, ::-1] * _hazard(z) / self._left
 
 
@@ -185,24 +186,6 @@ def _cholesky(covariance: HostArray) -> HostArray:
         widening = 1e-14 * len(covariance) * abs(np.diag(covariance)) + _TINY
         return np.linalg.cholesky(covariance + np.diag(widening))
     return np.full_like(covariance, np.nan)
-
-
-def _beta_quantiles(a: Any, b: Any, below: HostArray, above: HostArray) -> tuple[Any, Any]:
-    """The quantile x with these tails, and 1 - x. The smaller is worked out, for its digits."""
-    from scipy import special
-
-    is_small = below < special.betainc(a, b, 0.5)
-    a, b = np.where(is_small, a, b), np.where(is_small, b, a)
-    near, far = np.where(is_small, below, above), np.where(is_small, above, below)
-    small = np.empty_like(near)
-    for inverse, tail, where in (
-        (special.betaincinv, near, near < far),
-        (special.betainccinv, far, ~(near < far)),
-    ):
-        # Further out, SciPy's search may give up and return NaN.
-        small[where] = inverse(a[where], b[where], np.maximum(tail[where], 1e-90))
-    small = np.maximum(small, _TINY)
-    return np.where(is_small, small, 1 - small), np.where(is_small, 1 - small, small)
 
 
 def _beta_tails(a: Any, b: Any, share: HostArray, rest: HostArray) -> tuple[Any, Any]:

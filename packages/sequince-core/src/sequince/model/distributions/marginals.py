@@ -43,8 +43,7 @@ class Family(Marginal):
     @functools.cached_property
     @np.errstate(invalid="ignore")
     def support(self) -> tuple[Any, Any]:  # type: ignore[override]
-        family = self.family
-        low, high = family.support(*self._shapes) if self._shapes else (family.a, family.b)
+        low, high = self.family.support(*self._shapes)
         # A scale that has underflowed to zero must not make NaN of an infinite end.
         scale = np.maximum(self._scale, 1e-300)
         return self._loc + scale * low, self._loc + scale * high
@@ -55,7 +54,7 @@ class Family(Marginal):
 
     def log_density(self, x: Array) -> Array:
         method = self.family.logpmf if self.is_discrete else self.family.logpdf
-        return backend.asarray(method(on_host(x), *self._arguments), x)
+        return backend.asarray(method(*self._standardised(x)) - np.log(self._scale), x)
 
     @np.errstate(over="ignore", divide="ignore", invalid="ignore")
     def from_normal(self, z: Array) -> Array:
@@ -64,20 +63,29 @@ class Family(Marginal):
         return backend.asarray(np.minimum(np.maximum(x, lower), upper), z)
 
     def to_normal(self, x: Array) -> Array:
-        arguments = on_host(x), *self._arguments
+        arguments = self._standardised(x)
         return backend.asarray(probit(self.family.cdf(*arguments), self.family.sf(*arguments)), x)
 
-    @property
-    def _arguments(self) -> Sequence[HostArray]:
-        return self.parameters[:-1] if self.is_discrete else self.parameters
+    def _standardised(self, x: Array) -> list[HostArray]:
+        return [(on_host(x) - self._loc) / self._scale, *self._shapes]
 
     def _standard(self, z: HostArray) -> HostArray:
         family, shapes = self.family, self._shapes
         if (direct := _direct_quantiles().get(type(family))) is not None:
             return direct(z, *shapes)
-        if searches_for_quantiles(family) and all(each.shape == (1,) for each in shapes):
-            return np.asarray(_tabulated(family, *(each[0] for each in shapes)).from_normal(z))
-        return by_tails(family.ppf, family.isf, z, *shapes, is_discrete=self.is_discrete)
+        if not self._tables:
+            return by_tails(family.ppf, family.isf, z, *shapes, is_discrete=self.is_discrete)
+        blocks = np.split(z, len(self._tables), axis=1)
+        return np.hstack([*map(Frozen.from_normal, self._tables, blocks)])
+
+    @functools.cached_property
+    def _tables(self) -> list["Frozen"]:
+        """If SciPy's quantiles are slow and the shape parameters fixed: one, or one a column."""
+        is_fixed = all(each.ndim == 1 for each in self._shapes)
+        if not (is_fixed and searches_for_quantiles(self.family)) or np.isnan(self.support).any():
+            return []
+        columns = np.broadcast_arrays(np.zeros(1), *self._shapes)
+        return [_tabulated(self.family, *each[1:]) for each in zip(*columns, strict=True)]
 
 
 class Normal(Family):
@@ -141,7 +149,11 @@ def _direct_quantiles() -> dict[type, Callable[..., HostArray]]:
             lambda q, a: special.gammaincinv(a, q), lambda q, a: special.gammainccinv(a, q), z, a
         )
 
+    def beta(z: HostArray, a: HostArray, b: HostArray) -> HostArray:
+        return beta_quantiles(a, b, special.ndtr(z), special.ndtr(-z))[0]
+
     quantiles: dict[Any, Callable[..., HostArray]] = {
+        stats.beta: beta,
         stats.cauchy: lambda z: np.sign(z) / np.tan(math.pi * tail(z)),
         stats.expon: lambda z: -special.log_ndtr(-z),
         stats.gamma: gamma,
@@ -175,6 +187,24 @@ def by_tails(
             )
             x[where] = method(tail[where], *chosen)
     return x
+
+
+def beta_quantiles(a: Any, b: Any, below: HostArray, above: HostArray) -> tuple[Any, Any]:
+    """The quantile x with these tails, and 1 - x. The smaller is worked out, for its digits."""
+    from scipy import special
+
+    is_small = below < special.betainc(a, b, 0.5)
+    a, b = np.where(is_small, a, b), np.where(is_small, b, a)
+    near, far = np.where(is_small, below, above), np.where(is_small, above, below)
+    small = np.empty_like(near)
+    for inverse, tail, where in (
+        (special.betaincinv, near, near < far),
+        (special.betainccinv, far, ~(near < far)),
+    ):
+        # Further out, SciPy's search may give up and return NaN.
+        small[where] = inverse(a[where], b[where], np.maximum(tail[where], 1e-90))
+    small = np.maximum(small, 1e-300)
+    return np.where(is_small, small, 1 - small), np.where(is_small, 1 - small, small)
 
 
 class Frozen(Marginal):

@@ -53,6 +53,9 @@ class Each(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__" or options or ufunc.nout > 1:
             raise NotPointwise
+        if ufunc in (np.add, np.invert) and all(map(_is_boolean, inputs)):
+            # Python's truth values are numbers here, and NumPy's are not.
+            raise NotPointwise
         if ufunc is np.matmul:
             return _product(*inputs)
         return _refuse() if ufunc.signature else _elementwise(ufunc, *inputs)
@@ -81,6 +84,12 @@ def aligned(*values: "Each | HostArray", rank: int = 0) -> list[HostArray]:
         value.rows[(slice(None), *[None] * (rank - value.ndim))] if type(value) is Each else value
         for value in values
     ]  # type: ignore[return-value]
+
+
+def _is_boolean(value: Any) -> bool:
+    return getattr(value.rows if type(value) is Each else value, "dtype", type(value)) == np.dtype(
+        bool
+    )
 
 
 def _operand(value: Any) -> "Each | HostArray":

@@ -11,12 +11,13 @@ import numpy as np
 
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_count
+from sequince.arrays.conversion import as_host_array
 from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
 from sequince.model.distributions import joint, marginals
 from sequince.model.distributions.base import Distribution, Fixed
 from sequince.model.distributions.pointwise import Each, aligned, gathered
-from sequince.model.distributions.stand_ins import Unfrozen
+from sequince.model.distributions.stand_ins import FamilyStandIn, Unfrozen
 
 FORMS = (
     "a SciPy distribution with valid parameters, such as scipy.stats.uniform(loc=0, scale=10); a "
@@ -75,7 +76,7 @@ def parts_of(written: Any) -> Unfrozen:
         stock = getattr(stats, str(family.name), None)
         is_stock = type(stock) is type(family) and (stock.a, stock.b) == (family.a, family.b)
         return Unfrozen(stock if is_stock else family, written.args, written.kwds)
-    return Unfrozen(getattr(written, "_family", written), (), {})
+    return Unfrozen(written.family if type(written) is FamilyStandIn else written, (), {})
 
 
 @functools.cache
@@ -166,10 +167,10 @@ def _classic(family: Any, /, *args: Any, **kwds: Any) -> Distribution:
 def _numbers(value: Any) -> Any:
     if isinstance(value, Each):
         return value if value.rows.dtype == float else Each(value.rows.astype(float))
-    if np.ma.is_masked(value) or value is None:
-        raise TypeError("a value is missing")
-    value = backend.to_numpy(value) if backend.is_array(value) else gathered(value)
-    return _numbers(value) if isinstance(value, Each) else value.astype(float, casting="same_kind")
+    if type(value) is float:
+        return np.array(value)
+    value = gathered(value) if isinstance(value, list | tuple) else value
+    return _numbers(value) if isinstance(value, Each) else as_host_array(value, "A parameter")
 
 
 def _flat(value: Any, shape: tuple[int, ...]) -> HostArray:
@@ -198,9 +199,9 @@ def read(label: Any, written: Any) -> Distribution:
     try:
         found = build(parts_of(written))
         middle = found.from_normal(np.zeros((1, found.ndim)))
-    except (TypeError, ValueError) as error:
+    except (AttributeError, TypeError, ValueError) as error:
         raise ArgumentError(_refusal(label, written, str(error))) from error
-    inner = getattr(found, "_parent", found)
+    inner = found.parent if isinstance(found, joint.Ordered) else found
     if isinstance(inner, marginals.Family):
         if np.isinf(inner.parameters[-2]).any() or np.isinf(inner.parameters[-1]).any():
             raise ArgumentError(

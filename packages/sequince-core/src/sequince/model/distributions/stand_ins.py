@@ -8,7 +8,7 @@ SciPy nor the function is changed, and a name that is missed only costs time.
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from sequince.model.distributions.pointwise import REPLACEMENTS
@@ -29,15 +29,15 @@ class Unfrozen:
         return getattr(self.family(*self.args, **self.kwds), name)
 
 
-class _Family:
+class FamilyStandIn:
     def __init__(self, family: Any) -> None:
-        self._family = family
+        self.family = family
 
     def __call__(self, *args: Any, **kwds: Any) -> Unfrozen:
-        return Unfrozen(self._family, args, kwds)
+        return Unfrozen(self.family, args, kwds)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._family, name)
+        return getattr(self.family, name)
 
 
 class _Module:
@@ -68,8 +68,8 @@ def _stand_in(value: Any, for_batches: bool) -> Any:
     if isinstance(value, type):
         from scipy import stats
 
-        return _Family(value) if value in (stats.Normal, stats.Uniform) else value
-    return _Family(value) if isinstance(value, _family_types()) else value
+        return FamilyStandIn(value) if value in (stats.Normal, stats.Uniform) else value
+    return FamilyStandIn(value) if isinstance(value, _family_types()) else value
 
 
 def with_stand_ins(function: Any, for_batches: bool, depth: int = 0) -> Callable[..., Any]:
@@ -80,6 +80,8 @@ def with_stand_ins(function: Any, for_batches: bool, depth: int = 0) -> Callable
     if isinstance(function, functools.partial):
         inner = with_stand_ins(function.func, for_batches, depth)
         return functools.partial(inner, *function.args, **function.keywords)
+    if isinstance(function, MethodType):
+        return MethodType(with_stand_ins(function.__func__, for_batches, depth), function.__self__)
     if not isinstance(function, FunctionType) or depth > _DEEPEST_HELPER:
         return function
 
