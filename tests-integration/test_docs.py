@@ -11,6 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("packages/*/README.md")])
 FRAMEWORKS = ["bilby", "cobaya", "numpyro", "pymc"]
+AS_FOR_USERS = {"XLA_FLAGS": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
 
 
 def blocks(page):
@@ -35,7 +36,7 @@ def test_code_blocks_run(page, tmp_path):
     finished = subprocess.run(
         [sys.executable, script],
         cwd=tmp_path,
-        env=os.environ | {"MPLBACKEND": "agg"},
+        env=os.environ | AS_FOR_USERS | {"MPLBACKEND": "agg"},
         capture_output=True,
         text=True,
         check=False,

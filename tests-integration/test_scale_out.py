@@ -159,7 +159,5 @@ for devices in (None, jax.devices()):
 shapes = [shard.data.shape for shard in result.state.particles.addressable_shards]
 print(shapes, abs(evidences[0] - evidences[1]) < 1e-8)
 """
-    flags = "--xla_force_host_platform_device_count=2"
-    assert (
-        run_program(tmp_path, body, sys.executable, XLA_FLAGS=flags) == "[(200, 2), (200, 2)] True"
-    )
+    printed = run_program(tmp_path, body, sys.executable, JAX_NUM_CPU_DEVICES="2")
+    assert printed == "[(200, 2), (200, 2)] True"

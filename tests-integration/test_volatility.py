@@ -24,6 +24,7 @@ def smoothed_on_a_grid(params, growth):
     return shares @ GRID, np.sqrt(shares @ GRID**2 - (shares @ GRID) ** 2)
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 def test_the_example_finds_the_great_moderation_and_matches_quadrature(tmp_path):
     example = runpy.run_path(str(Path(__file__).parents[1] / "docs/examples/volatility.py"))

@@ -26,11 +26,3 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
     jax.monitoring.unregister_event_duration_listener(listen)
-
-
-@pytest.fixture
-def unoptimized(request):
-    """Compile a quick test a third sooner. The slow ones run the code that users get."""
-    jax.config.update("jax_disable_most_optimizations", "slow" not in request.keywords)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)

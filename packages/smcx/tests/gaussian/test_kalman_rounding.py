@@ -37,6 +37,7 @@ def test_a_vague_prior_loses_no_digits():
     assert_allclose(result.smoothed_covariances[0], joint[:SIZE, :SIZE], atol=1e-6)
 
 
+@pytest.mark.rounding
 @pytest.mark.slow
 def test_a_stream_has_the_bits_of_one_pass():
     model = plain(1, length=200, gaps=0.01)
@@ -46,6 +47,7 @@ def test_a_stream_has_the_bits_of_one_pass():
     assert_array_equal(np.concatenate(pieces), whole.filtered_means)
 
 
+@pytest.mark.rounding
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["filter", "smoother"])
 def test_sigma_points_are_exact_for_a_linear_model(task):
@@ -61,6 +63,7 @@ def test_sigma_points_are_exact_for_a_linear_model(task):
         )
 
 
+@pytest.mark.rounding
 def test_float32_rounding_does_not_build_up_in_states_that_hardly_change():
     # Constants, seen so faintly that a step changes their variance by less than dense rounding.
     prior, length = np.kron(np.eye(2), [[1, 0.98], [0.98, 1]]), 20_000
@@ -72,6 +75,7 @@ def test_float32_rounding_does_not_build_up_in_states_that_hardly_change():
     assert_allclose(np.diag(look @ found @ look.T), variance, rtol=2 * length * 2.0**-23)
 
 
+@pytest.mark.rounding
 @pytest.mark.slow
 def test_gradients_beside_precise_sensors_hold_in_any_units():
     move = np.array([[-3, 9, -19, 30], [-17, -34, -102, -63], [89, 51, 39, -2], [36, 26, 40, -104]])

@@ -150,6 +150,7 @@ def assert_streams(make, whole, data, ends, folder):
     return stream
 
 
+@pytest.mark.rounding
 @pytest.mark.parametrize(
     ("varying", "diffuse", "dtype"),
     [
@@ -172,6 +173,7 @@ def test_a_stream_has_the_bits_of_one_pass(tmp_path, varying, diffuse, dtype):
     assert stream.num_steps == 120
 
 
+@pytest.mark.rounding
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["extended", "unscented"])
 def test_a_nonlinear_stream_has_the_bits_of_one_pass(tmp_path, method):

@@ -62,6 +62,7 @@ def test_log_likelihood_keeps_within_its_error_or_warns(tmp_path):
         smcx.log_likelihood(0, LEVEL, jump(1), 0)
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 def test_log_likelihood_grows_the_particles_for_a_jump():
     found = smcx.log_likelihood(0, LEVEL, jump(4))
@@ -76,6 +77,7 @@ def autoregression(params):
     )
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 def test_iterated_filtering_reaches_the_kalman_maximum_and_its_intervals(tmp_path):
     shocks, errors = np.random.default_rng(1).normal(size=(2, 80))
@@ -105,6 +107,7 @@ def test_iterated_filtering_reaches_the_kalman_maximum_and_its_intervals(tmp_pat
         )
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 def test_a_parameter_of_the_initial_state_and_one_that_does_nothing():
     def model(params):

@@ -23,10 +23,7 @@ from sequince.storage.folders import CheckpointFolder
 from smcx.parameters import pytrees
 from smcx.parameters.bank import Bank
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:One parameter has only"),
-    pytest.mark.usefixtures("unoptimized"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:One parameter has only")
 
 EMISSIONS = np.array([5.2, 4.1, np.nan, 5.9, 4.7, 5.0])
 
@@ -192,6 +189,7 @@ def test_by_default_the_chains_grow_until_they_are_long_enough(tmp_path, monkeyp
     assert_same(pmmh(size=None), short)
 
 
+@pytest.mark.rounding
 def test_threads_change_no_bit(monkeypatch):
     monkeypatch.setattr("smcx.parameters.cores._LEAST_SECONDS", np.inf)
     alone = pmmh()

@@ -135,6 +135,7 @@ def test_pmmh_gives_the_exact_posterior():
     assert result.table().splitlines()[2].split()[::6] == ["rho", f"{result.ess['rho']:.0f}"]
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 def test_the_error_bar_of_the_evidence_is_calibrated():
     emissions = SHORT
@@ -168,6 +169,7 @@ def noisy(log_likelihood, deviation):
     return model_fn
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 def test_pmmh_tunes_itself_to_any_units_from_a_poor_start():
     units = np.array([1e-4, 1, 1e4, 1], np.float32)
@@ -184,6 +186,7 @@ def test_pmmh_tunes_itself_to_any_units_from_a_poor_start():
     assert_allclose(np.cov(draws.T), correlation, atol=error * math.sqrt(2))
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 def test_smc2_tempers_an_emission_that_would_leave_one_particle():
     """Two modes, of weights 1 : 3, that are each a thousandth of the prior's width."""
@@ -203,6 +206,7 @@ def test_smc2_tempers_an_emission_that_would_leave_one_particle():
     assert agrees(shares, 0.75, 0.04)
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 @pytest.mark.parametrize("sampler", [smcx.pmmh, smcx.smc2])
 def test_the_particles_grow_to_match_the_noise_or_a_warning_says_so(sampler):
@@ -350,6 +354,7 @@ def test_pmmh_leaves_a_start_with_zero_likelihood():
     assert abs(smcx.weighted_mean(result) - truth.mean()) < 4 * truth.std() / math.sqrt(result.ess)
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 def test_the_evidence_keeps_within_its_error_bar_with_many_parameters():
     emissions, seeds = np.random.default_rng(0).normal(1, 0.3, size=(4, 25)), range(8)

@@ -15,7 +15,6 @@ from scipy import stats
 import smcx
 from sequince import ArgumentError
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
 EPOCH = 2460000
 READINGS = EPOCH + 0.3 + 0.01 * np.random.default_rng(0).normal(size=20)
 

@@ -12,8 +12,6 @@ import smcx
 from sequince import ArgumentError, ConfigurationError, DensityError
 from sequince.steps import MetropolisHastings, RandomWalk
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
-
 
 def gaussian(size):
     return (
@@ -107,6 +105,7 @@ def test_a_mutation_that_runs_on_the_host():
     assert agrees([run.marginal_loglik for run in runs], 2 * LOG_Z, 0.3)
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 def test_fifty_dimensions_with_no_tuning():
     runs = [smcx.temper(seed, *gaussian(50), 1000) for seed in range(10)]

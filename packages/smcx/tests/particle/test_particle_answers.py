@@ -112,6 +112,7 @@ def test_the_dense_oracle_is_the_kalman_smoother():
     assert_allclose(np.ravel(kalman.smoothed_means), exact()[1])
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 @pytest.mark.parametrize("run", FILTERS)
 def test_smoothers_and_the_error_bar_match_the_exact_answer(run):
@@ -136,6 +137,7 @@ def test_smoothers_and_the_error_bar_match_the_exact_answer(run):
     assert variances.mean() == pytest.approx(logliks.var(), rel=4 * math.sqrt(2 / RUNS))
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("run", "options"),
@@ -230,11 +232,13 @@ def score_agrees(run, **options):
     return agrees(weighted, np.zeros(3), 0.15) and agrees(scores, truth, 0.15)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("run", FILTERS)
 def test_the_gradient_is_the_score(run):
     assert score_agrees(run)
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 def test_the_score_test_rejects_a_gradient_that_ignores_resampling(monkeypatch):
     monkeypatch.setattr(feynman_kac, "derivative_only", jnp.zeros_like)
@@ -257,6 +261,7 @@ def switching(stay):
     )
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 def test_a_guided_filter_differentiates_discrete_states():
     series = np.array([1.0, 1.5, -1, -2, 0.3, 1, 2, -1])
@@ -272,6 +277,7 @@ def test_a_guided_filter_differentiates_discrete_states():
     assert agrees(scores, (forward(0.8001) - forward(0.7999)) / 2e-4, 0.05)
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 def test_backward_sampling_of_integer_states_and_a_density_that_is_not_the_filters():
     moves = np.array([[0.9, 0.1, 0], [0, 0.8, 0.2], [0.3, 0, 0.7]])

@@ -14,7 +14,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import smcx
 from sequince import ArgumentError, DensityError, MemoryLimitError, ReliabilityWarning
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
 KEY = jr.key(0)
 SERIES = np.array([1.0, 2, 3])
 
@@ -338,6 +337,7 @@ def test_a_custom_kernel_gets_each_time_and_is_checked():
         smcx.run_particle_filter(KEY, initialize, lambda *given: (0.0, step(*given)[1]), SERIES)
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 @pytest.mark.parametrize("driven", [False, True])
 def test_liu_west_recovers_two_parameters(driven):

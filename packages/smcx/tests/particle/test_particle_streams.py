@@ -87,10 +87,12 @@ def require_the_bits_of_one_pass(kind, cuts, folder):
     assert part.marginal_loglik_variance == whole.marginal_loglik_variance
 
 
+@pytest.mark.rounding
 def test_chunks_and_a_restart_give_the_bits_of_one_pass(tmp_path):
     require_the_bits_of_one_pass("bootstrap", [0, 3, 6, 9, 12], tmp_path)
 
 
+@pytest.mark.rounding
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["auxiliary", "guided", "liu_west", "custom"])
 def test_every_filter_streams_to_the_same_bits(kind, tmp_path):
@@ -98,6 +100,7 @@ def test_every_filter_streams_to_the_same_bits(kind, tmp_path):
         require_the_bits_of_one_pass(kind, [0, 1, 3, 4, 5, 6, 8, 9, 11, 12], tmp_path)
 
 
+@pytest.mark.rounding
 @pytest.mark.slow
 def test_a_series_of_two_streams_to_the_same_bits():
     whole = smcx.bootstrap_filter(7, *MODEL, SERIES[:2], 50, inputs=INPUTS[:2])
@@ -105,6 +108,7 @@ def test_a_series_of_two_streams_to_the_same_bits():
     jax.tree.map(assert_array_equal, part, whole)
 
 
+@pytest.mark.rounding
 @pytest.mark.slow
 def test_a_guided_stream_that_starts_with_gaps_rejoins_one_pass(tmp_path):
     run, make, model = KINDS["guided"]

@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import smcx
 from sequince import ArgumentError
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
 KEYS = jr.split(jr.key(0), 20_000)
 schemes = pytest.mark.parametrize(
     "resample", [smcx.systematic, smcx.stratified, smcx.multinomial, smcx.residual]
@@ -46,6 +45,7 @@ def test_the_host_picks_only_what_has_weight(resample, weights, count):
     assert np.array(weights)[indices].all()
 
 
+@pytest.mark.rounding
 @schemes
 @pytest.mark.slow
 def test_float32_never_picks_a_zero_weight(resample):

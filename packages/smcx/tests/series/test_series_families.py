@@ -128,6 +128,7 @@ def test_student_t_ignores_wild_values():
     assert errors[0] < 0.55 < errors[1]
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 def test_a_long_particle_filter_agrees():
     y, (rho, mean, variance) = simulated("poisson"), (point := [0.9, 1.2, 0.16])

@@ -66,6 +66,7 @@ def test_the_logarithm_and_the_sine_are_accurate(x64):
     assert_allclose(normals.box_muller(-0.5, fractions, 10), -np.cos(np.pi * fractions), atol=2e-15)
 
 
+@pytest.mark.rounding
 def test_a_uniform_that_rounds_to_one_gives_no_exact_zero():
     # Philox takes these words to a uniform within 2^-25 of one.
     key = jr.wrap_key_data(np.array([4057532192, 515797156], np.uint32))

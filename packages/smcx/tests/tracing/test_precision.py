@@ -62,6 +62,7 @@ def test_float32_that_hides_the_noise_is_refused_by_the_kalman_filter():
     assert exact.marginal_loglik == loglik(WALK)
 
 
+@pytest.mark.rounding
 @pytest.mark.slow
 def test_float32_that_hides_the_noise_is_refused_by_particle_filters():
     with pytest.raises(ArgumentError, match=REFUSED):
@@ -73,6 +74,7 @@ def test_float32_that_hides_the_noise_is_refused_by_particle_filters():
         smcx.bootstrap_filter(0, *walk(jnp.asarray(LEVEL + 0.2)), WALK, 100)
 
 
+@pytest.mark.rounding
 @pytest.mark.slow
 def test_large_counts_are_right_or_refused():
     counts = np.random.default_rng(1).poisson(1e6, 100)
@@ -90,6 +92,7 @@ def test_large_counts_are_right_or_refused():
         smcx.bootstrap_filter(0, *model, counts.astype(np.float32), 2000)
 
 
+@pytest.mark.rounding
 @pytest.mark.slow
 def test_an_epidemic_conserves_its_population_or_is_refused():
     def spread(key, state):
@@ -104,6 +107,7 @@ def test_an_epidemic_conserves_its_population_or_is_refused():
         smcx.bootstrap_filter(0, *model, cases.astype(np.float32), 100)
 
 
+@pytest.mark.rounding
 @pytest.mark.slow
 def test_float32_is_not_refused_for_a_reading_on_a_limit_or_a_far_outlier():
     def censored(emission, state):
@@ -142,6 +146,7 @@ def test_a_season_built_with_jax_is_one_model_inside_fit_and_after_it():
     assert loglik(found.params) == pytest.approx(found.log_likelihood, abs=1e-3)
 
 
+@pytest.mark.rounding
 @pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tiny", "small"), [("float32", 1e-4, 0.1), (float, 1e-8, 1e-4)])
 def test_a_tiny_alpha_is_right_or_refused(dtype, tiny, small):
