@@ -10,10 +10,10 @@ import numpy as np
 from sequince.arrays.arguments import require_callable
 from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
-from sequince.model.distributions.pointwise import Each, NotPointwise
 from sequince.model.distributions.stand_ins import with_stand_ins
 from sequince.model.evaluation import Evaluated
 from sequince.model.layout import Layout
+from sequince.model.pointwise import Each, NotPointwise
 
 ALLOWED_SHARE = "share of the prior within the constraint"
 """The name of `Share.rough` among a checkpoint's settings."""

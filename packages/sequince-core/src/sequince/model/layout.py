@@ -9,7 +9,7 @@ import numpy as np
 
 from sequince.arrays import backend
 from sequince.arrays.types import HostArray
-from sequince.model.distributions.pointwise import Each
+from sequince.model.pointwise import Each
 
 
 @dataclass(frozen=True)

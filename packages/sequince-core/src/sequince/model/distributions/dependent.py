@@ -12,10 +12,10 @@ from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
 from sequince.model.distributions.base import Distribution
 from sequince.model.distributions.joint import MultivariateNormal
-from sequince.model.distributions.pointwise import Each, NotPointwise
 from sequince.model.distributions.reading import FORMS, build, parts_of
 from sequince.model.distributions.stand_ins import Unfrozen, with_stand_ins
 from sequince.model.layout import Layout
+from sequince.model.pointwise import Each, NotPointwise
 
 Pieces = list[tuple[Any, Distribution]]
 """Rows of a batch, with their distribution."""

@@ -16,8 +16,8 @@ from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
 from sequince.model.distributions import joint, marginals
 from sequince.model.distributions.base import Distribution, Fixed
-from sequince.model.distributions.pointwise import Each, aligned, gathered
 from sequince.model.distributions.stand_ins import FamilyStandIn, Unfrozen
+from sequince.model.pointwise import Each, aligned, gathered
 
 FORMS = (
     "a SciPy distribution with valid parameters, such as scipy.stats.uniform(loc=0, scale=10); a "

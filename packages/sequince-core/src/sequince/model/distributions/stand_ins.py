@@ -11,7 +11,7 @@ from contextlib import suppress
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from sequince.model.distributions.pointwise import REPLACEMENTS
+from sequince.model.pointwise import REPLACEMENTS
 
 _MODULES = frozenset({"math", "numpy", "scipy", "scipy.stats", "scipy.stats.distributions"})
 _DEEPEST_HELPER = 3
