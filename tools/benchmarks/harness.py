@@ -13,15 +13,18 @@ REFERENCE_SEQUINCE = ("sequince==0.1.0b1", "minipcn==0.3.0a1", "blackjax", "jax<
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-def run_worker(module: str, request: Any, requirements: Sequence[str] = ()) -> Any:
+def run_worker(
+    module: str, request: Any, requirements: Sequence[str] = (), members: Sequence[str] = ()
+) -> Any:
     """Run a module of this folder in a new process, with JSON in its argument and last line.
 
     With `requirements` it gets an environment of its own. The references need one, because they
-    share our import names.
+    share our import names. `members` are those of our packages that it should hold too.
     """
     python = [sys.executable]
     if requirements:
         packages = [f"--with={requirement}" for requirement in requirements]
+        packages += [f"--with-editable={HERE.parents[1] / 'packages' / name}" for name in members]
         uv = os.environ.get("UV", "uv")
         python = [uv, "run", "--quiet", "--no-project", "--isolated", *packages, "python"]
     finished = subprocess.run(

@@ -7,6 +7,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGALRM")]
+"""Windows has no alarm."""
+
 
 @contextmanager
 def exiting_on_sigterm() -> Iterator[None]:
@@ -35,10 +38,36 @@ def exiting_on_sigterm() -> Iterator[None]:
 
 
 @contextmanager
+def exiting_with(code: int, announce: Callable[[int], object]) -> Iterator[None]:
+    """On Ctrl-C, SIGTERM or an alarm, leave the block by `SystemExit(code)`, so that it saves.
+
+    Args:
+        announce: It is given the signal's number first.
+    """
+
+    def leave(number: int, frame: object) -> None:
+        for each in STOP_SIGNALS:
+            signal.signal(each, signal.SIG_IGN)
+        announce(number)
+        raise SystemExit(code)
+
+    with ExitStack() as stack:
+        for number in STOP_SIGNALS:
+            _handle(stack, number, leave)
+        yield
+
+
+def leave_stopping_to_parent() -> None:
+    """For a new worker, which hears what is sent to its whole job. Its pool can still end it."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN)
+
+
+@contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Put Ctrl-C and SIGTERM off until the end, so that a write and its bookkeeping stay whole."""
+    """Put `STOP_SIGNALS` off until the end, so that a write and its bookkeeping stay whole."""
     with ExitStack() as afterwards, ExitStack() as stack:
-        for number in signal.SIGINT, signal.SIGTERM:
+        for number in STOP_SIGNALS:
             _handle(stack, number, lambda sent, _: afterwards.callback(signal.raise_signal, sent))
         yield
 
