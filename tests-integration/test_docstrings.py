@@ -27,6 +27,7 @@ PUBLIC_MODULES = [
     "smcx.series",
     "sequince_gpu",
 ]
+RUN_WITH_THEIR_FRAMEWORKS = ("from_numpyro", "from_pymc")
 
 
 def public_objects(module):
@@ -73,6 +74,8 @@ def test_the_examples_give_what_they_show(module, tmp_path, monkeypatch):
     )
     reports = []
     for name, value in public_objects(import_module(module)):
+        if name in RUN_WITH_THEIR_FRAMEWORKS:
+            continue
         for test in examples_in(f"{module}.{name}", value):
             monkeypatch.chdir(tempfile.mkdtemp(dir=tmp_path))
             runner.run(test, out=reports.append)

@@ -18,6 +18,7 @@ from sequince.errors import (
     SequinceWarning,
     WorkerError,
 )
+from sequince.frameworks.converting import from_numpyro, from_pymc
 from sequince.loading import load
 from sequince.model.batched import BatchedLogDensity
 from sequince.model.distributions.reading import ordered
@@ -90,6 +91,8 @@ __all__ = [
     "Target",
     "TemperedPosterior",
     "WorkerError",
+    "from_numpyro",
+    "from_pymc",
     "load",
     "make_standard_bayesian_smc",
     "ordered",
