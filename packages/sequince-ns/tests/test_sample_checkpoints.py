@@ -167,6 +167,11 @@ def test_a_finished_checkpoint_of_format_1_gives_its_result(
     tmp_path, name, function, options, expected
 ):
     folder = shutil.copytree(FORMAT_1 / name, tmp_path / name)
+    loaded = sequince.load(folder)
+    assert loaded.complete
+    assert figures(loaded) == pytest.approx(expected, rel=1e-9)
+    with pytest.raises(sequince.ResultError, match="Call sample again"):
+        loaded.draws()
     result = sample(Limited(function, 50), BOX, checkpoint=folder, **OLD, **options)
     assert figures(result) == pytest.approx(expected, rel=1e-9)
 
@@ -182,7 +187,9 @@ def test_a_finished_checkpoint_of_format_1_gives_its_result(
 def test_an_unfinished_checkpoint_of_format_1_goes_on(tmp_path, assert_near, name, options):
     folder = shutil.copytree(FORMAT_1 / name, tmp_path / name)
     before = read_checkpoint(folder).as_nested_sampling_result().levels()
+    assert not sequince.load(folder).complete
     result = sample(normal, BOX, checkpoint=folder, **OLD | options)
+    assert sequince.load(folder).table() == result.table()
     assert_near(result, -2 * math.log(20), 0.05 if options["precision"] else 0.3)
     assert result.levels()[: len(before)] == before
     assert figures(sample(Limited(normal, 50), BOX, checkpoint=folder, **OLD | options)) == figures(

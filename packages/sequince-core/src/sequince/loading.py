@@ -6,6 +6,7 @@ from typing import Any
 
 from sequince.arrays.extras import import_optional
 from sequince.errors import CheckpointError
+from sequince.smc.checkpoints import read_checkpoint
 from sequince.storage.files import PathLike, read_header
 from sequince.storage.folders import HEAD
 
@@ -13,7 +14,7 @@ from sequince.storage.folders import HEAD
 _LOADERS = {
     "samples": "sequince.results:SavedResult.load",
     "SMC result": "sequince:SMCResult.load",
-    "SMC checkpoint": "sequince:read_checkpoint",
+    "SMC checkpoint": "sequince.loading:_open_pipeline_checkpoint",
     "nested sampling checkpoint": "sequince_ns:results.run.open_checkpoint",
     "nested sampling result": "sequince_ns:NestedSamplingSMCResult.load",
     "ensemble": "ensemble.storage.checkpoints:open_folder",
@@ -63,6 +64,17 @@ def load(path: PathLike) -> Any:
         raise CheckpointError(
             f"{path} holds {kind!r} data, which this release cannot load. Upgrade sequince-core."
         )
+    return _load_as(kind, path)
+
+
+def _open_pipeline_checkpoint(path: PathLike) -> Any:
+    run = read_checkpoint(path)
+    # In format 1, sequince_ns.sample wrote folders of this kind, which only this entry sets apart.
+    is_of_sample = "in_normal_coordinates" in run.context.metadata
+    return _load_as("nested sampling checkpoint", path) if is_of_sample else run
+
+
+def _load_as(kind: str, path: PathLike) -> Any:
     module, function = _LOADERS[kind].split(":")
     package = module.partition(".")[0].replace("_", "-")
     return attrgetter(function)(import_optional(module, "sequince-core", package))(path)

@@ -18,14 +18,14 @@ from sequince.model.constraints import where_allowed
 from sequince.model.transforms import Transform
 from sequince.smc import SMCResult
 from sequince.storage.files import PathLike, read_header
-from sequince.storage.folders import HEAD, JOURNAL, CheckpointFolder
+from sequince.storage.folders import HEAD, CheckpointFolder
 from sequince.storage.journal import CallJournal
 from sequince.storage.pacing import Pacer
 from sequince.storage.rechecking import require_unchanged
 from sequince_ns.integration.parts import Part
 from sequince_ns.likelihood import Likelihood, Sample, Weighted, joined
 from sequince_ns.results.findings import FINDINGS, IN_NORMAL_COORDINATES, STATE, Findings
-from sequince_ns.results.format_1 import rounds_of
+from sequince_ns.results.format_1 import later_stages, rounds_of
 from sequince_ns.state import State
 from sequince_ns.verdict import findings_so_far
 
@@ -136,13 +136,7 @@ class Checkpoint:
 
 
 def _state_of_format_1(first: SMCResult, path: Path, transform: Transform) -> State:
-    """In format 1, each later stage had a pipeline's checkpoint in a subfolder."""
-    stages = {
-        head.parent.name: read_checkpoint(head.parent)
-        for head in path.glob(f"*/{HEAD}")
-        if head.parent.name != JOURNAL
-    }
-    calls = sum(run.num_likelihood_calls for run in stages.values())
+    calls, last = later_stages(path)
     state = replace(
         State.start(first.state.ndim),
         step=1,
@@ -150,15 +144,8 @@ def _state_of_format_1(first: SMCResult, path: Path, transform: Transform) -> St
         num_calls=calls + first.complete * first.num_likelihood_calls,
         prior_draws=first.history("live_ess")[0] if first.outputs else first.state.num_particles,
     )
-    # A second refinement followed one that was doubted. Otherwise the longest is the most precise.
-    refinements = [
-        (name.startswith("second-"), run.num_likelihood_calls, name)
-        for name, run in stages.items()
-        if "refinement" in name and run.num_iterations
-    ]
-    if not refinements:
+    if last is None:
         return state
-    last = stages[max(refinements)[2]]
     rounds, pool = rounds_of(last), Sample.of(last.state)
     found = Weighted(pool, np.asarray(last.state.weights), rounds.log_evidence)
     part = Part.of(found, 0, transform, np.random.default_rng(0))

@@ -15,7 +15,7 @@ from sequince_ns.likelihood import Likelihood, Sample, Weighted, joined
 from sequince_ns.loop import Loop, shortfall
 from sequince_ns.nested.shells import Shells
 from sequince_ns.proposal.coordinates import require_within_precision
-from sequince_ns.results.findings import Findings, Mode, SearchReport, WeightedSamples
+from sequince_ns.results.findings import PARTIAL, Findings, Mode, SearchReport, WeightedSamples
 from sequince_ns.search.searches import THINNED_ABOVE
 from sequince_ns.state import State
 
@@ -105,14 +105,10 @@ def findings_so_far(state: State, likelihood: Likelihood) -> Findings:
         posterior = WeightedSamples(likelihood.parameters(points), shares, values)
         log_evidence = float(so_far) if state.first and state.first.num_iterations else -math.inf
         findings = Findings(log_evidence, math.inf, 0, likelihood.prior.names, posterior, ())
-    warning = (
-        "This is a partial result, and its evidence may be far too low. The run has not finished: "
-        "call sample again with the same checkpoint."
-    )
     return replace(
         _under_the_prior(findings, likelihood),
         num_likelihood_calls=state.all_calls,
-        warnings=(warning,),
+        warnings=(PARTIAL,),
         is_partial=True,
     )
 

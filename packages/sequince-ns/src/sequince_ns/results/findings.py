@@ -8,6 +8,11 @@ from sequince.arrays.types import HostArray
 # Entries that `sample` adds to the metadata of its first search.
 IN_NORMAL_COORDINATES, STATE, FINDINGS = "in_normal_coordinates", "sample_state", "sample_findings"
 
+PARTIAL = (
+    "This is a partial result, and its evidence may be far too low. The run has not finished: "
+    "call sample again with the same checkpoint."
+)
+
 
 class WeightedSamples(NamedTuple):
     """NumPy arrays with one row for each sample. The weights sum to one."""
@@ -90,7 +95,8 @@ class Findings:
     log_evidence_error: float
     num_likelihood_calls: int
     names: tuple[str, ...]
-    posterior: WeightedSamples
+    posterior: WeightedSamples | None
+    """None for a folder of format 1."""
     warnings: tuple[str, ...]
     doubt: str | None = None
     tail_index: float | None = None
@@ -106,14 +112,17 @@ class Findings:
         search = self.search and self.search._asdict() | {
             "modes": [mode._asdict() for mode in self.search.modes]
         }
-        return vars(self) | {"posterior": self.posterior._asdict(), "search": search}
+        return vars(self) | {
+            "posterior": self.posterior and self.posterior._asdict(),
+            "search": search,
+        }
 
     @classmethod
     def from_tree(cls, tree: dict[str, Any]) -> "Findings":
         if search := tree["search"]:
             search = SearchReport(**search | {"modes": tuple(Mode(**m) for m in search["modes"])})
         restored: dict[str, Any] = {
-            "posterior": WeightedSamples(**tree["posterior"]),
+            "posterior": tree["posterior"] and WeightedSamples(**tree["posterior"]),
             "search": search,
         }
         return cls(**tree | restored)

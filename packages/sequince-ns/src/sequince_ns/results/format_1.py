@@ -1,15 +1,26 @@
 """Reading the results and the rounds that were saved in format version 1."""
 
 import math
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from sequince import read_checkpoint
 from sequince.smc import SMCResult
+from sequince.storage.files import PathLike
+from sequince.storage.folders import HEAD, JOURNAL
 from sequince_ns.integration.rounds import Round, Rounds
 from sequince_ns.likelihood import Sample
 from sequince_ns.nested.shells import LARGEST_GAP, Shells
-from sequince_ns.results.findings import FINDINGS, IN_NORMAL_COORDINATES, Findings, WeightedSamples
+from sequince_ns.results.findings import (
+    FINDINGS,
+    IN_NORMAL_COORDINATES,
+    PARTIAL,
+    Findings,
+    WeightedSamples,
+)
 
 
 def rounds_of(refinement: SMCResult) -> Rounds:
@@ -22,6 +33,37 @@ def rounds_of(refinement: SMCResult) -> Rounds:
         log_weights = record["log_weights"] - math.log(credit / size)
         rounds.append(Round(draws, log_weights, record.get("blobs"), size, credit))
     return Rounds(tuple(rounds))
+
+
+def later_stages(path: PathLike) -> tuple[int, SMCResult | None]:
+    """The calls after the first search, and the refinement that counts. Each had a subfolder."""
+    stages = {
+        head.parent.name: read_checkpoint(head.parent)
+        for head in Path(path).glob(f"*/{HEAD}")
+        if head.parent.name != JOURNAL
+    }
+    calls = sum(run.num_likelihood_calls for run in stages.values())
+    # A second refinement followed one that was doubted. Otherwise the longest is the most precise.
+    refinements = [
+        (name.startswith("second-"), run.num_likelihood_calls, name)
+        for name, run in stages.items()
+        if "refinement" in name and run.num_iterations
+    ]
+    return calls, stages[max(refinements)[2]] if refinements else None
+
+
+def with_findings(first: SMCResult, path: PathLike) -> SMCResult:
+    """A folder's first search, with the figures of its refinement. It holds no parameters."""
+    (calls, refinement), shells = later_stages(path), Shells(first)
+    if refinement is None:
+        return first
+    figures = shells.log_evidence, shells.error, 0, first.names
+    findings = Findings(*figures, None, first.warnings).to_tree()
+    findings |= _refined(findings, shells, refinement)
+    findings["num_likelihood_calls"] = first.num_likelihood_calls + calls
+    if not refinement.complete:
+        findings |= {"is_partial": True, "warnings": (PARTIAL,)}
+    return replace(first, context=first.context.with_metadata(**{FINDINGS: findings}))
 
 
 def migrate_result(tree: dict[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from sequince_ns.results.findings import (
     SearchReport,
     WeightedSamples,
 )
-from sequince_ns.results.format_1 import migrate_result
+from sequince_ns.results.format_1 import migrate_result, with_findings
 
 _FILE_KIND = "nested sampling result"
 _MOST_INFLATION = 4.0
@@ -142,13 +142,14 @@ class NestedSamplingSMCResult(Estimate):
 
     @cached_property
     def _posterior(self) -> WeightedSamples:
-        if self._findings:
+        if self._findings and self._findings.posterior:
             return self._findings.posterior
         _, shares, log_likelihoods = self.shells.posterior()
         if self._shell_samples is None:
             raise ResultError(
                 "This run came from sequince_ns.sample, so its particles are not yet parameters. "
-                "Read it with NestedSamplingSMCResult(sequince.read_checkpoint(path), prior=...)."
+                "Call sample again with the same checkpoint, or for the shells' samples use "
+                "NestedSamplingSMCResult(sequince.read_checkpoint(path), prior=...)."
             )
         return WeightedSamples(self._shell_samples, shares, log_likelihoods)
 
@@ -241,4 +242,6 @@ class NestedSamplingSMCResult(Estimate):
 
 def open_checkpoint(path: PathLike) -> NestedSamplingSMCResult:
     """The result in a checkpoint folder of `sample`, or the result so far."""
-    return NestedSamplingSMCResult(read_checkpoint(path))
+    run = read_checkpoint(path)
+    is_old = not {STATE, FINDINGS} & run.context.metadata.keys()
+    return NestedSamplingSMCResult(with_findings(run, path) if is_old else run)
