@@ -1,8 +1,9 @@
 """A prior with dependent entries against the transform that a careful user would write for it.
 
-Each likelihood is about as cheap as one can be. The two runs of a row have the same map from the
-cube, but the prior tells the sampler more, so they make different numbers of calls. The times are
-therefore compared for each call. Making the prior is timed with its run.
+The transforms take batches, and each likelihood is about as cheap as one can be. The two runs of a
+row have the same map from the cube, but the prior tells the sampler more, so their numbers of calls
+differ. The times are therefore also compared for each call.
+Making the prior is timed with its run.
 """
 
 import math
@@ -103,7 +104,7 @@ def cost(sampler, likelihood, prior, options):
 
 def row(model, way, repeats):
     (entries, transform, likelihood), (sampler, options) = MODELS[model], WAYS[way]
-    by_hand = Prior.from_transform(transform, Prior(entries).ndim, vectorized=options["vectorized"])
+    by_hand = Prior.from_transform(transform, Prior(entries).ndim, vectorized=True)
     runs = [
         [cost(sampler, likelihood, prior, options) for prior in (entries, by_hand)]
         for _ in range(repeats)

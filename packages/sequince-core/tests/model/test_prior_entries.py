@@ -150,6 +150,9 @@ FUNCTIONS = [
     lambda tau: st.multivariate_normal(cov=[[1, np.tanh(tau) / 2], [np.tanh(tau) / 2, 1]]),
     lambda v, tau: st.multivariate_t(v, np.diag(v**2 + 1) + np.outer(v, v), df=tau + 1),
     lambda tau: st.dirichlet(tau + np.arange(1, 4)),
+    lambda k, mu: [norm(mu), PARENTS["tau"], st.expon(mu)][k],
+    lambda k, tau: norm(COV[k, 1] + int(tau), sum(range(k)) + 1),
+    lambda mu, tau: norm(mu if 0 < mu < tau or not tau > 0.5 else min(mu, -tau)),
     reuses_a_buffer,
     writes_to_its_argument,
     swallows_errors,
@@ -176,6 +179,17 @@ def test_scipy_freezes_nothing_once_the_prior_is_made(function, monkeypatch):
     monkeypatch.setattr(st.rv_continuous, "freeze", lambda *args, **kwds: frozen.append(args))
     prior.sample(50, 0)
     assert not frozen
+
+
+def test_a_bare_except_around_a_rare_branch_changes_nothing():
+    def cautious(a):
+        try:
+            return 1.0 if a > 7 else 2.0
+        except BaseException:
+            return 2.0
+
+    points = Prior({"a": norm(), "b": cautious}).from_normal(np.array([[0.0], [8.0]]))
+    assert points[:, 1].tolist() == [2, 1]
 
 
 def test_a_function_sees_its_globals_and_closure_as_they_are_now():

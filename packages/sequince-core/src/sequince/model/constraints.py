@@ -13,7 +13,7 @@ from sequince.errors import ArgumentError
 from sequince.model.distributions.stand_ins import with_stand_ins
 from sequince.model.evaluation import Evaluated
 from sequince.model.layout import Layout
-from sequince.model.pointwise import Each, NotPointwise
+from sequince.model.pointwise import Each, NotPointwise, in_groups
 
 ALLOWED_SHARE = "share of the prior within the constraint"
 """The name of `Share.rough` among a checkpoint's settings."""
@@ -47,13 +47,18 @@ class Constraint:
         if self._takes_each is None and len(points) >= _CHECKED_POINTS:
             few = points[:_CHECKED_POINTS]
             self._takes_each = np.array_equal(self._in_turn(few), self._together(few))
-        together = self._together(points) if self._takes_each else None
+        together = self._together(points) if self._takes_each and len(points) else None
         return self._in_turn(points) if together is None else together
 
     def _together(self, points: HostArray) -> Any:
+        function, flags = with_stand_ins(self.function, True), np.empty(len(points), bool)
         with suppress(Exception, NotPointwise):
-            returned = with_stand_ins(self.function, True)(self._layout.each(points))
-            return _as_flags(returned.rows, len(points)) if type(returned) is Each else None
+            for rows, answer in in_groups(lambda group: function(self._layout.each(group)), points):
+                is_each = type(answer) is Each
+                flags[rows] = _as_flags(
+                    *(answer.rows, len(answer.rows)) if is_each else ([answer], 1)
+                )
+            return flags
         return None
 
     def _in_turn(self, points: HostArray) -> HostArray:

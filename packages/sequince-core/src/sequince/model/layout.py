@@ -1,5 +1,6 @@
 """Where each entry of a prior lies in a flat point."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import repeat
@@ -53,7 +54,7 @@ class Layout:
     def each(self, points: HostArray) -> dict[str, Any]:
         """All the points at once, for a function of one point."""
         entries = {name: Each(points[:, at]) for name, at in self.columns.items()}
-        return entries | {name: np.copy(v) if np.ndim(v) else v for name, v in self.fixed.items()}
+        return entries | {name: copy.copy(value) for name, value in self.fixed.items()}
 
     def describe(self, point: HostArray) -> str:
         texts = (

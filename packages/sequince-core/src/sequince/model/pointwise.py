@@ -2,24 +2,65 @@
 
 A batch must not be passed as a plain array: `theta.sum()`, `theta[0]` or `mu * np.ones(8)` would
 then mix the points, often with no error. `Each` hides the axis of the points. It does what it can
-do for each point separately, and raises `NotPointwise` at anything else, such as an `if`.
+do for each point separately, and raises `NotPointwise` at anything else. At an `if` on which the
+points disagree, `in_groups` parts them and starts the function again for each side.
 """
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from sequince.arrays.types import HostArray
 
+T = TypeVar("T")
+
+_thread = threading.local()
+_MOST_CALLS = 64
 _PLAIN = frozenset({bool, int, float, np.ndarray})
 
 
 class NotPointwise(BaseException):
-    """The function must be called one point at a time. Its own `except` does not catch this."""
+    """The function must be called one point at a time."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        # A bare `except`, or compiled code, may swallow it and go on down a wrong path.
+        _thread.was_refused = True
+
+
+class _Disagreement(NotPointwise):
+    """Its argument says which points are to go one way."""
+
+
+def in_groups(call: Callable[[HostArray], T], points: HostArray) -> list[tuple[Any, T]]:
+    """Rows that take the same branches, with what `call` returns for their points."""
+    waiting: list[Any] = [slice(None)]
+    done = []
+    for _ in range(_MOST_CALLS):
+        try:
+            _thread.was_refused = False
+            done.append((rows := waiting.pop(), call(points[rows])))
+            if _thread.was_refused:
+                raise NotPointwise
+        except _Disagreement as split:
+            rows = np.arange(len(points))[rows]
+            waiting += [rows[split.args[0]], rows[~split.args[0]]]
+        if not waiting:
+            return done
+    raise NotPointwise
+
+
+def _shared(values: HostArray) -> Any:
+    if values.ndim > 1:
+        raise NotPointwise
+    if not (is_same := values == values[0]).all():
+        raise _Disagreement(is_same) if is_same[0] else NotPointwise
+    return values[0].item()
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
@@ -32,9 +73,26 @@ class Each(NDArrayOperatorsMixin):
     def __init__(self, rows: HostArray) -> None:
         self.rows, self.shape, self.ndim = rows, rows.shape[1:], rows.ndim - 1
 
-    __bool__ = __float__ = __int__ = __index__ = __array__ = __hash__ = __repr__ = _refuse
+    __float__ = __hash__ = __repr__ = _refuse
+
+    def __bool__(self) -> bool:
+        return bool(_shared(self.rows.astype(bool)))
+
+    def __int__(self) -> int:
+        return int(_shared(np.trunc(self.rows)))
+
+    def __index__(self) -> int:
+        is_whole = self.rows.dtype != bool and not (self.rows % 1).any()
+        return int(self) if is_whole else _refuse()
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        # NumPy drops an error from `__index__`, and asks for this next.
+        self.__index__()
+        raise NotPointwise
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
         if name in _REDUCTIONS:
             return functools.partial(_REDUCTIONS[name], self)
         raise NotPointwise

@@ -15,7 +15,7 @@ from sequince.model.distributions.joint import MultivariateNormal
 from sequince.model.distributions.reading import FORMS, build, parts_of
 from sequince.model.distributions.stand_ins import Unfrozen, with_stand_ins
 from sequince.model.layout import Layout
-from sequince.model.pointwise import Each, NotPointwise
+from sequince.model.pointwise import Each, NotPointwise, in_groups
 
 Pieces = list[tuple[Any, Distribution]]
 """Rows of a batch, with their distribution."""
@@ -87,8 +87,8 @@ class Dependent:
         return [self._together, *ways] if _agrees(self._together, points, expected) else ways
 
     def _together(self, points: HostArray) -> Pieces:
-        returned = with_stand_ins(self._function, True)(**self.parents.each(points))
-        return [(slice(None), build(parts_of(returned)))]
+        function, each = with_stand_ins(self._function, True), self.parents.each
+        return in_groups(lambda group: build(parts_of(function(**each(group)))), points)
 
     def _in_turn(self, points: HostArray) -> Pieces:
         function = with_stand_ins(self._function, False)

@@ -167,18 +167,17 @@ def _classic(family: Any, /, *args: Any, **kwds: Any) -> Distribution:
 def _numbers(value: Any) -> Any:
     if isinstance(value, Each):
         return value if value.rows.dtype == float else Each(value.rows.astype(float))
-    if type(value) is float:
-        return np.array(value)
+    if type(value) in (float, int):
+        return np.array(value, float)
     value = gathered(value) if isinstance(value, list | tuple) else value
     return _numbers(value) if isinstance(value, Each) else as_host_array(value, "A parameter")
 
 
 def _flat(value: Any, shape: tuple[int, ...]) -> HostArray:
     """As `Family` takes a parameter."""
-    leading = (len(value.rows),) if isinstance(value, Each) else ()
-    (rows,) = aligned(value, rank=len(shape))
+    rows, leading = (value.rows, (len(value.rows),)) if type(value) is Each else (value, ())
     if value.shape not in ((), shape):
-        rows = np.broadcast_to(rows, leading + shape)
+        rows = np.broadcast_to(aligned(value, rank=len(shape))[0], leading + shape)
     return rows.reshape(*leading, -1)
 
 
