@@ -81,6 +81,11 @@ MODELS = {
         branch_transform,
         around_one,
     ),
+    "a scale, through float()": (
+        {"s": stats.norm(), "x": lambda s: stats.norm(0, math.exp(float(s)))},
+        scale_transform,
+        around_one,
+    ),
     f"a chain of {STEPS}": (
         {"x0": stats.norm()} | {f"x{i}": step_after(f"x{i - 1}") for i in range(1, STEPS)},
         walk_transform,
@@ -119,5 +124,5 @@ def main(quick):
     for sampler in (sequince_ns.sample, ensemble.temper):
         cost(sampler, around_one, [stats.norm()] * 2, {"vectorized": True})
     header = "prior", "run", "µs a call", "by hand", "ratio of runs", "ratio for a call"
-    rows = [row(model, way, 1 if quick else 3) for model in MODELS for way in WAYS]
+    rows = [row(model, way, 1 if quick else 2) for model in MODELS for way in WAYS]
     print_table("Dependent priors against hand-written transforms", header, rows)

@@ -132,15 +132,15 @@ def measure_share(
 
     sobol, shifts = qmc.Sobol(ndim, rng=rng), rng.random((_SHIFTS, 1, ndim))
     block = 2 ** int(np.clip(math.log2(_MOST_ELEMENTS / _SHIFTS / ndim), 0, 9))
-    counts, drawn, found = np.zeros(_SHIFTS), 0, []
+    counts, drawn, found = np.zeros(_SHIFTS), 0, list[Share]()
     while drawn < _MOST_DRAWS and not (found and found[-1].error <= _ERROR_SHARE * error):
         for _ in range(0, more := max(drawn, _FIRST_DRAWS), block):
             cube = np.maximum((sobol.random(block) + shifts) % 1, 1e-16).reshape(-1, ndim)
             counts += allows(special.ndtri(cube)).reshape(_SHIFTS, -1).sum(axis=1)
         drawn += more
         share, spread = counts.mean() / drawn, counts.std(ddof=1) / drawn / math.sqrt(_SHIFTS)
-        figures = (math.log(share), spread / share) if share else (-math.inf, math.inf)
-        found.append(Share(*map(float, figures), float(share)))
+        log, spread = (math.log(share), spread / share) if share else (-math.inf, math.inf)
+        found.append(Share(log, float(spread), float(share)))
     if counts.sum() < _SHIFTS:
         raise ArgumentError(
             f"constraint allows only {counts.sum():.0f} of {_SHIFTS * drawn:,} draws of the prior. "

@@ -198,7 +198,19 @@ def _like(scalar: Callable[..., Any], ufunc: np.ufunc) -> Callable[..., Any]:
 
 _REDUCTIONS = {
     name: _over_all_elements(getattr(np, name))
-    for name in ("sum", "prod", "mean", "min", "max", "all", "any", "cumsum", "cumprod")
+    for name in (
+        "sum",
+        "prod",
+        "mean",
+        "std",
+        "var",
+        "min",
+        "max",
+        "all",
+        "any",
+        "cumsum",
+        "cumprod",
+    )
 }
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{getattr(np, name): function for name, function in _REDUCTIONS.items()},
@@ -207,6 +219,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.linalg.norm: _over_all_elements(np.linalg.norm),
     np.where: lambda test, a, b: _elementwise(np.where, test, a, b),
     np.clip: lambda x, low, high: _elementwise(np.clip, x, low, high),
+    np.interp: lambda x, known, values: Each(np.interp(x.rows, known, values)),
     np.dot: _product,
     np.outer: lambda a, b: _operand(a)[:, None] * _operand(b)[None, :],
     np.diag: lambda x: np.where(np.eye(len(x), dtype=bool), x, 0) if x.ndim == 1 else _refuse(),

@@ -129,7 +129,7 @@ def require_within_reach(prior: Prior, particles: HostArray) -> None:
 def require_within_precision(prior: Prior, particles: HostArray, weights: HostArray) -> None:
     """Refuse a posterior that has piled up where the prior's quantiles have run out of digits."""
     is_far = np.abs(particles) > _LAST_QUANTILE
-    for column in np.flatnonzero(weights @ is_far > _MOST_LOST):
+    for column in np.flatnonzero(weights @ is_far > _MOST_LOST).tolist():
         rows = is_far[:, column]
         values = prior.from_normal(particles[rows])
         further = particles[rows] * np.where(np.arange(prior.ndim) == column, 2, 1)

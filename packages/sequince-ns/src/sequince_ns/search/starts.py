@@ -27,7 +27,7 @@ def as_leads(start: Any, prior: Prior) -> HostArray:
     else:
         _require_within_bounds(points, prior)
         leads = np.nan_to_num(prior.to_normal(points))
-        for axis in np.flatnonzero((np.abs(leads) > _INSIDE).any(axis=0)):
+        for axis in np.flatnonzero((np.abs(leads) > _INSIDE).any(axis=0)).tolist():
             _move_off_the_edge(leads, axis, prior)
     if prior.constraint is not None and not prior.constraint(prior.from_normal(leads)).any():
         raise ArgumentError("start has no point that the prior's constraint allows.")
@@ -58,7 +58,7 @@ def _move_off_the_edge(leads: HostArray, axis: int, prior: Prior) -> None:
 
 def _by_column(start: Any, prior: Prior) -> dict[str, HostArray]:
     """An array entry, of one point or of several, is split into its columns."""
-    given, columns = {str(name): name for name in start.keys()}, {}  # noqa: SIM118
+    given, columns = {str(name): name for name in start.keys()}, dict[str, HostArray]()  # noqa: SIM118
     for name, at in columns_by_name(prior.names).items():
         if name in given:
             values = as_host_array(start[given[name]], "start")

@@ -74,7 +74,7 @@ class Dependent:
         columns = [at for each in self.parents.columns.values() for at in np.ravel(each)]
         distinct = np.sort(np.unique(draws[:, columns], axis=0, return_index=True)[1])
         points = draws[np.append(distinct, [0] * _CHECKED_POINTS)[:_CHECKED_POINTS].astype(int)]
-        expected, ways = _fingerprint(self._as_written, points), []
+        expected, ways = _fingerprint(self._as_written, points), list[Way]()
         if _agrees(self._in_turn, points, expected):
             ways.append(self._in_turn)
             with suppress(Exception):

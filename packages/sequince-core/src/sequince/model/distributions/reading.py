@@ -73,7 +73,7 @@ def parts_of(written: Any) -> Unfrozen:
         family := getattr(written, "dist", None), stats.rv_continuous | stats.rv_discrete
     ):
         # Each frozen distribution has its own copy of its family.
-        stock = getattr(stats, str(family.name), None)
+        stock = getattr(stats, str(family.name), family)
         is_stock = type(stock) is type(family) and (stock.a, stock.b) == (family.a, family.b)
         return Unfrozen(stock if is_stock else family, written.args, written.kwds)
     return Unfrozen(written.family if type(written) is FamilyStandIn else written, (), {})
