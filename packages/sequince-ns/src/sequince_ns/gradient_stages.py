@@ -10,9 +10,10 @@ from sequince import weights
 from sequince.arrays.types import HostArray
 from sequince.model.gradients import ValueAndGradient
 from sequince.model.priors import log_standard_normal
+from sequince.proposals.mean_field import Peak, are_apart, fit_peak
 from sequince_ns.budget import Budget
 from sequince_ns.gradients.annealing import anneal, first_schedule, improved, shortfall
-from sequince_ns.gradients.references import Peak, are_apart, fit_peak, with_correlations
+from sequince_ns.gradients.references import with_correlations
 from sequince_ns.integration.rounds import Goal, Round, Rounds
 from sequince_ns.likelihood import Likelihood, OutOfCalls, Sample
 from sequince_ns.nested.shells import Shells

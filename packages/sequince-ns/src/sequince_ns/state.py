@@ -9,10 +9,11 @@ import numpy as np
 
 from sequince.arrays.types import HostArray
 from sequince.model.transforms import Transform
+from sequince.proposals.mean_field import Peak
 from sequince.proposals.mixture import Mixture
 from sequince.smc import SMCResult
 from sequince_ns.gradients.annealing import Schedule
-from sequince_ns.gradients.references import Peak, Reference
+from sequince_ns.gradients.references import Reference
 from sequince_ns.integration.parts import Fit, Part, Proposal
 from sequince_ns.integration.rounds import Round, Rounds
 from sequince_ns.likelihood import Sample

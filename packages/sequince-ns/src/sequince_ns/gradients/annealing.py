@@ -12,7 +12,8 @@ import numpy as np
 
 from sequince import weights
 from sequince.arrays.types import HostArray
-from sequince_ns.gradients.references import LogPosterior, Reference
+from sequince.proposals.mean_field import LogPosterior
+from sequince_ns.gradients.references import Reference
 
 _WANTED_VARIANCE = 0.12
 """Of short draws' log weights. Along a scale parameter the weights have a heavy tail, unless the
