@@ -25,21 +25,25 @@ def pytest_addoption(parser):
     parser.addoption("--full-xla", action="store_true", help="compile as XLA does for users")
 
 
-def pytest_configure(config):
+def pytest_load_initial_conftests(early_config):
+    """NumPy and JAX read these settings on import, which a conftest.py may be the first to do."""
     # Each worker has a core, so threads inside it would only contend.
     for name in "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS":
         os.environ.setdefault(name, "1")
-    # Each worker starts on its own half of the tests, so that two do not compile the same kernels.
-    if config.getoption("dist", None) == "load":
-        config.option.dist = "worksteal"
     # Most tests run a compiled function once, on a few numbers. This compiles four times as fast.
-    if not config.getoption("full_xla"):
+    if not early_config.known_args_namespace.full_xla:
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
         flags = "--xla_cpu_parallel_codegen_split_count=1"
         # Later versions have only the slower emitters, and abort on a flag that they do not know.
         if any(found.version.startswith("0.10.") for found in distributions(name="jaxlib")):
             flags += " --xla_cpu_use_fusion_emitters=false"
         os.environ["XLA_FLAGS"] = flags
+
+
+def pytest_configure(config):
+    # Each worker starts on its own half of the tests, so that two do not compile the same kernels.
+    if config.getoption("dist", None) == "load":
+        config.option.dist = "worksteal"
 
 
 def pytest_collection_finish():
