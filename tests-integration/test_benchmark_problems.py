@@ -14,6 +14,11 @@ pytestmark = pytest.mark.slow
 SEEDS = range(20)
 
 
+def study(*values):
+    """A case that takes minutes. Each has a smaller one beside it, which CI runs."""
+    return pytest.param(*values, marks=pytest.mark.calibration)
+
+
 def shells_alone(problem, seed):
     result = call_sample(problem, seed, precision=None)
     return result.log_evidence, result.log_evidence_error
@@ -55,7 +60,8 @@ def assert_calibrated(errors, bars):
     ("method", "names"),
     [
         (pipeline, [name for name in PROBLEMS if name != "gaussian-30"]),
-        (tempering, ["gaussian-10", "gaussian-30"]),
+        (tempering, ["gaussian-10"]),
+        study(tempering, ["gaussian-10", "gaussian-30"]),
     ],
 )
 def test_no_bias_of_a_tenth_of_a_nat_and_honest_error_bars(method, names):
@@ -67,7 +73,17 @@ def test_no_bias_of_a_tenth_of_a_nat_and_honest_error_bars(method, names):
 
 
 @pytest.mark.parametrize(
-    ("method", "name"), [(pipeline, "gaussian-30"), (shells_alone, "funnel-10")]
+    ("method", "name"),
+    [(pipeline, "gaussian-30"), (tempering, "gaussian-30"), (shells_alone, "funnel-10")],
+)
+def test_a_deep_run_is_within_its_error_bar(method, name):
+    problem = ALL_PROBLEMS[name]()
+    estimate, bar = method(problem, 0)
+    assert abs(estimate - problem.log_evidence) < 4 * bar < 2
+
+
+@pytest.mark.parametrize(
+    ("method", "name"), [study(pipeline, "gaussian-30"), study(shells_alone, "funnel-10")]
 )
 def test_the_error_bars_of_deep_runs_cover_their_errors(method, name):
     # Twenty seeds cannot tell a bias of 0.2 from none here, so only the bars are tested.
@@ -76,7 +92,11 @@ def test_the_error_bars_of_deep_runs_cover_their_errors(method, name):
 
 @pytest.mark.parametrize(
     "names",
-    [["gaussian-30"], ["rosenbrock-10"], [name for name in PROBLEMS if name != "gaussian-30"]],
+    [
+        study(["gaussian-30"]),
+        ["rosenbrock-10"],
+        [name for name in PROBLEMS if name != "gaussian-30"],
+    ],
 )
 def test_the_front_door_and_its_shells(names):
     scores = []
@@ -107,7 +127,11 @@ def test_the_front_door_and_its_shells(names):
 
 @pytest.mark.parametrize(
     "name",
-    [*REAL_DATA_PROBLEMS, "spike-and-slab", "funnel-10", "cauchy-10", "shells-30", "gaussian-50"],
+    [
+        *REAL_DATA_PROBLEMS,
+        *("spike-and-slab", "funnel-10", "cauchy-10", "shells-30", "gaussian-30"),
+        study("gaussian-50"),
+    ],
 )
 def test_the_front_door_on_other_problems(name):
     problem = ALL_PROBLEMS[name]()

@@ -20,6 +20,7 @@ if driver == "compiled":
     import jax, jax.numpy as xp
     from sequince.jax import compile_functional_iteration
     jax.config.update("jax_compilation_cache_dir", os.path.dirname(path) + "/compiled")
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 def kill():
     os.kill(os.getpid(), signal.SIGKILL)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import smcx
+from smcx.tracing import staging
 
 KEY = jr.key(0)
 
@@ -94,7 +95,9 @@ def test_a_loop_body_that_outlives_the_call_is_not_stale():
 
 
 @pytest.mark.slow
-def test_executables_do_not_pile_up():
+def test_executables_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(staging, "_MOST_EXECUTABLES", 8)
+
     def count_after(sizes):
         for size in sizes:
             smcx.weighted_mean(smcx.ParticleFilterRecord(np.ones(size), np.zeros(size), None, None))
@@ -102,7 +105,7 @@ def test_executables_do_not_pile_up():
         return len(jax.extend.backend.get_backend().live_executables())
 
     before = count_after([1])
-    assert count_after(range(2, 122)) < before + 60
+    assert count_after(range(2, 32)) < before + 10
 
 
 def test_filters_run_with_jit_disabled():
