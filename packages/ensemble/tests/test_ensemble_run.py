@@ -100,6 +100,7 @@ def test_a_nan_met_on_the_way_in_is_an_error(start):
         en.run(lambda x: 0 if x[0] < 10 else np.nan if x[0] < 999 else -np.inf, start, 9, seed=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("nwalkers", "centre"),
     [(48, [4.0] * 10), (32, [30, -30] * 5), (64, [30, -30] * 5), (64, [3000, -3000] * 5)],
@@ -145,6 +146,7 @@ def test_a_wide_mode_of_low_density_keeps_its_walkers(normal):
     assert (result.positions[-1, :, 0] > 25).sum() == 24
 
 
+@pytest.mark.slow
 @short_runs
 @pytest.mark.parametrize("name", ["banana", "heavy tails"])
 def test_curved_and_heavy_tailed_targets(normal, name):

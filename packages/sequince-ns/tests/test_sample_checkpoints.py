@@ -42,6 +42,7 @@ class Limited:
         return self.function(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "options"),
     [(two_modes, {}), (lambda x: comb(x * [6, 1]), {}), (two_modes, {"precision": None})],

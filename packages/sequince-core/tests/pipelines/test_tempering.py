@@ -36,6 +36,7 @@ def test_evidence_posterior_and_error_bar(model, assert_unbiased):
     assert abs(np.mean(means) - model.posterior_mean) < 4 * st.sem(means)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resampling", ["systematic", "stratified", "multinomial", "residual"])
 def test_a_fixed_schedule_and_kernel_are_unbiased_with_four_particles(
     model, assert_unbiased, resampling

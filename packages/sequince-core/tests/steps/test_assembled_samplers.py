@@ -49,7 +49,7 @@ def log_normal(residuals):
     return -0.5 * residuals**2 - 0.5 * math.log(2 * math.pi)
 
 
-@pytest.fixture(params=["eager", "compiled"])
+@pytest.fixture(params=["eager", pytest.param("compiled", marks=pytest.mark.slow)])
 def replicate(request):
     """Runs a pipeline from standard normal particles, once for each seed."""
 

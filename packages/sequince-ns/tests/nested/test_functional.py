@@ -29,7 +29,9 @@ def run_compiled(smc, state, **options):
     ("options", "reason"),
     [
         (FIXED, "schedule_exhausted"),
-        ({"min_log_prior_volume": -3, **WALK}, "min_log_prior_volume"),
+        pytest.param(
+            {"min_log_prior_volume": -3, **WALK}, "min_log_prior_volume", marks=pytest.mark.slow
+        ),
         pytest.param({}, "evidence_tolerance", marks=pytest.mark.slow),
     ],
 )
@@ -53,6 +55,7 @@ def test_all_drivers_give_the_same_answers(model, jnp, tmp_path, options, reason
                 assert np.allclose(got, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_blackjax_with_fixed_thresholds(model, jnp, assert_near):
     smc, _, metadata = make_nested_sampling_smc(
         model.log_prior,
@@ -98,6 +101,7 @@ def test_the_prior_mass_tail_is_a_second_shell_with_a_flag(model, jnp):
     assert len(result.as_nested_sampling_result().levels()) == 3
 
 
+@pytest.mark.slow
 def test_suspend_and_resume_with_a_new_target(model, jnp, tmp_path):
     state = model.state(xp=jnp)
     expected = run_compiled(model.pipeline(**FIXED), state).as_nested_sampling_result()
@@ -115,6 +119,7 @@ def test_suspend_and_resume_with_a_new_target(model, jnp, tmp_path):
     assert result.as_nested_sampling_result().levels() == expected.levels()
 
 
+@pytest.mark.slow
 def test_bad_values_are_found_on_the_host(model, jnp):
     state = model.state(xp=jnp)
     best = float(model.log_likelihood(state.particles).max())

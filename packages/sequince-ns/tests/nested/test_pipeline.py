@@ -40,6 +40,7 @@ def test_the_error_bar_grows_when_the_kernel_mixes_badly(model):
     )
 
 
+@pytest.mark.slow
 def test_fixed_thresholds_and_a_fixed_kernel_are_unbiased_with_ten_particles(model):
     options = {"threshold_schedule": THRESHOLDS, "evidence_tolerance": None, **FIXED_KERNEL}
     errors = (

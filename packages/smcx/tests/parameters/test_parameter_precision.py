@@ -72,7 +72,8 @@ def sample(sampler, emissions, centre=EPOCH, noise=0.01, **options):
     return sampler(0, *arguments, num_particles=64, **options)
 
 
-@pytest.mark.parametrize("sampler", [smcx.pmmh, pytest.param(smcx.smc2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("sampler", [smcx.pmmh, smcx.smc2])
 def test_the_particle_samplers_resolve_a_julian_date(sampler):
     with jax.disable_jit():
         result = sample(sampler, READINGS)

@@ -361,6 +361,7 @@ def test_a_gradient_through_a_custom_kernels_resampling_is_refused():
         jax.eval_shape(jax.grad(loglik), 0.5)
 
 
+@pytest.mark.slow
 def test_forecasts_match_the_exact_answer():
     def estimates(key):
         forecast = smcx.particle_forecast(

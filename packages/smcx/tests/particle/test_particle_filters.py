@@ -75,11 +75,8 @@ def is_unbiased(logliks, truth):
     return abs(ratios.mean() - 1) < 4 * scipy.stats.sem(ratios) < 0.06
 
 
-@pytest.mark.parametrize(
-    "inputs",
-    [pytest.param(None, marks=pytest.mark.slow), np.array([2.0, -1, 1.5])],
-    ids=["free", "driven"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("inputs", [None, np.array([2.0, -1, 1.5])], ids=["free", "driven"])
 @pytest.mark.parametrize("run", MODELS)
 def test_likelihoods_are_unbiased_at_any_threshold_and_with_gaps(run, inputs):
     if inputs is not None:

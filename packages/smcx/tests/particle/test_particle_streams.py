@@ -87,6 +87,7 @@ def require_the_bits_of_one_pass(kind, cuts, folder):
     assert part.marginal_loglik_variance == whole.marginal_loglik_variance
 
 
+@pytest.mark.slow
 @pytest.mark.rounding
 def test_chunks_and_a_restart_give_the_bits_of_one_pass(tmp_path):
     require_the_bits_of_one_pass("bootstrap", [0, 3, 6, 9, 12], tmp_path)
