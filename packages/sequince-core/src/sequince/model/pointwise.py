@@ -135,13 +135,13 @@ def gathered(value: Any) -> "Each | HostArray":
     return np.asarray(value)
 
 
-def aligned(*values: "Each | HostArray", rank: int = 0) -> list[HostArray]:
+def aligned(*values: Any, rank: int = 0) -> list[HostArray]:
     """Arrays that broadcast together as the values do at each point."""
     rank = max(rank, *(value.ndim for value in values))
     return [
         value.rows[(slice(None), *[None] * (rank - value.ndim))] if type(value) is Each else value
         for value in values
-    ]  # type: ignore[return-value]
+    ]
 
 
 def _is_boolean(value: Any) -> bool:

@@ -43,6 +43,9 @@ class Dependent:
     ) -> None:
         self._label, self._function, self._most_rows = label, function, sys.maxsize
         self.parents = earlier.only(self._parameters(list(earlier.columns), later))
+        if isinstance(first := self._as_written(draws[:1])[0][1], MultivariateNormal):
+            self._most_rows = max(_MOST_MATRIX_ELEMENTS // first.size**2, _CHECKED_POINTS)
+        draws = draws[: self._most_rows]
         self._ways = self._sound_ways(draws)
         found = [each for _, each in self._pieces(draws)]
         widest = max(found, key=lambda each: each.ndim)
@@ -50,8 +53,8 @@ class Dependent:
         self.is_discrete = all(each.is_discrete for each in found)
         self.is_flat = all(each.is_flat for each in found)
         self.has_atoms = any(each.is_discrete or each.ndim < self.ndim for each in found)
-        if isinstance(widest, MultivariateNormal):
-            self._most_rows = max(_MOST_MATRIX_ELEMENTS // self.size**2, 1)
+        if isinstance(widest, MultivariateNormal) and len(found) == 1 and widest.factor.ndim == 2:
+            self._most_rows = sys.maxsize  # All the points share one covariance.
 
     def _parameters(self, earlier: list[str], later: list[str]) -> list[str]:
         """A parameter with a default value need not be an entry, and `**entries` takes them all."""

@@ -22,23 +22,23 @@ class MultivariateNormal(Distribution):
     """`mean` has shape (k,) or (point, k), and `covariance` (k, k) or (point, k, k)."""
 
     def __init__(self, mean: HostArray, covariance: HostArray) -> None:
-        self.shape, self._mean, self._factor = mean.shape[-1:], mean, _cholesky(covariance)
+        self.shape, self._mean, self.factor = mean.shape[-1:], mean, _cholesky(covariance)
 
     def from_normal(self, z: HostArray) -> HostArray:
-        return self._mean + _times(self._factor, z)
+        return self._mean + _times(self.factor, z)
 
     def to_normal(self, x: HostArray) -> HostArray:
-        return _times(np.linalg.inv(self._factor), x - self._mean)
+        return _times(np.linalg.inv(self.factor), x - self._mean)
 
     def log_density(self, x: HostArray) -> HostArray:
         white = MultivariateNormal.to_normal(self, x)
-        return self._log_of_white(white) - np.log(np.linalg.diagonal(self._factor))
+        return self._log_of_white(white) - np.log(np.linalg.diagonal(self.factor))
 
     def _log_of_white(self, white: HostArray) -> HostArray:
         return -0.5 * white**2 - LOG_ROOT_TWO_PI
 
     def pull_back(self, z: HostArray, x: HostArray, gradient: HostArray) -> HostArray:
-        return _times(self._factor.mT, gradient)
+        return _times(self.factor.mT, gradient)
 
 
 class MultivariateT(MultivariateNormal):
