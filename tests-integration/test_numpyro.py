@@ -6,10 +6,12 @@ import pickle
 import numpy as np
 import pytest
 from framework_checks import (
+    SCALES,
     SCHOOL_ERRORS,
     SCHOOLS,
     Weighted,
     assert_evidence,
+    log_integral,
     normal_means_evidence,
 )
 from scipy import special, stats
@@ -50,14 +52,31 @@ def test_eight_schools_has_its_evidence_names_and_shapes():
     assert np.allclose(result["shift"], result["theta"] - result["mu"][:, None])
 
 
-def test_a_centred_model_of_many_parameters_takes_gradients():
-    rng = np.random.default_rng(0)
-    y, errors = rng.normal(1, 1.5, 60), rng.uniform(0.5, 1.5, 60)
+@pytest.mark.optimized
+@pytest.mark.parametrize("least_error", [0.5, 0.001])
+def test_many_groups_take_gradients_whether_their_data_are_weak_or_strong(least_error):
+    errors = np.geomspace(least_error, 1.5, 60)
+    y = np.random.default_rng(0).normal(1, np.hypot(1.5, errors))
     stages = set()
     pair = sequince.from_numpyro(normal_means, errors, y)
     result = sequince_ns.sample(*pair, seed=0, callback=lambda now: stages.add(now.stage))
     assert_evidence(result, normal_means_evidence(y, errors))
     assert not any(str(stage).startswith("search") for stage in stages)
+
+
+def test_centring_keeps_each_family_normalised():
+    def model():
+        scale = sample("scale", dist.LogNormal(1, 0.3))
+        for name, family in [("t", dist.StudentT(4, 0, scale)), ("gamma", dist.Gamma(scale, 1))]:
+            sample(f"{name} seen", dist.Normal(sample(name, family), 0.3), obs=2.0)
+
+    scales, x = SCALES[:, None], np.linspace(0.2, 3.8, 361)
+    seen = 0.01 * stats.norm.pdf(2, x, 0.3)
+    given = (stats.t.pdf(x, 4, 0, scales) @ seen) * (stats.gamma.pdf(x, scales) @ seen)
+    log_likelihood, prior = sequince.from_numpyro(model)
+    assert list(prior._traced.pilots) == ["t", "gamma"]
+    exact = np.exp(log_integral(np.log(given + 1e-300), stats.lognorm(0.3, 0, np.e)))
+    Weighted(log_likelihood, prior, 300_000).assert_mean(1, exact)
 
 
 def test_tempering_takes_a_simplex():

@@ -47,12 +47,15 @@ def test_eight_schools_has_its_evidence_dims_and_coords():
     assert list(posterior["school"].values) == list("ABCDEFGH")
 
 
+@pytest.mark.optimized
 def test_many_rates_of_unknown_shape_take_gradients():
     counts = np.random.default_rng(0).negative_binomial(3, 0.5, 50)
     with pm.Model() as model:
         pm.Poisson("y", pm.Gamma("rates", pm.HalfNormal("a", 5), 1, shape=50), observed=counts)
     given = stats.nbinom.logpmf(counts, SCALES[:, None], 0.5).sum(axis=1)
-    result = sequince_ns.sample(*sequince.from_pymc(model), seed=0)
+    result = sequince_ns.sample(
+        *sequince.from_pymc(model), seed=0, precision=0.03, effective_samples=500
+    )
     assert_evidence(result, log_integral(given, stats.halfnorm(0, 5)))
 
 

@@ -4,24 +4,24 @@ import json
 import logging
 import os
 import sys
-import time
 import warnings
 
 import numpy as np
 import pymc as pm
 from bench_ns.pymc_models import MODELS
 
+import sequince
+import sequince_ns
 
-def ours(model, seed, **settings):
-    import sequince
-    import sequince_ns
 
+def ours(model, seed, size):
     pair = sequince.from_pymc(model)
-    return sequince_ns.sample(*pair, seed=seed, progress=False, **settings).log_evidence
+    return sequince_ns.sample(*pair, seed=seed, progress=False).log_evidence
 
 
-def peer(model, seed, **settings):
+def peer(model, seed, size):
     found = pm.sample_smc(
+        size,
         model=model,
         chains=1,
         cores=1,
@@ -29,7 +29,6 @@ def peer(model, seed, **settings):
         progressbar=False,
         compute_convergence_checks=False,
         return_inferencedata=False,
-        **settings,
     )
     stages = np.array(found.report.log_marginal_likelihood, float).ravel()
     return stages[np.isfinite(stages)][-1]
@@ -40,16 +39,17 @@ def cpu_seconds():
     return sum(os.times()[:4])
 
 
-def main(model, sampler, settings, seeds, most_seconds):
+def main(model, sampler, sizes, most_seconds):
+    """A row for each run: its draws, its error and its CPU seconds. The first three always run."""
     logging.disable()
     warnings.simplefilter("ignore")
     runs, began = [], cpu_seconds()
-    for seed in range(seeds):
+    for seed, size in enumerate(sizes):
         built, exact = MODELS[model]()
-        started, wall = cpu_seconds(), time.perf_counter()
-        error = {"ours": ours, "peer": peer}[sampler](built, seed, **settings) - exact
-        runs.append([float(error), cpu_seconds() - started, time.perf_counter() - wall])
-        if cpu_seconds() - began > most_seconds:
+        started = cpu_seconds()
+        error = {"ours": ours, "peer": peer}[sampler](built, seed, size) - exact
+        runs.append([size, float(error), cpu_seconds() - started])
+        if seed >= 2 and cpu_seconds() - began > most_seconds:
             break
     return runs
 

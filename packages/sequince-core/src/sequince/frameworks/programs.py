@@ -1,9 +1,11 @@
 """From a probabilistic program to a likelihood and a prior. Both frameworks' adapters end here.
 
 The prior runs the program forwards, and makes each site from standard normal coordinates, given the
-sites before it. So a hierarchical model is non-centred, however it was written.
+sites before it. So a hierarchical model is non-centred, however it was written, except where
+`centring` finds that its data call for the opposite.
 """
 
+import copy
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -17,9 +19,11 @@ import numpy as np
 from sequince.arrays.conversion import as_host_array
 from sequince.arrays.types import Array, HostArray
 from sequince.errors import ArgumentError, ReliabilityWarning
+from sequince.frameworks.centring import Pilot, centred, fit_pilots
 from sequince.frameworks.quantiles import Law
 from sequince.frameworks.vectors import Density, Shape
 from sequince.model.batched import BatchedLogDensity
+from sequince.model.gradients import differentiate
 from sequince.model.priors import MappedPrior
 from sequince.model.vectorizing import JaxDensity, vectorize_jax
 from sequince.statistics.names import element_names
@@ -84,7 +88,16 @@ def refuse_discrete(name: str, family: str) -> NoReturn:
 def as_likelihood_and_prior(program: Program) -> tuple[BatchedLogDensity, "ProgramPrior"]:
     with jax.enable_x64(True):
         traced = _Traced(program)
-    log_likelihood, prior = vectorize_jax(traced.log_likelihood), ProgramPrior(traced)
+    log_likelihood, prior = traced.pair()
+    if traced.hierarchical and prior.is_differentiable:
+        coordinates = _split(np.arange(prior.ndim), traced.normal_shapes)
+        columns = _split(np.arange(len(prior.names)), traced.shapes)
+        places = {name: (coordinates[name], columns[name]) for name in traced.hierarchical}
+        near_centre = prior.from_normal(np.random.default_rng(0).normal(0, 0.5, (6, prior.ndim)))
+        gradient = differentiate(log_likelihood, check_at=near_centre)
+        if gradient and (pilots := fit_pilots(gradient, prior, places)):
+            traced.pilots = pilots
+            log_likelihood, prior = traced.pair()
     points = prior.sample(256, rng=0)
     if not (log_likelihood(points) > -np.inf).any():
         traced.explain_zero(points)
@@ -131,8 +144,13 @@ class _Traced:
         if unknown := [name for name in sites if name not in laws]:
             draws = program.draw_unconstrained(unknown)
             self._middles = {name: _middle(name, draws[name]) for name in unknown}
-        # A jitted function is traced once, whatever is then made of it.
-        self.from_normal, self.log_likelihood = map(jax.jit, (self._draw, self._log_likelihood))
+        self.hierarchical = [name for name in laws if _can_be_centred(sites[name])]
+        self.pilots: dict[str, Pilot] = {}
+
+    def pair(self) -> tuple[BatchedLogDensity, "ProgramPrior"]:
+        # A jitted function is traced once, whatever is then made of it. A copy is a new function.
+        fixed = copy.copy(self)
+        return vectorize_jax(jax.jit(fixed._log_likelihood)), ProgramPrior(fixed)
 
     def _run(self, choose: Choose) -> Trace:
         with jax.ensure_compile_time_eval():
@@ -140,10 +158,11 @@ class _Traced:
 
     def _law(self, site: Site) -> Law:
         if isinstance(site.law, Law):
-            return site.law
+            pilot = self.pilots.get(site.name)
+            return site.law if pilot is None else centred(site.law, pilot)
         return site.law.standing_in(*(jnp.asarray(x)[site.step] for x in self._middles[site.name]))
 
-    def _draw(self, normal: Array) -> Array:
+    def from_normal(self, normal: Array) -> Array:
         normals = _split(normal, self.normal_shapes)
 
         def choose(site: Site) -> tuple[Array, Array]:
@@ -198,6 +217,12 @@ class _Traced:
                 )
 
 
+def _can_be_centred(site: Site) -> bool:
+    law: Any = site.law
+    is_elementwise = law.normal_shape is None and isinstance(site.step, tuple)
+    return is_elementwise and law.is_hierarchical and law.to_normal is not None
+
+
 def _normal_shape(site: Site) -> Shape:
     if isinstance(site.law, Density):
         return site.law.free_shape
@@ -250,8 +275,9 @@ class ProgramPrior(MappedPrior):
             if name in shapes and len(dims) == len(shapes[name])
         }
         self.coords = traced.program.coords
-        self._traced, self._points = traced, JaxDensity(traced.from_normal)
-        self._pulled = JaxDensity(partial(_pull_back, traced.from_normal, ndim))
+        self._traced, from_normal = traced, jax.jit(traced.from_normal)
+        self._points = JaxDensity(from_normal)
+        self._pulled = JaxDensity(partial(_pull_back, from_normal, ndim))
 
     def from_normal(self, normal: Any) -> HostArray:
         return self._points(normal) if len(normal) else np.empty((0, len(self.names)))

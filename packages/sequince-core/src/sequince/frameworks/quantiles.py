@@ -40,21 +40,30 @@ class Law(NamedTuple):
     is_discrete: bool = False
     is_flat: bool = False
     """It is uniform between fixed bounds."""
+    to_normal: Callable[[Any], Array] | None = None
+    is_hierarchical: bool = False
+    """Its scale or its shape depends on other sites."""
 
     def mapped(
         self, forward: Callable[[Any], Any], inverse: Callable[[Any], Any] | None = None
     ) -> "Law":
-        """The law of `forward(x)`. Only a stand-in needs the inverse."""
+        """The law of `forward(x)`. Stand-ins and centring need the inverse."""
         weigh: Any = self.log_weight
         back: Any = inverse
+        undo: Any = self.to_normal
         return self._replace(
             from_normal=lambda z: forward(self.from_normal(z)),
             log_weight=weigh and (lambda x: weigh(back(x))),
             is_flat=False,
+            to_normal=undo and back and (lambda x: undo(back(x))),
         )
 
     def where(self, is_valid: Array) -> "Law":
-        return self._replace(from_normal=lambda z: jnp.where(is_valid, self.from_normal(z), np.nan))
+        """With NaN where its scale or its shape is not valid."""
+        return self._replace(
+            from_normal=lambda z: jnp.where(is_valid, self.from_normal(z), np.nan),
+            is_hierarchical=self.is_hierarchical or not is_fixed(is_valid),
+        )
 
 
 def is_fixed(*parameters: Any) -> bool:
@@ -112,7 +121,7 @@ def stand_in(
             weight = jnp.where(y / end > 1, mass, weight)
         return weight
 
-    return Law(lambda z: centre + 2 * spread * jnp.sinh(z / 2), log_weight)
+    return Law(lambda z: centre + 2 * spread * jnp.sinh(z / 2), log_weight, to_normal=to_normal)
 
 
 def _tabulated(quantiles: Callable[..., HostArray], *parameters: Any) -> Law:
@@ -129,7 +138,14 @@ def _tabulated(quantiles: Callable[..., HostArray], *parameters: Any) -> Law:
         offset = (place - piece) * step
         return ((a * offset + b) * offset + c) * offset + d
 
-    return Law(from_normal)
+    def to_normal(y: Array) -> Array:
+        z = jnp.interp(y, table[:, -1], np.sinh(_KNOTS[:-1]))
+        for _ in range(2):
+            reached, slope = jax.jvp(from_normal, (z,), (jnp.ones_like(z),))
+            z -= jnp.where(slope > 0, (reached - y) / slope, 0)
+        return z
+
+    return Law(from_normal, to_normal=to_normal if len(distinct) == 1 else None)
 
 
 @lru_cache(4096)

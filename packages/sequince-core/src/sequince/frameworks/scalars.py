@@ -29,11 +29,14 @@ def exponentiated(law: Law, scale: Array = 1.0, power: Array = 1.0) -> Law:
 def reflected(law: Law) -> Law:
     """The law of -x."""
     negated = law.mapped(jnp.negative, jnp.negative)
-    return negated._replace(from_normal=lambda z: negated.from_normal(-z))
+    undo = negated.to_normal
+    return negated._replace(
+        from_normal=lambda z: negated.from_normal(-z), to_normal=undo and (lambda x: -undo(x))
+    )
 
 
 def normal(loc: Array, scale: Array) -> Law:
-    return located(Law(lambda z: z), loc, scale)
+    return located(Law(lambda z: z, to_normal=lambda x: x), loc, scale)
 
 
 def log_normal(loc: Array, scale: Array) -> Law:
