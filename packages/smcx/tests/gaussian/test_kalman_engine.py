@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 
 import smcx
 from smcx.gaussian import arguments, engine, tasks
+from smcx.gaussian.engine import loading
 from smcx.gaussian.scan import linear
 
 from .kalman_models import assert_agree, by_joint_density, plain_model, random_model
@@ -85,10 +86,10 @@ def test_a_batch_on_threads_and_series_that_share_a_model():
     assert found[-2] == engine.log_likelihood(
         model._replace(transition_covariance=2 * model[3]), series
     )
-    shared = engine.moments(model, scales[:, None, None] * series, True, shared=True)
-    for name, field in engine.moments(model, -series, True).items():
-        own = shared[name] if "covariances" in name else shared[name][-1]
-        assert_allclose(own, field, atol=1e-12, err_msg=name)
+    names, one = tasks.FILTERED | tasks.SMOOTHED, engine.Model(*(term[None] for term in model))
+    shared = engine.moments(one, scales[:, None, None] * series, names, shared=True)
+    for name, field in engine.moments(model, -series, names).items():
+        assert_allclose(shared[name][-1], field, atol=1e-12, err_msg=name)
 
 
 def test_a_long_deterministic_trend_keeps_its_smoothed_variances():
@@ -142,6 +143,31 @@ def test_a_break_that_strains_a_dense_covariance_is_right_however_called(diffuse
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("shock", [1e8, 1e9, 1e12])
+def test_smoothed_covariances_after_a_huge_shock(shock, x64):
+    series, shocks = np.random.default_rng(0).normal(size=14), np.tile(np.eye(2), (13, 1, 1))
+    shocks[3] *= shock
+    start, sensor = (np.zeros(2), np.eye(2), np.array([[1, 1], [0, 1]])), ([1, 0], 1)
+    after = smcx.kalman_smoother(*start, np.eye(2), *sensor, series[4:], diffuse=True)
+    for method in smcx.kalman_smoother, jax.jit(smcx.kalman_smoother):
+        found = method(*start, shocks, *sensor, series).smoothed_covariances
+        assert_allclose(found[4:], after.smoothed_covariances, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_wide_numbers_give_the_same_fields():
+    for seed in range(6):
+        model = random_model(seed, 4, 2, gaps=seed % 3 / 3, rank=[None, 2][seed % 2])
+        model, series = split(model, seed % 5)
+        narrow, wide = (
+            running.advance(running.begin(), 0, {"emissions": series})[1]
+            for running in (engine.Filter(model), engine.Filter(model, is_wide=True))
+        )
+        for name, field in narrow.items():
+            assert_allclose(wide[name], field, 1e-7, 1e-7, err_msg=name)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("diffuse", [False, True])
 def test_a_stream_of_two_precise_sensors_matches_one_pass(diffuse):
     model, series = (0, 1e6, 1, 1, [1, 1], 1e-14 * np.eye(2)), [[0, 1e-7], [1, 1], [2, 2 - 1e-7]]
@@ -163,13 +189,13 @@ def test_a_slowly_determined_season_matches_least_squares():
     assert_agree(smcx.kalman_smoother(**model, diffuse=True), expected, 1e-7)
 
 
-def test_plain_linear_calls_import_no_jax():
+def test_plain_linear_calls_import_no_compiler():
     script = """if True:
         import sys, smcx
         result = smcx.kalman_smoother(0, 1, 1, 1, 1, 1, [1, 2], diffuse=True, gate=0.99)
         smcx.kalman_forecast(result, 1, 1, 1, 1, 2).observation_interval()
         smcx.kalman_stream(0, 1, 1, 1, 1, 1).update(1)
-        assert "jax" not in sys.modules
+        assert not {"jax", "numba"} & sys.modules.keys()
     """
     subprocess.run([sys.executable, "-c", script], check=True)
 
@@ -178,3 +204,18 @@ def test_a_compiled_likelihood_stores_no_covariances():
     eye = np.eye(3, dtype=np.float32)
     loglik = jax.jit(lambda y: smcx.kalman_filter(eye[0], eye, eye, eye, eye[0], 1, y)[0])
     assert "1234x3" not in loglik.lower(np.zeros(1234, np.float32)).as_text()
+
+
+def test_a_compiled_smoother_is_one_callback():
+    smoother = jax.jit(lambda y: smcx.kalman_smoother(0, 1, 1, 1, 1, 1, y))
+    assert smoother.lower(np.zeros(5, np.float32)).as_text().count("custom_call") == 1
+
+
+def test_a_cached_engine_that_was_cut_short_is_compiled_again(monkeypatch, tmp_path):
+    versions = [b"second", b"first"]
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(loading, "_compiled", lambda is_wide: versions.pop())
+    assert loading._cached(False, "a CPU") == loading._cached(False, "a CPU") == b"first"
+    (path,) = (tmp_path / "smcx").iterdir()
+    path.write_bytes(path.read_bytes()[:-1])
+    assert loading._cached(False, "a CPU") == b"second"

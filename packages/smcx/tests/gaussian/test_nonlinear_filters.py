@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +8,8 @@ from numpy.testing import assert_allclose
 
 import smcx
 from sequince import ArgumentError
+
+from .kalman_models import random_model
 
 
 def extended(*arguments, task="filter", **options):
@@ -164,3 +168,17 @@ def test_a_transposed_jacobian_and_a_bad_rule_are_refused():
         )
     with pytest.raises(ArgumentError, match="kappa"):
         smcx.unscented_kalman_filter(*CURVED, kappa=-2)
+
+
+@both
+@pytest.mark.slow
+def test_many_states_that_are_regular_vague_or_singular(run, x64):
+    for rank, prior in (None, 1), (None, 1e12), (3, 1):
+        mean, start, move, shocks, look, errors, series = list(
+            random_model(0, 8, 4, rank=rank).values()
+        )[:7]
+        functions = partial(jnp.matmul, move), shocks, partial(jnp.matmul, look), errors
+        found = run(mean, prior * start, *functions, series, task="smoother")
+        exact = smcx.kalman_smoother(mean, prior * start, move, shocks, look, errors, series)
+        for name in ("marginal_loglik", "smoothed_means", "smoothed_covariances"):
+            assert_allclose(getattr(found, name), getattr(exact, name), 1e-6, 1e-6, err_msg=name)

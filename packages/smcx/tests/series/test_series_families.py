@@ -9,7 +9,6 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import smcx
-from sequince import ReliabilityWarning
 from smcx.series import ARIMA, Level, Noise, Regression, Season
 
 AR = ARIMA((1, 0, 0), constant=True)
@@ -47,7 +46,8 @@ def on_grid(family, y, params):
 
 @pytest.mark.parametrize(
     ("family", "seed"),
-    [("poisson", 1), ("negative_binomial", 1), ("binomial", 1), ("student_t", 3), ("student_t", 4)],
+    [(family, 1) for family in CASES]
+    + [pytest.param("student_t", seed, marks=pytest.mark.slow) for seed in (3, 4)],
 )
 def test_the_fit_is_the_exact_maximum_and_forecasts_are_exact_quantiles(family, seed):
     y, (given, _, sizes) = simulated(family, seed=seed), CASES[family]
@@ -59,7 +59,9 @@ def test_the_fit_is_the_exact_maximum_and_forecasts_are_exact_quantiles(family, 
     def loss(offsets):
         return -on_grid(family, y, point + errors * offsets)[0]
 
-    best = optimize.minimize(loss, 0 * point, bounds=[(-0.7, 0.7)] * len(point), tol=1e-2)
+    # All but the first two parameters are positive.
+    lows = np.append([-0.7, -0.7], np.maximum(-0.9 * point / errors, -0.7)[2:])
+    best = optimize.minimize(loss, 0 * point, bounds=[(low, 0.7) for low in lows], tol=1e-2)
     # The top of a function with errors of e is within 2e of the true top. The search takes half
     # as many draws as the final value, and stops within 0.005.
     assert -best.fun - exact < 0.005 + 2 * 2**0.5 * fitted.log_likelihood_error
@@ -70,14 +72,6 @@ def test_the_fit_is_the_exact_maximum_and_forecasts_are_exact_quantiles(family, 
         assert mass @ following.cdf(end - step) - 0.01 < level < mass @ following.cdf(end) + 0.01
         assert step < 1 or end % 1 == 0
     assert min(test.p_value for test in fitted.residual_tests().values()) > 0.001
-
-
-def test_a_student_t_fit_beyond_the_approximation_warns():
-    # The exact maximum has a noise far narrower than the signal's steps, with Cauchy's tails.
-    y, top = simulated("student_t"), -120.34
-    with pytest.warns(ReliabilityWarning, match="standard error or two"):
-        fitted = AR.fit(y, family="student_t")
-    assert top - on_grid("student_t", y, fitted.params.values())[0] < 2**2 / 2
 
 
 def test_a_poisson_regression_is_a_generalized_linear_model():

@@ -219,9 +219,9 @@ def _run(given: dict[str, Any], terms: Terms, task: tasks.Task, unchecked: str) 
 def _outliers(terms: Terms, task: tasks.Task) -> Array:
     if is_plain_call():
         return on_host.outliers(terms, task.mask, task.limits)
-    from smcx.gaussian import rescuing
+    from smcx.gaussian import callbacks
 
-    return rescuing.outliers(terms, task.mask, task.limits)
+    return callbacks.outliers(terms, task.mask, task.limits)
 
 
 def _with_jax(terms: Terms, task: tasks.Task, unchecked: str, needs_scan: bool) -> Fields:

@@ -9,7 +9,7 @@ from smcx.data import Array
 from smcx.gaussian import engine, resuming
 from smcx.gaussian.arguments import Fields, Terms, is_half_turn_residue, is_varying
 from smcx.gaussian.gating import is_outlier
-from smcx.gaussian.tasks import SMOOTHED, Task
+from smcx.gaussian.tasks import FILTERED, SMOOTHED, Task
 from smcx.tracing.calls import TOLERANCE
 
 Advance = Callable[[Array, int, Terms], tuple[Array, Fields]]
@@ -37,7 +37,7 @@ def solve(terms: Terms, task: Task, unchecked: str) -> Fields:
     fields: Fields = engine.moments(
         as_model(terms, task.mask),
         emissions,
-        task.wanted >= SMOOTHED,
+        task.wanted & (FILTERED | SMOOTHED),
         is_forecast=task.is_forecast,
         resolution=resolution(emissions, unchecked),
     )
@@ -65,7 +65,7 @@ def window(terms: Terms, time: int, length: int, start: int = 0) -> Terms:
 def find_outliers(advance: Advance, state: Array, terms: Terms, start: int, limits: Array) -> Array:
     """Which emissions the gate rejects, from the `state` at step `start`. Each affects the rest.
 
-    They are marked by ones, or are all NaN if the filter broke down.
+    They are marked by ones. If the filter broke down, all are its likelihood of NaN or +inf.
     """
     terms = terms | {"emissions": terms["emissions"].astype(float)}
     rejected, done, length = np.zeros(len(terms["emissions"]), np.float32), 0, _WINDOW
@@ -75,8 +75,8 @@ def find_outliers(advance: Advance, state: Array, terms: Terms, start: int, limi
         if (is_far := is_outlier(fields, limits)).any():
             length = int(is_far.argmax()) + 1
             rejected[done + length - 1], terms["emissions"][done + length - 1] = True, np.nan
-        elif np.isnan(fields["marginal_loglik"]):
-            return np.full_like(rejected, np.nan)
+        elif not fields["marginal_loglik"] < np.inf:
+            return np.full_like(rejected, fields["marginal_loglik"])
         else:
             state, done, length = after, done + length, _WINDOW
     return rejected
@@ -88,4 +88,8 @@ def outliers(terms: Terms, mask: Array, limits: Array, may_scan: bool = True) ->
     running = resuming.Filter(model := as_model(terms, None if mask is None else np.asarray(mask)))
     terms["transition_matrix"] = model.transition_matrix
     advance = running.resume if may_scan else running.advance
-    return find_outliers(advance, running.begin(), terms, 0, np.asarray(limits))
+    found = find_outliers(advance, running.begin(), terms, 0, limits)
+    if found[0] == np.inf:
+        wide = engine.Filter(model, is_wide=True)
+        found = find_outliers(wide.advance, wide.begin(), terms, 0, limits)
+    return np.where(found == np.inf, np.nan, found)

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sequince.errors import ArgumentError
 from smcx.data import Array
-from smcx.gaussian import engine, failures
+from smcx.gaussian import engine
 from smcx.gaussian.arguments import Fields, Terms
 from smcx.gaussian.engine import layout as at
 from smcx.stream_files import dense_form
@@ -20,10 +19,6 @@ if TYPE_CHECKING:
 _MOST_REPEATED = 128
 """Calls that are kept, since the engine finds out only at a later emission that it lost digits."""
 _EXACT_AT, _FACTORED = (at.VECTORS, at.COUNTS, 2), (at.FACTOR, 0, 0)
-
-
-def _has_failed(fields: Fields) -> bool:
-    return math.isnan(fields["marginal_loglik"])
 
 
 class Filter(engine.Filter):
@@ -43,21 +38,15 @@ class Filter(engine.Filter):
             recent.pop()
         recent.append((state, start, {name: row.copy() for name, row in rows.items()}))
         after, fields = self.advance(state, start, rows, resolution)
-        if not (state[_FACTORED] or _has_failed(fields)):
-            return after, fields
-        try:
-            failures.require_valid(self._model | rows)
-        except ArgumentError:
-            return after, fields
-        # Data that float32 cannot resolve are refused whatever the method.
-        if _has_failed(fields) and not _has_failed(self.advance(state, start, rows)[1]):
+        total = fields["marginal_loglik"]
+        if math.isnan(total) or not (state[_FACTORED] or total == math.inf):
             return after, fields
         exact = [i for i, (held, time, _) in enumerate(recent) if held[_EXACT_AT] == time]
         calls = list(recent)[max(exact, default=0) :]
         carry = self._factored(*calls[0][:2])
         for _, _, given in calls:
-            carry, fields = self._runner.advance(carry, self._model | given)
-        if _has_failed(fields):
+            carry, fields = self._runner.advance(carry, given)
+        if math.isnan(fields["marginal_loglik"]):
             return after, fields
         after = np.zeros_like(state)
         parts, carry = self.parts(after), carry | dense_form(carry)
@@ -71,13 +60,13 @@ class Filter(engine.Filter):
     def _runner(self) -> "Runner":
         from smcx.gaussian.scan.chunks import Runner
 
-        return Runner(None, {"emissions": np.empty(0)}, None)
+        return Runner(None, self._model | {"emissions": np.empty((0, 1))}, None)
 
     def _factored(self, state: Array, time: int) -> Fields:
         """A state as the scan's carry."""
         parts = self.parts(state)
         prior = {"initial_mean": parts["mean"], "initial_covariance": parts["covariance"]}
-        carry = self._runner.begin(prior | {"emissions": np.empty((0, 1))})
+        carry = self._runner.prepared(prior | {"emissions": np.empty((0, 1))})[0]
         if state[_FACTORED]:
             carry |= {name: parts[name] for name in carry.keys() & parts.keys()}
         if count := int(parts.pop("diffuse_count")):

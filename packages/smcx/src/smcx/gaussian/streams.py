@@ -159,15 +159,17 @@ class NonlinearStream(_GaussianStream):
     def _first(self) -> Fields:
         from smcx.gaussian.scan.chunks import Runner
 
+        fixed = self._terms.keys() - self._varying.keys() - self._functions.keys()
+        failures.require_valid({name: self._terms[name] for name in sorted(fixed) if "_" in name})
         self._make_runner = partial(Runner, self._given, self._terms, self._limits)
         self._runner = self._make_runner()
-        return self._runner.begin(self._terms)
+        return self._runner.start
 
     def _filter(
         self, carry: Fields, time: int, rows: Terms, unchecked: str = ""
     ) -> tuple[Fields, Fields]:
         runner = self._make_runner(unchecked) if unchecked else self._runner
-        return runner.advance(carry, self._terms | rows)
+        return runner.advance(carry, rows)
 
     def _named(self, carry: Fields) -> Fields:
         return carry

@@ -10,6 +10,7 @@ from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
 from smcx.parameters.maximizing import Maximum, climb, differenced, finish
 from smcx.series.families import FAMILIES
+from smcx.series.heavy_tails import HeavyTailedLikelihood
 from smcx.series.laplace import LaplaceLikelihood
 from smcx.series.likelihood import GaussianLikelihood, Specification
 from smcx.series.observations import Observations
@@ -17,6 +18,7 @@ from smcx.series.system import System, with_jacobians
 
 DRAWS = 256
 _SEARCH_DRAWS = 1024
+"""Of the signal under counts. A draw for Student's t costs more, and tells more."""
 _SAMPLING_NOISE = 5e-4
 """It ends a climb on sampled values within a fourteenth of a standard error."""
 _TOLERABLE_ERROR = 0.25
@@ -43,8 +45,9 @@ class Estimate(NamedTuple):
         """With the likelihood of these data, whose `start` is given."""
         entries = likelihood.system.entries(self.values[None])
         value, error = likelihood.with_errors(entries)
+        is_drawn = likelihood.draws_signals and error
         return self._replace(
-            correction=(value - likelihood.gradient(entries)[0]).item() if error else 0.0,
+            correction=(value - likelihood.gradient(entries)[0]).item() if is_drawn else 0.0,
             log_likelihood=value.item() - start_terms,
             log_likelihood_error=error.item(),
             num_observations=int(likelihood.is_seen.sum()) - used,
@@ -74,7 +77,8 @@ def likelihood_of(
     system = System(model._blocks(data, distribution := FAMILIES[family]))
     if distribution is None:
         return GaussianLikelihood(system, data)
-    return LaplaceLikelihood(system, data, distribution, draws)
+    kind = LaplaceLikelihood if distribution.is_count else HeavyTailedLikelihood
+    return kind(system, data, distribution, draws)
 
 
 def smallest_likelihood(
@@ -91,7 +95,8 @@ def smallest_likelihood(
 
 @np.errstate(all="ignore")
 def estimate(model: Specification, data: Observations, family: str) -> Estimate:
-    likelihood = smallest_likelihood(model, data, family, _SEARCH_DRAWS)
+    draws = DRAWS if family == "student_t" else _SEARCH_DRAWS
+    likelihood = smallest_likelihood(model, data, family, draws)
     names = likelihood.system.names
     used, start_terms = likelihood.checked_start(spare=len(names) + 1)
     if names:

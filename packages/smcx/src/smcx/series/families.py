@@ -67,7 +67,7 @@ class Poisson(Family):
         # Measured from its peak, the part that varies keeps its digits at any count.
         peak = np.maximum(y, 1)
         excess = signal + np.log(sizes / peak)
-        height = y * np.log(peak) - peak - _log_gamma(y + 1)
+        height = y * np.log(peak) - peak - log_gamma(y + 1)
         return y * excess - peak * np.expm1(excess) + height - _wall(excess)
 
     def draw(
@@ -131,7 +131,7 @@ class Binomial(Family):
     def log_density(
         self, y: HostArray, signal: HostArray, sizes: HostArray, own: HostArray
     ) -> HostArray:
-        ways = _log_gamma(sizes + 1) - _log_gamma(y + 1) - _log_gamma(sizes - y + 1)
+        ways = log_gamma(sizes + 1) - log_gamma(y + 1) - log_gamma(sizes - y + 1)
         return ways + y * signal - sizes * np.logaddexp(0, signal) - _wall(-abs(signal)) / sizes
 
     def draw(
@@ -204,5 +204,5 @@ def _wall(log_mean: HostArray) -> HostArray:
     return np.exp(-21 - log_mean)
 
 
-def _log_gamma(values: HostArray) -> HostArray:
+def log_gamma(values: HostArray) -> HostArray:
     return import_module("scipy.special").gammaln(values)

@@ -35,16 +35,21 @@ _BLOCK = 32
 
 
 class Approximation(NamedTuple):
-    """For each model of a batch. The last two have a column for each time."""
+    """For each model of a batch. The pseudo-observations have a column for each time."""
 
     bound: HostArray
     gaussian_value: HostArray
     by_entries: HostArray
     pseudo: HostArray
     pseudo_variances: HostArray
+    other_means: HostArray
+    """With their variances, the signal at each observation, given all the others."""
+    other_variances: HostArray
 
 
 class LaplaceLikelihood(GaussianLikelihood):
+    draws_signals = True
+
     def __init__(self, system: System, data: Observations, family: Family, draws: int) -> None:
         super().__init__(system, data)
         self.family, self._draws = family, draws
@@ -73,7 +78,7 @@ class LaplaceLikelihood(GaussianLikelihood):
             _, logs = self._sample(entries[row], one, draws, np.random.default_rng(0), 0)
             windows, overlaps = logs[:, :-1] + logs[:, 1:], logs[:, 1:-1]
             (total, shares), (twice, their_shares) = _log_means(windows), _log_means(overlaps)
-            values[row] = one.gaussian_value + total - twice
+            values[row] = total - twice
             errors[row] = (shares - their_shares).std() / math.sqrt(max(len(shares) - 1, 1))
         return values, errors
 
@@ -97,7 +102,8 @@ class LaplaceLikelihood(GaussianLikelihood):
 
     def residuals(self, entries: HostArray) -> HostArray:
         """Each observation's rank among draws of its prediction, as a normal score."""
-        means, variances = signal_of(self.moments(entries, False), "predicted", self.system.loading)
+        found = self.moments(entries, "predicted_means", "predicted_covariances")
+        means, variances = signal_of(found, "predicted", self.system.loading)
         rng, own, count = np.random.default_rng(0), self.system.model(entries)[1][0], 2000
         residuals = np.full(len(self.series), np.nan)
         for time in np.flatnonzero(self.is_seen & np.isfinite(means + variances)):
@@ -158,7 +164,9 @@ class LaplaceLikelihood(GaussianLikelihood):
             )
             by_family[:, index] = (ahead - behind).sum(axis=1) / (2 * step[index, :, 0])
         by_entries = self.system.slopes(by_model, by_family)
-        return Approximation(bound, value, by_entries, pseudo, variances)
+        information = np.clip(information, 1e-12 / v, 1 / v)
+        others = z - pull / information, 1 / information - v
+        return Approximation(bound, value, by_entries, pseudo, variances, *others)
 
     def _sample(
         self,
@@ -170,29 +178,37 @@ class LaplaceLikelihood(GaussianLikelihood):
     ) -> tuple[HostArray, HostArray]:
         """Antithetic pairs of signals at the last `steps`, and each block's log weight."""
         batch, own = self.system.model(entries[None])
+        batch = batch._replace(observation_covariance=found.pseudo_variances[None, :, None, None])
         model = engine.Model._make(term if term is None else term[0] for term in batch)
-        model = model._replace(observation_covariance=found.pseudo_variances[:, None, None])
         times = np.flatnonzero(self.is_seen)
-        firsts = np.linspace(0, len(times), -(-len(times) // _BLOCK), endpoint=False).astype(int)
         z, v, length = found.pseudo[times], found.pseudo_variances[times], len(self.series)
         y, sizes = self.data.values[times], self.data.sizes[times]
-        most, total = max(_NUMBERS_AT_ONCE // (length * self.system.size), 8), (count + 1) // 2
         signals, logs = [], []
-        for first in range(0, total, most):
+        for pairs in self._in_batches((count + 1) // 2, length):
             # Durbin and Koopman (2002): the errors of smoothing simulated data are those wanted.
-            truth = self._simulate(model, min(most, total - first), rng)
+            truth = self._simulate(model, pairs, rng)
             noise = np.sqrt(found.pseudo_variances) * rng.standard_normal(truth.shape)
             series = np.vstack([found.pseudo, np.where(self.is_seen, truth + noise, np.nan)])
-            states = engine.moments(model, series[..., None], smooth="means", shared=True)
+            states = engine.moments(batch, series[..., None], ["smoothed_means"], shared=True)
             smoothed = np.einsum("n...i,...i->n...", states["smoothed_means"], self.system.loading)
             errors = truth - smoothed[1:]
             paths = smoothed[0] + np.stack([errors, -errors], axis=1).reshape(-1, length)
             parabolas = ((z - paths[:, times]) ** 2 / v + np.log(2 * np.pi * v)) / 2
             each = self.family.log_density(y, paths[:, times], sizes, own[0]) + parabolas
-            # An empty block comes first, so that there are always two.
-            logs.append(np.insert(np.add.reduceat(each, firsts, axis=1), 0, 0, axis=1))
+            logs.append(self._by_block(each, found.gaussian_value))
             signals.append(paths[:, length - steps :])
         return np.concatenate(signals), np.concatenate(logs)
+
+    def _in_batches(self, count: int, vectors: int) -> list[int]:
+        """Parts of `count` draws, each of which holds this many vectors of states."""
+        most = max(_NUMBERS_AT_ONCE // max(vectors * self.system.size, len(self.series)), 8)
+        return [min(most, count - first) for first in range(0, count, most)]
+
+    def _by_block(self, logs: HostArray, constant: HostArray | float) -> HostArray:
+        """Each block's sum. The constant comes first, so that there are always two."""
+        count = logs.shape[1]
+        firsts = np.linspace(0, count, -(-count // _BLOCK), endpoint=False).astype(int)
+        return np.insert(np.add.reduceat(logs, firsts, axis=1), 0, constant, axis=1)
 
     def _simulate(self, model: engine.Model, count: int, rng: np.random.Generator) -> HostArray:
         """Signals from the model, shape (count, T). Diffuse states start anywhere."""

@@ -7,7 +7,7 @@ adds -log(2π)/2.
 """
 
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,8 +20,6 @@ from smcx.series.observations import Observations
 from smcx.series.system import System
 
 _NUMBERS_AT_ONCE = 2**21
-
-Smoothing: TypeAlias = bool | Literal["means", "last"]
 
 
 class Specification(Protocol):
@@ -40,10 +38,14 @@ class Prediction(NamedTuple):
 
 
 class GaussianLikelihood:
+    draws_signals = False
+    """Whether its values come from draws of a Gaussian approximation."""
+
     def __init__(self, system: System, data: Observations) -> None:
         self.system, self.data, self.is_seen = system, data, ~np.isnan(data.values)
         self.series = data.values
         """The data, on the scale of the signal."""
+        self._most = 0
 
     def start(self) -> tuple[int, float]:
         """How many observations the diffuse states use up, and what to subtract for them."""
@@ -53,7 +55,8 @@ class GaussianLikelihood:
         system = self.system
         model = system.model(system.entries(system.parameters(self.starts()[:1], 1)))[0]
         model = model._replace(observation_covariance=np.ones((1, 1, 1)))
-        found = engine.moments(model, 0 * self.data.values[None, :, None], smooth="last")
+        names = "standardized_innovations", "log_evidence_increments"
+        found = engine.moments(model, 0 * self.data.values[None, :, None], names)
         is_used = self.is_seen & ~np.isfinite(found["standardized_innovations"][0, :, 0])
         terms = float(found["log_evidence_increments"][0, is_used].sum())
         spans = zip(system.blocks, system.states, strict=True)
@@ -99,9 +102,10 @@ class GaussianLikelihood:
 
     def gradient(self, entries: HostArray) -> tuple[HostArray, HostArray]:
         """The engine's log likelihoods, and their derivatives by the entries."""
-        model, emissions = self.system.model(entries)[0], self.series[None, :, None]
-        values, by_model = engine.gradient(model, emissions, self.system.columns)
-        return values, self.system.slopes(by_model)
+        if len(entries) > self._most:
+            self._most = max(len(entries), 2 * len(self.system.names) + 1)
+            self._gradient = self.system.gradient(self.series, self._most)
+        return self._gradient(entries)
 
     def values(self, entries: HostArray) -> HostArray:
         return engine.log_likelihood(self.system.model(entries)[0], self.series[None, :, None])
@@ -114,8 +118,8 @@ class GaussianLikelihood:
         """The linear Gaussian model and emissions that stand for the data."""
         return self.system.model(entries)[0], self.series[None, :, None]
 
-    def moments(self, entries: HostArray, smooth: Smoothing) -> dict[str, HostArray]:
-        return engine.moments(*self.gaussian(entries), smooth=smooth)
+    def moments(self, entries: HostArray, *names: str) -> dict[str, HostArray]:
+        return engine.moments(*self.gaussian(entries), names, may_widen=True)
 
     def predictions(
         self, entries: HostArray, steps: int, count: int, rng: np.random.Generator
@@ -128,22 +132,27 @@ class GaussianLikelihood:
     def predicted(self, entries: HostArray, steps: int) -> Prediction:
         """For one model, the last rows, which are all unknown."""
         model, emissions = self.gaussian(entries)
+        means, variances = self._ahead(model, emissions, steps)
+        return Prediction(means[0], variances[0] + model.observation_covariance.item())
+
+    def _ahead(self, model: engine.Model, emissions: HostArray, steps: int) -> Prediction:
+        """For a batch of models, the signal in the last rows."""
         loading = np.broadcast_to(self.system.loading, (len(self.series), self.system.size))
         past = model._replace(observation_matrix=loading[None, :-steps, None])
-        last = engine.moments(past, emissions[:, :-steps], smooth="last")
+        last = engine.moments(past, emissions[:, :-steps], ["filtered_means", "last_covariance"])
         future = model._replace(
             initial_mean=last["filtered_means"][:, -1],
-            initial_covariance=last["filtered_covariances"][:, -1],
+            initial_covariance=last["last_covariance"][:, -1],
             observation_matrix=loading[None, -steps:, None],
             diffuse=None,
         )
-        found = engine.moments(future, emissions[:, -steps:], is_forecast=True)
-        means, variances = signal_of(found, "predicted", loading[-steps:])
-        return Prediction(means, variances + model.observation_covariance.item())
+        names = "predicted_means", "predicted_covariances"
+        found = engine.moments(future, emissions[:, -steps:], names, is_forecast=True)
+        return signal_of(found, "predicted", loading[-steps:], slice(None))
 
     def residuals(self, entries: HostArray) -> HostArray:
         """For one model, errors one step ahead that are standard normal if it is right."""
-        return self.moments(entries, "last")["standardized_innovations"][0, :, 0]
+        return self.moments(entries, name := "standardized_innovations")[name][0, :, 0]
 
     def batches(self, count: int) -> Iterator[slice]:
         """Slices of `count` models, each of a modest size in memory."""
@@ -151,11 +160,13 @@ class GaussianLikelihood:
         return (slice(first, first + step) for first in range(0, count, step))
 
 
-def signal_of(found: dict[str, HostArray], kind: str, loading: HostArray) -> Prediction:
-    """A weighted sum of one model's states, from the `kind` of moments that were `found`."""
-    means, covariances = found[f"{kind}_means"][0], found[f"{kind}_covariances"][0]
-    loading = np.broadcast_to(loading, means.shape)
+def signal_of(
+    found: dict[str, HostArray], kind: str, loading: HostArray, models: int | slice = 0
+) -> Prediction:
+    """A weighted sum of some `models`' states, from the `kind` of moments that were `found`."""
+    means, covariances = found[f"{kind}_means"][models], found[f"{kind}_covariances"][models]
+    loading = np.broadcast_to(loading, means.shape[-2:])
     # A state that is still diffuse matters only where it has a weight.
     covariances = np.where(loading[:, :, None] * loading[:, None] != 0, covariances, 0)
-    variances = np.einsum("ti,tij,tj->t", loading, covariances, loading)
-    return Prediction((means * loading).sum(axis=1), np.maximum(variances, 0))
+    variances = np.einsum("ti,...tij,tj->...t", loading, covariances, loading)
+    return Prediction((means * loading).sum(axis=-1), np.maximum(variances, 0))

@@ -19,7 +19,7 @@ from smcx.series.likelihood import Specification
 from smcx.series.observations import Observations
 from smcx.series.results import SeriesFit
 
-_SECONDS_TO_START_WORKERS = 1.0
+_SECONDS_TO_START_WORKERS = 0.4
 _SECONDS_PER_TASK = 0.1
 
 

@@ -280,9 +280,11 @@ class SeriesFit:
         if self._data.input_names:
             likelihood = likelihood_of(self.model, self._data, self.family)
             system = likelihood.system
-            moments = likelihood.moments(self._entries(likelihood), "last")
+            moments = likelihood.moments(
+                self._entries(likelihood), "filtered_means", "last_covariance"
+            )
             means = moments["filtered_means"][0, -1]
-            errors = np.sqrt(moments["filtered_covariances"][0, -1].diagonal())
+            errors = np.sqrt(moments["last_covariance"][0, -1].diagonal())
             for block, states in zip(system.blocks, system.states, strict=True):
                 pairs = zip(means[states].tolist(), errors[states].tolist(), strict=True)
                 found.update(zip(block.coefficients, pairs, strict=False))
@@ -298,7 +300,8 @@ class SeriesFit:
     def _components(self, are_errors: bool) -> dict[str, HostArray]:
         likelihood = likelihood_of(self.model, self._data, self.family)
         system, columns = likelihood.system, {}
-        found = likelihood.moments(self._entries(likelihood), are_errors or "means")
+        names = ["smoothed_means", *["smoothed_covariances"] * are_errors]
+        found = likelihood.moments(self._entries(likelihood), *names)
 
         def weighted(loading: HostArray) -> HostArray:
             if are_errors:

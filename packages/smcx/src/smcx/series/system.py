@@ -1,5 +1,6 @@
 """Blocks side by side: from coordinates to parameters, to entries, to the engine's model."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -23,6 +24,7 @@ class System:
         self.states = _spans([len(block.transition) for block in blocks])
         self.parts = list(zip(blocks, _spans([len(b.names) for b in blocks]), strict=True))
         self.is_variance = _joined([(b.is_variance, len(b.names)) for b in blocks])
+        self._powers = 2.0 * self.is_variance
         self.has_edge = _joined([(b.has_edge, len(b.names)) for b in blocks])
         # The engine needs a state. One that stays at zero serves a model that is only noise.
         self.size = size = max(self.states[-1].stop, 1)
@@ -55,7 +57,7 @@ class System:
     def parameters(self, coordinates: HostArray, unit: float) -> HostArray:
         """The parameters at these coordinates, for data whose scale is `unit`."""
         parts = [block.parameters(coordinates[:, part]) for block, part in self.parts]
-        return np.concatenate(parts, axis=1) * np.where(self.is_variance, unit**2, 1)
+        return np.concatenate(parts, axis=1) * unit**self._powers
 
     def entries(self, params: HostArray) -> HostArray:
         return np.concatenate([b.entries(params[:, part]) for b, part in self.parts], axis=1)
@@ -66,28 +68,41 @@ class System:
 
     def model(self, entries: HostArray) -> tuple[engine.Model, HostArray]:
         """The engine's model, and the parameters of the family of observations."""
-        count, size, terms = len(entries), self.size, self._terms
-        flat = self._template[None].repeat(count, axis=0)
+        flat = self._template[None].repeat(len(entries), axis=0)
         flat[:, self._slots] = entries
-        squares = flat[:, size : terms[SHOCK].stop].reshape(count, 3, size, size)
-        model = engine.Model(
-            flat[:, :size],
-            squares[:, 0],
-            squares[:, 1],
-            squares[:, 2],
-            self.loading[None, ..., None, :],
-            flat[:, terms[NOISE], None],
-            diffuse=self.is_diffuse[None],
-        )
-        return model, flat[:, terms[FAMILY]]
+        return self._views(flat), flat[:, self._terms[FAMILY]]
 
-    def slopes(self, by_model: engine.Model, by_family: HostArray | None = None) -> HostArray:
+    def _views(self, flat: HostArray) -> engine.Model:
+        size, terms = self.size, self._terms
+        prior, move, shock = (
+            flat[:, size : terms[SHOCK].stop].reshape(-1, 3, size, size).swapaxes(0, 1)
+        )
+        look, noise = self.loading[None, ..., None, :], flat[:, terms[NOISE], None]
+        return engine.Model(
+            flat[:, :size], prior, move, shock, look, noise, diffuse=self.is_diffuse[None]
+        )
+
+    def gradient(self, series: HostArray, most: int) -> Function:
+        """The log likelihood of a Gaussian series, for up to `most` rows of entries at once."""
+        flat, slopes = (
+            self._template[None].repeat(most, axis=0),
+            np.zeros((most, self._template.size)),
+        )
+        into = self._views(slopes)._replace(observation_matrix=None, diffuse=None)  # type: ignore[arg-type]
+        run = engine.gradient_into(into, self._views(flat), series[None, :, None], self.columns)
+
+        def function(entries: HostArray) -> tuple[HostArray, HostArray]:
+            flat[: len(entries), self._slots] = entries
+            return run(len(entries)), slopes[: len(entries)].take(self._slots, axis=1)
+
+        return function
+
+    def slopes(self, by_model: engine.Model, by_family: HostArray) -> HostArray:
         """The derivatives by the entries, from those by everything that `model` returns."""
         count = len(by_model.initial_mean)
         parts = [term.reshape(count, -1) for term in by_model[:4]]
         last = by_model.observation_covariance.reshape(count, -1)[:, :1]
-        extra = [] if by_family is None else [by_family]
-        return np.concatenate([*parts, last, *extra], axis=1).take(self._slots, axis=1)
+        return np.concatenate([*parts, last, by_family], axis=1).take(self._slots, axis=1)
 
     def by_coordinates(self, by_entries: Function, unit: float, scale: float) -> Function:
         """A function of entries, with its gradient, as one of coordinates times `scale`."""
@@ -107,11 +122,13 @@ def with_jacobians(
 ) -> tuple[HostArray, HostArray]:
     """An analytic function's values (n, m) and derivatives (n, k, m) at points (n, k)."""
     count, size = points.shape
-    steps = np.zeros((count, size * size), complex)
-    steps[:, :: size + 1] = 1j * _STEP
-    moved = function(points.repeat(size, axis=0) + steps.reshape(-1, size))
-    moved = moved.reshape(count, size, -1)
+    moved = function((points[:, None] + _steps(size)).reshape(-1, size)).reshape(count, size, -1)
     return moved[:, 0].real, moved.imag / _STEP
+
+
+@functools.cache
+def _steps(size: int) -> HostArray:
+    return 1j * _STEP * np.eye(size)
 
 
 def _spans(sizes: Sequence[int]) -> list[slice]:

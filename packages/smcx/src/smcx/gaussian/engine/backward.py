@@ -8,6 +8,8 @@ The usual smoothed covariance, P - P N P, cancels wherever later data tell much 
 So r is written as N times the state's error plus a noise, which makes that a sum of squares.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,21 +17,20 @@ from smcx.gaussian.engine import layout as at
 from smcx.gaussian.engine import regression
 from smcx.gaussian.engine.covariances import factorize, whiten
 from smcx.gaussian.engine.forward import report
+from smcx.gaussian.engine.instructions import kernel, take
 from smcx.gaussian.engine.layout import Floats, Results, Terms
 from smcx.gaussian.engine.matrices import (
+    FINER,
     apply,
     combine,
     congruence,
     copy,
     fill,
-    inlined,
     is_near,
-    kernel,
     list_nonzeros,
     multiply,
     pop,
     symmetrize,
-    take,
     transpose,
 )
 
@@ -101,6 +102,16 @@ def _smooth_covariance(filtered: Floats, work: Floats) -> None:
     multiply(half, 0.0, 1.0, take(work, at.NOISE, size, size), filtered)
     multiply(total, 1.0, 1.0, filtered, half)
     symmetrize(take(work, at.SMOOTHED, size, size), total, take(work, at.ZERO, size, size))
+    # After a huge shock, the filtered covariance multiplies the rounding of the noise twice.
+    roots = work[at.LISTS, at.SPARE]
+    for i in range(size):
+        roots[i] = math.sqrt(abs(work[at.INFORMATION, i, i]))
+    for i in range(size):
+        reach = 0.0
+        for j in range(size):
+            reach += abs(filtered[i, j]) * roots[j]
+        slack = 1e-5 * abs(work[at.SMOOTHED, i, i]) + 1e-12 * FINER * abs(filtered[i, i])
+        work[at.LISTS, at.IS_UNRESOLVED, 0] += 1e-16 * FINER * reach * reach > slack
 
 
 @kernel
@@ -114,7 +125,7 @@ def _has_settled(matrix: Floats, last: Floats, work: Floats) -> bool:
     return has_settled
 
 
-@inlined
+@kernel
 def _deliver(term: Floats, time: int, total: Floats, columns: NDArray[np.intp]) -> None:
     """Hand over the derivative at `time`. That of a fixed term adds up until time zero."""
     if time < len(term):
@@ -147,7 +158,7 @@ def run(
     shocks = take(terms.transition_covariance, index)
     errors = take(terms.observation_covariance, index)
     (width, length, count), size, chosen = shape, looks.shape[2], len(columns)
-    is_sloped, is_smoothed = len(out.smoothed_means) == 0, len(out.smoothed_covariances) > 0
+    is_sloped, is_smoothed = len(slopes.initial_mean) > 0, len(out.smoothed_covariances) > 0
     information, noise = take(work, at.INFORMATION, size, size), take(work, at.NOISE, size, size)
     whitening, gains = take(work, at.WHITENING, count, count), take(work, at.GAINS, count, size)
     design, white = take(work, at.DESIGN, count, size), take(work, at.WHITE_DESIGN, count, size)

@@ -7,21 +7,22 @@ tracked, and a step that has too few digits left gives NaN.
 import math
 
 from smcx.gaussian.engine import layout as at
+from smcx.gaussian.engine.instructions import kernel, take
 from smcx.gaussian.engine.layout import Floats
 from smcx.gaussian.engine.matrices import (
+    FINER,
     add_row,
     apply,
+    column,
     combine,
     copy,
     fill,
-    kernel,
     multiply,
-    take,
     transpose,
 )
 
 # Shares of the terms that made a variance.
-_RESIDUE, _CERTAIN, _UNRESOLVED, _PINNED = 1e-13, 1e-12, 1e-10, 1e-4
+_RESIDUE, _CERTAIN, UNRESOLVED, _PINNED = 1e-13 * FINER, 1e-12 * FINER, 1e-10 * FINER, 1e-4
 
 
 @kernel
@@ -63,8 +64,8 @@ def add_sizes(out: Floats, matrix: Floats, pattern: Floats, sizes: Floats, noise
     """The variances of matrix @ x + noise, if those of x were `sizes` and nothing cancelled."""
     for i in range(len(matrix)):
         total = noise[i, i]
-        for listed in range(1, int(pattern[i, 0]) + 1):
-            n = int(pattern[i, listed])
+        for listed in range(int(pattern[i, 0])):
+            n = column(pattern, i, listed)
             total += matrix[i, n] * matrix[i, n] * sizes[n]
         out[i] = total
 
@@ -85,7 +86,8 @@ def whiten(whitening: Floats, covariance: Floats, is_singular: bool, work: Float
             for j in range(count):
                 work[at.TIES, i, j] = whitening[i, j]
         elif kinds[i] != at.MISSING:
-            if not variance > _UNRESOLVED * sizes[i]:
+            if not variance > UNRESOLVED * sizes[i]:
+                work[at.LISTS, at.IS_UNRESOLVED, 0] += math.isfinite(variance + sizes[i])
                 return math.nan
             scale = 1 / math.sqrt(variance)
             log_scale -= 0.5 * math.log(2 * math.pi * variance)

@@ -7,20 +7,20 @@ from numpy.typing import NDArray
 
 from smcx.gaussian.engine import layout as at
 from smcx.gaussian.engine import regression
-from smcx.gaussian.engine.covariances import add_sizes, condition, factorize
+from smcx.gaussian.engine.covariances import UNRESOLVED, add_sizes, condition, factorize
+from smcx.gaussian.engine.instructions import kernel, take
 from smcx.gaussian.engine.layout import Floats, Results, Terms
 from smcx.gaussian.engine.matrices import (
+    FINER,
     apply,
     bound,
     combine,
     congruence,
     copy,
     is_near,
-    kernel,
     list_nonzeros,
     multiply,
     push,
-    take,
 )
 
 FAILED, TAPE_FULL = -1, -2
@@ -30,8 +30,8 @@ _MOST_MERGED = 100.0
 
 @kernel
 def report(means: Floats, covariances: Floats, time: int, mean: Floats, covariance: Floats) -> None:
-    for i in range(len(mean)):
-        for n in range(len(means)):
+    for n in range(len(means)):
+        for i in range(len(mean)):
             means[n, time, i] = mean[i, n]
     if len(covariances):
         copy(take(covariances[0], time), covariance)
@@ -68,7 +68,8 @@ def _test_ties(
                         terms += abs(tie * design[j, k] * work[at.AHEAD, k, n])
             if abs(miss) > 1.5e-8 * terms:
                 # A miss this small may come from a variance that was lost in rounding.
-                is_clear = miss * miss > 1e-10 * work[at.LISTS, at.EMISSION_SIZES, i]
+                is_clear = miss * miss > UNRESOLVED * work[at.LISTS, at.EMISSION_SIZES, i]
+                work[at.LISTS, at.IS_UNRESOLVED, 0] += not is_clear
                 increments[n] = -math.inf if is_clear else math.nan
 
 
@@ -124,8 +125,9 @@ def run(
     sizes, kinds, sums = work[at.LISTS, at.STATE_SIZES], work[at.LISTS, at.KINDS], work[at.SUMS]
     scales = work[at.LISTS, at.SPARE]
     is_fixed = max(len(moves), len(shocks), len(looks), len(errors)) == 1
-    reports, records = len(out.filtered_means) > 0, tape.shape[1] > 0
-    is_detailed = out.predicted_covariances.shape[1] == length
+    reports = len(out.predicted_means) + len(out.predicted_covariances) > 0
+    reports |= len(out.filtered_means) + len(out.filtered_covariances) > 0
+    records, is_detailed = tape.shape[1] > 0, len(out.log_evidence_increments) > 0
     effects = int(vectors[at.COUNTS, 0])
     free = measured = regression.count_free(vectors, effects)
     is_steady = is_singular = False
@@ -183,7 +185,9 @@ def run(
             regression.mix(mixed, ahead, mixing)
             regression.add_uncertainty(predicted, ahead, effects, state, work)
             for i in range(size):
-                is_merged &= total[i, i] <= _MOST_MERGED * predicted[i, i] + 1e-13 * sizes[i]
+                is_merged &= (
+                    total[i, i] <= _MOST_MERGED * predicted[i, i] + 1e-13 * FINER * sizes[i]
+                )
         if is_merged:
             effects = vectors[at.COUNTS, 0] = 0
             means, ahead = take(state, at.MEANS, size, width), take(work, at.AHEAD, size, width)
@@ -193,7 +197,7 @@ def run(
             combine(predicted, 0.0, 1.0, total)
         if reports:
             mean, spread = (mixed, total) if effects else (ahead, predicted)
-            if is_steady and is_detailed and len(out.predicted_covariances):
+            if is_steady and len(out.predicted_covariances):
                 spread = out.predicted_covariances[0, time - 1]
             report(out.predicted_means, out.predicted_covariances, time, mean, spread)
 
@@ -275,13 +279,12 @@ def run(
         if reports:
             mean, spread = (mixed, total) if effects else (means, covariance)
             report(out.filtered_means, out.filtered_covariances, time, mean, spread)
-            for n in range(width):
-                out.log_evidence_increments[n, time] = sums[0, n]
-                for i in range(count):
-                    is_random = kinds[i] == at.RANDOM
-                    out.standardized_innovations[n, time, i] = (
-                        innovations[i, n] if is_random else math.nan
-                    )
+        for n in range(len(out.log_evidence_increments)):
+            out.log_evidence_increments[n, time] = sums[0, n]
+        for n in range(len(out.standardized_innovations)):
+            for i in range(count):
+                entry = innovations[i, n] if kinds[i] == at.RANDOM else math.nan
+                out.standardized_innovations[n, time, i] = entry
 
     combine(take(state, at.COVARIANCE, size, size), 0.0, 1.0, covariance)
     for n in range(width):

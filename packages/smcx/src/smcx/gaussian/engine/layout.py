@@ -69,7 +69,8 @@ SCALES, WEIGHTS, NORMS, UNITS, COUNTS = range(5)
     LATER_SCORES, INFORMATION, STATES, NOISE, LAST_INFORMATION, LAST_NOISE, CROSS,
     SMOOTHED, BY_MOVE, BY_SHOCKS, BY_LOOK, BY_ERRORS, ZERO,
 ) = range(NUM_SLOTS := 36)  # fmt: skip
-# The rows of LISTS. The first two bound the terms of each predicted variance.
-STATE_SIZES, EMISSION_SIZES, KINDS, PIVOTS, SPARE = range(5)
+# The rows of LISTS. The first two bound the terms of each predicted variance. The last starts with
+# a flag that a valid model has lost its digits.
+STATE_SIZES, EMISSION_SIZES, KINDS, PIVOTS, SPARE, IS_UNRESOLVED = range(6)
 # The KINDS of an emission's entries.
 MISSING, RANDOM, CERTAIN = 0.0, 1.0, 2.0

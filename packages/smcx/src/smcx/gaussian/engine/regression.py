@@ -10,6 +10,7 @@ import numpy as np
 
 from smcx.gaussian.engine import layout as at
 from smcx.gaussian.engine.covariances import factorize
+from smcx.gaussian.engine.instructions import kernel, take
 from smcx.gaussian.engine.layout import Floats, Terms
 from smcx.gaussian.engine.matrices import (
     add_row,
@@ -17,10 +18,8 @@ from smcx.gaussian.engine.matrices import (
     combine,
     copy,
     fill,
-    kernel,
     list_nonzeros,
     multiply,
-    take,
     transpose,
 )
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from sequince.arrays.arguments import require_between, require_callable
@@ -43,7 +44,7 @@ class _Extended(NamedTuple):
         # The callbacks need not be valid at a time that no transition leads into.
         predicted, move = lax.cond(
             first,
-            lambda: (carry.mean, jnp.eye(len(carry.mean), dtype=carry.mean.dtype)),
+            lambda: (carry.mean, np.eye(len(carry.mean), dtype=carry.mean.dtype)),
             lambda: (self.transition_mean_fn(*given), self.transition_jacobian_fn(*given)),
         )
         given = predicted, now.get("inputs")

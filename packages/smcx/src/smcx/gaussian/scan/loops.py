@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 _LIBRARY_REDUCTION = 4096
@@ -19,6 +20,9 @@ def product(left: Array, right: Array) -> Array:
         return (left[..., None] * jnp.expand_dims(right, range(left.ndim - 1))).sum(axis=-2)
     if right.ndim == 1 and left.size < 64:
         return (left * right[None]).sum(axis=1)
+    if left.ndim == right.ndim == 2:
+        # XLA would fold a transpose into the product, and then take a library that is much slower.
+        left = lax.optimization_barrier(left.ravel()).reshape(left.shape)
     return jnp.matmul(left, right, precision="highest")
 
 
@@ -29,10 +33,6 @@ def diagonal(matrix: Array) -> Array:
 
 def row(array: Array, index: Array, axis: int = 0) -> Array:
     return lax.dynamic_index_in_dim(array, index, axis, False, allow_negative_indices=False)
-
-
-def with_row(array: Array, index: Array, value: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
 
 
 def loop(
@@ -46,11 +46,32 @@ def loop(
     if count is None:
         return lax.scan(step, carry, rows)
     length, step = len(jax.tree.leaves(rows)[0]), jax.jit(step)
+    _, outputs = step.eval_shape(carry, jax.tree.map(lambda leaf: leaf[0], rows))
+    dtype = next(leaf.dtype for leaf in jax.tree.leaves(carry) if leaf.dtype.kind == "f")
 
-    def advance(index: Array, held: tuple[Any, Any]) -> tuple[Any, Any]:
+    # With one array for all the outputs, XLA finds too little to share among threads. Waking those
+    # takes far longer than a step.
+    def advance(index: Array, held: tuple[Any, Array]) -> tuple[Any, Array]:
         carry, outputs = step(held[0], jax.tree.map(lambda leaf: row(leaf, index), rows))
-        return carry, jax.tree.map(lambda store, new: with_row(store, index, new), held[1], outputs)
+        new = packed(outputs, dtype)
+        return carry, lax.dynamic_update_index_in_dim(
+            held[1], new, index, 0, allow_negative_indices=False
+        )
 
-    _, shapes = step.eval_shape(carry, jax.tree.map(lambda leaf: leaf[0], rows))
-    stores = jax.tree.map(lambda leaf: jnp.zeros((length, *leaf.shape), leaf.dtype), shapes)
-    return lax.fori_loop(jnp.zeros_like(count), count, advance, (carry, stores))
+    store = jnp.zeros((length, sum(leaf.size for leaf in jax.tree.leaves(outputs))), dtype)
+    carry, store = lax.fori_loop(jnp.zeros_like(count), count, advance, (carry, store))
+    return carry, unpacked(store, outputs)
+
+
+def packed(tree: Any, dtype: Any) -> Array:
+    return jnp.concatenate([leaf.ravel().astype(dtype) for leaf in jax.tree.leaves(tree)])
+
+
+def unpacked(array: Array, like: Any) -> Any:
+    """The inverse of `packed`, along the last axis."""
+    leaves, structure = jax.tree.flatten(like)
+    parts = jnp.split(array, np.cumsum([leaf.size for leaf in leaves])[:-1], axis=-1)
+    shaped = zip(parts, leaves, strict=True)
+    return jax.tree.unflatten(
+        structure, (x.reshape(x.shape[:-1] + to.shape).astype(to.dtype) for x, to in shaped)
+    )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from smcx import likelihood
@@ -58,7 +59,7 @@ def finish(fields: Fields, task: Task) -> Fields:
 def transition_at(now: Now, is_first: Array) -> Array:
     """The prior is already the state at time zero, so the first transition changes nothing."""
     matrix = now["transition_matrix"]
-    return jnp.where(is_first, jnp.eye(len(matrix), dtype=matrix.dtype), matrix)
+    return jnp.where(is_first, np.eye(len(matrix), dtype=matrix.dtype), matrix)
 
 
 @partial(jax.jit, static_argnames="wanted")

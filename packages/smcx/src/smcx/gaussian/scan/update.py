@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from smcx.gaussian.arguments import Fields
-from smcx.gaussian.scan.elimination import eliminate, substitute, triangularize
+from smcx.gaussian.scan.elimination import cleaned, eliminate, substitute
 from smcx.gaussian.scan.factors import Factor, resolution
 from smcx.gaussian.scan.loops import product
 from smcx.gaussian.scan.rules import divide
@@ -98,23 +98,20 @@ def condition(state: Spread, emission: Spread, observed: Array, wanted: frozense
     joint = emission.factor._replace(loadings=both)
     # Noise of full rank leaves nothing certain, however small it is beside the prior.
     errors = [jnp.where(emission.is_noise_singular, part.errors(), 0) for part in (emission, state)]
-    seen, left, effects = eliminate(
-        joint.with_sources(smooths * size), errors[0], observed, effects=True
-    )
-    filtered, slopes, rest = triangularize(left, errors[1])
-    gain = jnp.hstack([effects[:, :count], -effects[:, count : count + size]])
-    backward = (
-        BackwardKernel(-effects[:, count + size :], slopes, rest.covariance()) if smooths else None
-    )
-    is_random = seen.variances != 0
-    variances = jnp.where(is_random, seen.variances, 1)
+    pivots = jnp.concatenate(errors), jnp.append(observed, jnp.ones(size, bool))
+    found, rest, whitening = eliminate(joint.with_sources(smooths * size), *pivots, count)
+    filtered, slopes = cleaned(found.loadings[count:, count:], found.variances[count:], errors[1])
+    effects = product(whitening, found.loadings[:count, count:])
+    backward = BackwardKernel(effects[:, size:], slopes, rest.covariance()) if smooths else None
+    is_random = found.variances[:count] != 0
+    variances = jnp.where(is_random, found.variances[:count], 1)
     logs = jnp.where(is_random, jnp.log(variances) + math.log(2 * math.pi), 0)
     return Update(
         filtered=filtered,
         predicted_covariance=state.factor.covariance() if wanted & _PREDICTED else None,
         filtered_covariance=filtered.covariance() if "filtered_covariances" in wanted else None,
         magnitudes=state.magnitudes,
-        gain=gain,
+        gain=jnp.hstack([whitening, effects[:, :size]]),
         inverse_deviations=divide(jnp.ones_like(variances), jnp.sqrt(variances), is_random),
         is_certain=observed & ~is_random,
         log_scale=-0.5 * logs.sum(),
