@@ -29,18 +29,20 @@ def runs(model, sampler, sizes, most_seconds):
 def row(model, most_seconds):
     _, errors, seconds = runs(model, "ours", [0] * 3, most_seconds)
     ours = [model, np.sqrt(np.mean(errors**2)), seconds[0]]
-    sizes, errors, times = runs(model, "peer", [FEW, FEW] + [MANY] * 10, most_seconds)
-    many = sizes == MANY
-    theirs = [np.sqrt(np.mean(errors[many] ** 2)), times[many].mean(), times[0] - times[1]]
-    if theirs[0] > 1:
+    sizes, errors, times = runs(
+        model, "peer", [FEW, FEW] + [MANY, FEW, FEW, FEW, FEW] * 4, most_seconds
+    )
+    few, many = times[1:][sizes[1:] == FEW].mean(), times[sizes == MANY].mean()
+    theirs = [np.sqrt(np.mean(errors[sizes == FEW] ** 2)), few, times[0] - few]
+    if min(abs(errors)) > 1:
         return [*ours, *theirs, "unfinished", "", ""]
     needed = np.mean(sizes * errors**2) / GOAL**2
-    cached = times[1] + (needed - FEW) * (theirs[1] - times[1]) / (MANY - FEW)
+    cached = few + (needed - FEW) * (many - few) / (MANY - FEW)
     cold = cached + theirs[2]
     return [*ours, *theirs, cold, verdict(cold / seconds[0], 10), cached / seconds[0]]
 
 
 def main(quick):
-    header = ["Model", "RMSE", "CPU s", f"PyMC at {MANY:,}: RMSE", "CPU s", "Compiling, s"]
+    header = ["Model", "RMSE", "CPU s", f"PyMC at {FEW:,}: RMSE", "CPU s", "Compiling, s"]
     header += [f"To {GOAL}, s", "Over ours", "With its cache"]
-    print_table("PyMC models", header, [row(model, 20 if quick else 200) for model in MODELS])
+    print_table("PyMC models", header, [row(model, 12 if quick else 200) for model in MODELS])

@@ -43,13 +43,13 @@ def main(model, sampler, sizes, most_seconds):
     """A row for each run: its draws, its error and its CPU seconds. The first three always run."""
     logging.disable()
     warnings.simplefilter("ignore")
-    runs, began = [], cpu_seconds()
+    runs = []
     for seed, size in enumerate(sizes):
         built, exact = MODELS[model]()
         started = cpu_seconds()
         error = {"ours": ours, "peer": peer}[sampler](built, seed, size) - exact
         runs.append([size, float(error), cpu_seconds() - started])
-        if seed >= 2 and cpu_seconds() - began > most_seconds:
+        if seed >= 2 and sum(run[2] for run in runs[1:]) > most_seconds:
             break
     return runs
 

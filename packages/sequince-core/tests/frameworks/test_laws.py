@@ -50,6 +50,7 @@ def test_a_vague_gamma_prior_is_right_where_data_put_it():
     assert -special.ndtri(special.gammaincc(0.001, x)) == pytest.approx(z, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_stand_ins_have_weights_of_mean_one_even_where_values_round_to_a_bound():
     z = np.linspace(-12, 12, 48_001)
 

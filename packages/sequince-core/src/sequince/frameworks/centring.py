@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sequince.arrays.types import Array, HostArray
-from sequince.frameworks.quantiles import Law
+from sequince.arrays.types import HostArray
+from sequince.frameworks.quantiles import Array, Law
 from sequince.model.gradients import ValueAndGradient
 from sequince.model.priors import Prior, log_standard_normal
 from sequince.proposals.mean_field import fit_peak

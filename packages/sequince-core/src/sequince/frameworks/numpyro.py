@@ -11,7 +11,7 @@ import numpyro
 from numpyro import distributions as dist
 from numpyro import handlers
 
-from sequince.arrays.types import Array, HostArray
+from sequince.arrays.types import HostArray
 from sequince.frameworks import scalars, vectors
 from sequince.frameworks.programs import (
     NUM_PRIOR_DRAWS,
@@ -22,7 +22,7 @@ from sequince.frameworks.programs import (
     refuse_discrete,
     refuse_improper,
 )
-from sequince.frameworks.quantiles import Law, as_float64, is_fixed
+from sequince.frameworks.quantiles import Array, Law, as_float64, is_fixed
 from sequince.frameworks.vectors import Density, Shape
 
 Message = dict[str, Any]

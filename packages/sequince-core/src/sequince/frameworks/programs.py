@@ -17,10 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from sequince.arrays.conversion import as_host_array
-from sequince.arrays.types import Array, HostArray
+from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError, ReliabilityWarning
 from sequince.frameworks.centring import Pilot, centred, fit_pilots
-from sequince.frameworks.quantiles import Law
+from sequince.frameworks.quantiles import Array, Law
 from sequince.frameworks.vectors import Density, Shape
 from sequince.model.batched import BatchedLogDensity
 from sequince.model.gradients import differentiate
@@ -279,7 +279,7 @@ class ProgramPrior(MappedPrior):
         self._points = JaxDensity(from_normal)
         self._pulled = JaxDensity(partial(_pull_back, from_normal, ndim))
 
-    def from_normal(self, normal: Any) -> HostArray:
+    def from_normal(self, normal: Any) -> Any:
         return self._points(normal) if len(normal) else np.empty((0, len(self.names)))
 
     def from_normal_with_pullback(

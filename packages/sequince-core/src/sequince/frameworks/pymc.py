@@ -18,7 +18,7 @@ from pytensor.graph import Constant, FunctionGraph, clone_replace, graph_inputs
 from pytensor.link.jax.dispatch import jax_funcify
 from pytensor.tensor.random.type import RandomType
 
-from sequince.arrays.types import Array, HostArray
+from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError
 from sequince.frameworks import scalars, vectors
 from sequince.frameworks.programs import (
@@ -30,7 +30,7 @@ from sequince.frameworks.programs import (
     refuse_discrete,
     refuse_improper,
 )
-from sequince.frameworks.quantiles import Law, as_float64, is_fixed
+from sequince.frameworks.quantiles import Array, Law, as_float64, is_fixed
 from sequince.frameworks.vectors import Density, Shape
 
 Variable = Any
@@ -165,9 +165,8 @@ class PyMCProgram:
             return vectors.dirichlet(parameters()[0], shape)
         if family == "MvNormalRV":
             mean, covariance = op.dist_params(rv.owner)
-            return vectors.multivariate_normal(
-                *parameters(mean, pt.linalg.cholesky(covariance)), shape
-            )
+            loc, factor = parameters(mean, pt.linalg.cholesky(covariance))
+            return vectors.multivariate_normal(loc, factor, shape)
         if family == "ZeroSumNormalRV":
             return vectors.zero_sum_normal(parameters()[0], op.ndim_supp, shape)
         if family == "LKJCorrRV":

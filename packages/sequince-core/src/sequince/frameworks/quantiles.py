@@ -7,7 +7,7 @@ sites, a distribution with heavier tails stands in, and the densities' ratio joi
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,11 @@ import numpy as np
 from jax.scipy.special import gammaln, log_ndtr
 from scipy import interpolate, special
 
-from sequince.arrays.types import Array, HostArray
+from sequince.arrays.types import HostArray
 from sequince.model.transforms import LOG_ROOT_TWO_PI
+
+Array: TypeAlias = Any
+"""A JAX or NumPy array, or a number."""
 
 FURTHEST = 37.0
 """Beyond this z, a normal's tail underflows."""
@@ -173,6 +176,6 @@ def _logit_beta_quantiles(z: HostArray, a: float, b: float) -> HostArray:
         tail = special.ndtr(-abs(z))
         x = np.where(z < 0, special.betaincinv(a, b, tail), special.betainccinv(a, b, tail))
         near_zero = (special.log_ndtr(z) + np.log(a) + special.betaln(a, b)) / a
-        return np.where(near_zero < -30 - np.log1p(b), near_zero, np.log(x))
+        return np.where(near_zero < -18 - np.log1p(b), near_zero, np.log(x))
 
     return logarithm(z, a, b) - logarithm(-z, b, a)

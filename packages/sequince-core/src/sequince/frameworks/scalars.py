@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import log_ndtr, ndtr, ndtri
 
-from sequince.arrays.types import Array
-from sequince.frameworks.quantiles import Law, is_fixed, log_gamma, logit_beta
+from sequince.frameworks.quantiles import Array, Law, is_fixed, log_gamma, logit_beta
 
 TINY = 1e-300
 

@@ -11,8 +11,8 @@ import numpy as np
 from jax.scipy.special import log_ndtr
 from scipy import special
 
-from sequince.arrays.types import Array, HostArray
-from sequince.frameworks.quantiles import Law, is_fixed, logit_beta, stand_in
+from sequince.arrays.types import HostArray
+from sequince.frameworks.quantiles import Array, Law, is_fixed, logit_beta, stand_in
 from sequince.frameworks.scalars import TINY, located, normal_from_log_cdf
 
 Shape = tuple[int, ...]
