@@ -180,6 +180,8 @@ def test_a_run_that_signals_stop_resumes_to_the_same_result_and_saves_it(sampler
             assert getattr(read, name) == getattr(resumed, name)
     if sampler == "ensemble":
         assert read.walkers.shape[::2] == (32, 2)
+        resumed.plot_walkers()
+        assert Path("outdir/label_walkers.png").exists()
     else:
         weighted = read.nested_samples
         assert weighted.weights @ weighted.x == pytest.approx(1, abs=4 / math.sqrt(1000))

@@ -54,5 +54,5 @@ def calibration(samplers, n_data_sets):
 
 
 def main(quick):
-    mergers([4] if quick else [4, 5], range(1 if quick else 3))
+    mergers([4] if quick else [4, 5], seeds=[0])
     calibration(["sequince", "ensemble"], 20 if quick else 100)

@@ -30,6 +30,9 @@ class Ensemble(BilbySampler):
 
     def describe(self, run: TemperedResult) -> Samples:
         self.result.walkers, self.result.nburn = run.positions.swapaxes(0, 1), int(run.burn_in)
+        # plot_walkers fails on a prior that has no name.
+        labels = zip(self.result.parameter_labels, run.names, strict=True)
+        self.result.parameter_labels = [label or name for label, name in labels]
         chain = run.as_samples()
         size = min(run.effective_sample_size.min(), len(chain.pooled().values))
         return chain.resampled(max(int(size), 1), self.kwargs["seed"])
