@@ -170,6 +170,16 @@ def test_a_small_budget_copes_with_an_awkward_peak(log_likelihood, mass, seed, a
     assert_near(result, math.log(mass / 400), 0.05)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_parameters_that_the_data_ignore_cost_a_small_budget_little(seed):
+    def peak(x):
+        return -50 * np.sum((x[:, :2] - 0.3) ** 2, axis=1)
+
+    result = sample(peak, [stats.uniform(-2, 4)] * 6, seed=seed, max_calls=2000, vectorized=True)
+    assert abs(result.log_evidence - math.log(math.tau / 1600)) < 4 * result.log_evidence_error
+    assert result.effective_sample_size > 300
+
+
 def test_a_budget_is_not_lowered_to_leave_no_calls_for_the_evidence(tmp_path):
     def stop(progress):
         if progress.stage == "integrating":

@@ -61,6 +61,14 @@ class _Straight:
         values[is_near] = self.likelihood(normal[is_near])
         return Sample(normal, values), values + log_priors.sum(axis=1)
 
+    def heights(self, points: HostArray) -> HostArray:
+        """What an ascent maximises. A uniform prior also pulls, as a normal of its width would.
+
+        A parameter that the data say nothing of would otherwise stay where it began, and an end of
+        its range nearby would pass for the side of a narrow peak.
+        """
+        return self.at(points)[1] - points**2 @ self._is_flat / 2
+
     @property
     def _is_flat(self) -> HostArray:
         prior = self.likelihood.prior
@@ -75,6 +83,8 @@ class Summit(NamedTuple):
     height: float
     sample: Sample
     noise: float
+    log_mass: float
+    """A rough value, to compare summits by."""
 
     def holds(self, point: HostArray, height: float) -> bool:
         whitened = np.linalg.solve(self.basis, point - self.point)
@@ -100,13 +110,13 @@ def ascend(
     likelihood.require_calls(calls_to_sample(ndim) + 10 * ndim)
     posterior, widths = _Straight(likelihood), widths_and_slopes(likelihood, lead)[0]
     point = posterior.of(lead.points)[0]
-    height = max(posterior.at(point[None])[1][0], -1e300)
+    height = max(posterior.heights(point[None])[0], -1e300)
     basis = np.diag(posterior.of(lead.points + widths)[0] - point)
     step, earlier, failures = np.zeros(ndim), np.zeros(ndim), 0
 
     def heights(offsets: HostArray) -> HostArray:
         """Rises of the log posterior, at offsets in the basis."""
-        return posterior.at(point + offsets @ basis.T)[1] - height
+        return posterior.heights(point + offsets @ basis.T) - height
 
     for _ in range(_MOST_STEPS):
         if likelihood.calls_left <= calls_to_sample(ndim) + 2 * ndim + 3 * len(_LENGTHS):
@@ -141,7 +151,9 @@ def ascend(
                 return summit
         if failures == 2:
             break
-    return Summit(point, basis, height, posterior.at(point[None])[0], noise)
+    top, (log_posterior,) = posterior.at(point[None])
+    log_mass = max(log_posterior, -1e300) + np.linalg.slogdet(basis).logabsdet
+    return Summit(point, basis, height, top, noise, float(log_mass))
 
 
 def _reach(noise: float) -> float:
@@ -180,7 +192,7 @@ def _shape(posterior: _Straight, summit: Summit) -> tuple[HostArray, float]:
     """A root of the peak's covariance, no wider than the prior; and the log of its determinant."""
 
     def heights(offsets: HostArray) -> HostArray:
-        return posterior.at(summit.point + offsets @ basis.T)[1] - summit.height
+        return posterior.heights(summit.point + offsets @ basis.T) - summit.height
 
     factor, ndim = summit.basis, len(summit.point)
     # An ascent stops on reaching a level ridge. Its length takes several looks, each wider.

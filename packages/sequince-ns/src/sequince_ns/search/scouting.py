@@ -60,4 +60,4 @@ def scout_peaks(
 
 
 def _log_mass(summit: Summit) -> float:
-    return summit.height + float(np.linalg.slogdet(summit.basis).logabsdet)
+    return summit.log_mass
