@@ -262,6 +262,19 @@ def test_a_likelihood_with_names_orders_the_columns_but_not_the_dependence():
     assert ((a > 0) & (a < b) & (b < a + 1) & (fixed == 7)).all()
 
 
+@pytest.mark.parametrize("family", [st.norm, st.uniform, st.expon])
+@pytest.mark.parametrize("order", ["abc", "bca", "cba"])
+def test_entries_of_one_family_follow_a_likelihoods_order_too(family, order):
+    class Density:
+        names = tuple(order)
+
+    entries = {name: family(10 * index, index + 1) for index, name in enumerate("abc")}
+    prior, expected = as_prior(entries, Density), Prior({name: entries[name] for name in order})
+    points = expected.from_normal(normal := normal_points(prior))
+    assert prior.from_normal(normal) == pytest.approx(points)
+    assert prior(points) == pytest.approx(expected(points))
+
+
 def test_a_prior_can_be_pickled():
     prior = Prior({"mu": norm(), "x": functools.partial(helper, scale=2), "w": JOINT["dirichlet"]})
     np.testing.assert_array_equal(

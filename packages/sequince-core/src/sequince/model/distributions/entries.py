@@ -1,5 +1,6 @@
 """All the entries of a prior, as one map from normal coordinates to flat points."""
 
+import bisect
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -64,7 +65,9 @@ class Entries:
                 continue
             self.bounds[spans[name][1], 0], self.bounds[spans[name][1], 1] = each.support
             can_merge = isinstance(each, Family) and not searches_for_quantiles(each.family)
-            families.setdefault(each.family if can_merge else name, []).append(name)
+            family = families.setdefault(each.family if can_merge else name, [])
+            # In the order of the columns, so that a lone family needs no rearranging.
+            bisect.insort(family, name, key=lambda name: spans[name][1][0])
         self._independent = [
             _Block(
                 merged([found[name] for name in names]) if names[1:] else found[names[0]],
