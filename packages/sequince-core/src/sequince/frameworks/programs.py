@@ -160,7 +160,8 @@ class _Traced:
         if isinstance(site.law, Law):
             pilot = self.pilots.get(site.name)
             return site.law if pilot is None else centred(site.law, pilot)
-        return site.law.standing_in(*(jnp.asarray(x)[site.step] for x in self._middles[site.name]))
+        middle: list[Array] = [jnp.asarray(x)[site.step] for x in self._middles[site.name]]
+        return site.law.standing_in(*middle)
 
     def from_normal(self, normal: Array) -> Array:
         normals = _split(normal, self.normal_shapes)

@@ -178,4 +178,7 @@ def _logit_beta_quantiles(z: HostArray, a: float, b: float) -> HostArray:
         near_zero = (special.log_ndtr(z) + np.log(a) + special.betaln(a, b)) / a
         return np.where(near_zero < -18 - np.log1p(b), near_zero, np.log(x))
 
-    return logarithm(z, a, b) - logarithm(-z, b, a)
+    # Of x and 1 - x, only the smaller has all its digits. For the other, SciPy may give NaN.
+    low, high = logarithm(z, a, b), logarithm(-z, b, a)
+    smaller = np.where(low < -0.6, low, high)
+    return np.where(low < -0.6, 1, -1) * (smaller - np.log1p(-np.exp(smaller)))
