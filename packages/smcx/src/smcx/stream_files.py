@@ -63,9 +63,11 @@ class SavedStream:
     @classmethod
     def read(cls, folder: CheckpointFolder) -> "SavedStream":
         saved = cls(**folder.read_head(from_format_1=_from_format_1))
-        if "loglik_variance" in saved.state:
-            # Earlier files of particle filters lack this figure.
-            saved.state.setdefault("takeover", np.zeros_like(saved.state["loglik_variance"]))
+        if "loglik_variance" in saved.state and "shifts" not in saved.state:
+            # Earlier files of particle filters lack the check of the error bar.
+            saved.state.pop("takeover", None)
+            saved.state["shifts"] = np.zeros(len(saved.state["families"]), np.int32)
+            saved.state["tail_variance"] = np.zeros_like(saved.state["loglik_variance"])
         if "steady_steps" in saved.state:
             saved.state = _from_factored_filter(saved.state, saved.filter == "Kalman filter")
         return saved

@@ -43,6 +43,8 @@ def test_a_run_that_is_far_off_warns_and_a_sound_one_does_not():
     assert is_off.sum() > 2 * most
     assert np.sum(is_off & ~is_warned) <= most
     assert np.sum(np.logical_or(*runs(jump(1.5)))) <= most
+    is_off, is_warned = runs(0.4 * np.arange(30))
+    assert np.sum(is_off & ~is_warned) <= most < is_off.sum()
 
 
 def test_log_likelihood_keeps_within_its_error_or_warns(tmp_path):
@@ -60,6 +62,12 @@ def test_log_likelihood_keeps_within_its_error_or_warns(tmp_path):
         smcx.log_likelihood(0, LEVEL[:2], jump(1))
     with pytest.raises(ArgumentError, match="precision"):
         smcx.log_likelihood(0, LEVEL, jump(1), 0)
+
+
+@pytest.mark.parametrize("precision", [1e-7, 1e-300])
+def test_a_precision_out_of_reach_is_refused_with_its_cost(precision):
+    with pytest.raises(ArgumentError, match=r"e\+\d+ filters of 1,024 .* s, and max_time is 3600"):
+        smcx.log_likelihood(0, LEVEL, jump(1), precision, max_particles=1024)
 
 
 @pytest.mark.optimized

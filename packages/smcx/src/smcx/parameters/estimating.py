@@ -5,17 +5,18 @@ if no rare run would dominate the mean, so the particles grow until each filter 
 """
 
 import math
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from sequince import random, weights
 from sequince.arrays.arguments import require_between, require_count
 from sequince.arrays.types import HostArray, Seed
-from sequince.errors import ReliabilityWarning
+from sequince.errors import ArgumentError, ReliabilityWarning
 from sequince.progress import ProgressCallback, Reporter
 from sequince.results import announced
 from smcx.data import ArrayLike
@@ -24,16 +25,23 @@ from smcx.parameters.posteriors import Saved
 from smcx.particle.feynman_kac import Criterion
 from smcx.particle.filters import bootstrap_filter
 from smcx.particle.plans import Filter, Sampler
-from smcx.particle.posterior import is_taken_over
+from smcx.particle.posterior import misses_tail
 from smcx.particle.resampling import ResamplingFn, systematic
 from smcx.tracing.staging import require_plain_call
 
-_FIRST_PARTICLES, _GROWTH = 1024, 4
+_FIRST_PARTICLES = 1024
 _FIRST_RUNS, _FEWEST_RUNS, _MOST_RUNS = 4, 16, 256
-_MOST_VARIANCE, _MOST_AFTER_TAKEOVER = 1.0, 0.25
+_MOST_VARIANCE, _MOST_IN_DOUBT = 1.0, 0.25
+_TRACING_SECONDS = 0.1
+"""A quicker filter may spend most of its time on tracing, which says nothing of a larger one."""
 
-_Run: TypeAlias = tuple[float, float, bool, int]
-"""A filter's log likelihood and its variance, whether one family took over, and any collapse."""
+
+class _Run(NamedTuple):
+    log_likelihood: float
+    variance: float
+    misses_tail: bool
+    collapse_step: int
+    seconds: float
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -105,6 +113,7 @@ def log_likelihood(
     resampling_fn: ResamplingFn | str = systematic,
     resampling_threshold: float | Criterion = 0.5,
     max_particles: int = 2**20,
+    max_time: float = 3600.0,
     progress: bool = True,
     callback: ProgressCallback | None = None,
 ) -> LikelihoodEstimate:
@@ -122,6 +131,8 @@ def log_likelihood(
         resampling_fn: As for the filter.
         resampling_threshold: As for the filter.
         max_particles: The most in one filter. If that is too few, the result warns.
+        max_time: In seconds. A precision that would take longer is refused as soon as that is
+            known, by an error that gives the time and the precision within reach.
         progress: Show a bar on a terminal, and elsewhere log a long run.
         callback: A function that is given a `sequince.Progress` now and then.
 
@@ -140,10 +151,12 @@ def log_likelihood(
     require_callbacks("model must hold", model, filter_fn)
     target = require_between("precision", precision, 0, math.inf)
     most = require_count("max_particles", max_particles)
+    limit = require_between("max_time", max_time, 0, math.inf, closed=True)
     rng = np.random.default_rng(random.as_seed(key, "key"))
     options = {"resampling_fn": resampling_fn, "resampling_threshold": resampling_threshold}
 
     def run(count: int) -> _Run:
+        began = time.perf_counter()
         with warnings.catch_warnings():
             # A filter that collapses is a valid estimate of zero.
             warnings.simplefilter("ignore", ReliabilityWarning)
@@ -151,35 +164,32 @@ def log_likelihood(
                 rng, *model, emissions, count, inputs=inputs, store_history=False, **options
             )
         bar.update()
-        variance = float(found.marginal_loglik_variance)
-        return (
-            float(found.marginal_loglik),
-            variance,
-            bool(is_taken_over(found)),
-            int(found.collapse_step),
-        )
+        value, variance = float(found.marginal_loglik), float(found.marginal_loglik_variance)
+        signs = bool(misses_tail(found)), int(found.collapse_step)
+        return _Run(value, variance, *signs, time.perf_counter() - began)
 
     count = min(_FIRST_PARTICLES, most)
     with Reporter(progress, callback, unit="filters") as bar:
         while True:
             bar.describe(stage=f"{count:,} particles")
-            if estimate := _replicate(run, count, target, may_grow=count < most):
-                return announced(estimate)
-            count = min(_GROWTH * count, most)
+            found = _replicate(run, count, target, limit, may_grow=count < most)
+            if isinstance(found, LikelihoodEstimate):
+                return announced(found)
+            count = min(found, most)
 
 
 def _replicate(
-    run: Callable[[int], _Run], count: int, target: float, *, may_grow: bool
-) -> LikelihoodEstimate | None:
-    """Run filters until their mean is precise, or return None if they need more particles."""
+    run: Callable[[int], _Run], count: int, target: float, max_time: float, *, may_grow: bool
+) -> LikelihoodEstimate | int:
+    """Run filters until their mean is precise, or return the larger count that they need."""
     runs: list[_Run] = []
     wanted = _FIRST_RUNS
     while True:
         runs += [run(count) for _ in range(wanted - len(runs))]
-        logs, variances, takeovers, collapses = np.array(runs).T
+        logs, variances, doubted, collapses, seconds = np.array(runs).T
         own = float(np.median(variances))
         variance = max(logs.var(ddof=1), own) if np.isfinite(logs).all() else math.inf
-        is_noisy = variance > (_MOST_AFTER_TAKEOVER if takeovers.mean() > 0.25 else _MOST_VARIANCE)
+        is_noisy = variance > (_MOST_IN_DOUBT if doubted.mean() > 0.25 else _MOST_VARIANCE)
         doubt = (
             f"Filters of {count:,} particles still give log likelihoods from {logs.min():.2f} to "
             f"{logs.max():.2f}, so the estimate may be too low, by more than its error. Look for "
@@ -191,9 +201,18 @@ def _replicate(
                 "Check that the model can give that emission. If so, raise max_particles."
             )
         estimate = LikelihoodEstimate.of(logs, count, own, [doubt] if is_noisy else [])
-        needed = len(runs) * (estimate.log_evidence_error / target) ** 2
+        shortfall = 1.0 if is_noisy else min(estimate.log_evidence_error / target, 1e100)
+        needed, pace = len(runs) * shortfall**2, seconds.min()
+        if shortfall > 1 and needed * pace > max_time and (pace > _TRACING_SECONDS or not may_grow):
+            reach = estimate.log_evidence_error * math.sqrt(len(runs) * pace / max(max_time, pace))
+            raise ArgumentError(
+                f"precision={target:g} needs some {needed:.3g} filters of {count:,} particles, "
+                f"which would take {needed * pace:.3g} s, and max_time is {max_time:g}. Raise "
+                f"that, or ask for a precision of {1.2 * reach:.2g} or more."
+            )
         if may_grow and (is_noisy or needed > _MOST_RUNS):
-            return None
-        if len(runs) >= _FEWEST_RUNS and (is_noisy or needed <= len(runs)):
+            # Each size compiles, so one that is far too small skips the next few.
+            return count * (64 if needed > 16 * _MOST_RUNS else 4)
+        if len(runs) >= _FEWEST_RUNS and shortfall <= 1:
             return estimate
         wanted = 2 * len(runs) if len(runs) < _FEWEST_RUNS else math.ceil(1.1 * needed)

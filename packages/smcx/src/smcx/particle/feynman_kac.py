@@ -88,8 +88,7 @@ class FeynmanKac(NamedTuple):
         return lineage, ParticleFilterRecord(particles, log_weights, ancestors, increment)
 
     def noise(self, progress: Progress) -> tuple[Array, Array]:
-        lineage = progress.private.settled(lax.stop_gradient(jnp.exp(progress.record.log_weights)))
-        return jnp.maximum(lineage.variance, 0), lineage.takeover
+        return progress.private.variances(lax.stop_gradient(jnp.exp(progress.record.log_weights)))
 
     def _checked(
         self, scores: Array, now: Observation, particles: PyTree, draw: Callable[[Model], PyTree]

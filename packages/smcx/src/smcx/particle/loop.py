@@ -59,7 +59,7 @@ class Algorithm(Protocol):
     ) -> tuple[PyTree, ParticleFilterRecord]: ...
 
     def noise(self, progress: Progress) -> tuple[Array, Array] | tuple[None, None]:
-        """The variance of the log likelihood so far and the largest takeover, if it knows them."""
+        """The variance of the log likelihood so far and its tail variance, if it knows them."""
 
 
 Plan: TypeAlias = Callable[[PyTree, PyTree], tuple[Algorithm, ParticleFilterRecord]]
@@ -214,8 +214,7 @@ def _whole(
 @compiled("store_history")
 def resume(
     carry: Carry,
-    start: Array,
-    length: Array,
+    span: Array,
     algorithm: Algorithm,
     summary: Callback | None,
     emissions: Array,
@@ -223,7 +222,8 @@ def resume(
     *,
     store_history: bool,
 ) -> tuple[Carry, ParticleFilterPosterior]:
-    """Filter `length` rows from time `start`. Any further rows are padding, here and in results."""
+    """Filter from the time `span[0]`, for `span[1]` rows. Others are padding, in results too."""
+    start, length = span
     observations = observe(emissions, inputs, start, carry.last_seen)
     words = jax.vmap(keys.derive, (None, 0))(carry.words, observations.time)
     first = lax.cond(

@@ -45,7 +45,7 @@ class _Fields(NamedTuple):
     log_evidence_increments: Array
     summaries: PyTree = None
     marginal_loglik_variance: Array = None
-    takeover: Array = None
+    tail_variance: Array = None
 
 
 class _LiuWestFields(NamedTuple):
@@ -57,13 +57,13 @@ class _LiuWestFields(NamedTuple):
     log_evidence_increments: Array
     summaries: PyTree
     marginal_loglik_variance: Array
-    takeover: Array
+    tail_variance: Array
     filtered_params: Array
 
 
-def is_taken_over(run: "ParticleFilterPosterior") -> HostArray:
+def misses_tail(run: "ParticleFilterPosterior") -> HostArray:
     """Whether the error bar is in doubt. The benchmark suite `error_bars` measures this rule."""
-    return np.asarray(run.takeover) > 0.02 + 1.5 * np.asarray(run.marginal_loglik_variance) ** 2
+    return np.asarray(run.tail_variance) > 2.5 * np.asarray(run.marginal_loglik_variance) + 0.2
 
 
 class _Estimate(Evidence):
@@ -85,11 +85,11 @@ class _Estimate(Evidence):
                 "estimates there are rough and the error bar may be too small. Look for an "
                 "outlier, or use a guided filter or more particles."
             )
-        if self.takeover is not None and np.any(is_taken_over(self)):
+        if self.tail_variance is not None and np.any(misses_tail(self)):
             found.append(
-                "The descendants of one particle took over, as when the data pull the state far "
-                "into the cloud's tail. The log likelihood is then often several error bars too "
-                "low. smcx.log_likelihood finds it with enough particles."
+                "The data pulled the state into the cloud's tail, where there were too few "
+                "particles. The log likelihood is then often several error bars too low. "
+                "smcx.log_likelihood finds it with enough particles."
             )
         elif (error := np.asarray(self.log_evidence_error).max()) > _LARGEST_ERROR:
             found.append(
@@ -112,7 +112,8 @@ class ParticleFilterPosterior(_Fields, _Estimate):
         log_evidence_increments: Each time's term of the log likelihood, shape (T,).
         summaries: What `summary_fn` returned, stacked over time.
         marginal_loglik_variance: Its Monte Carlo variance, estimated from this run alone.
-        takeover: How abruptly one family gained weight. `warnings` says if that was too abrupt.
+        tail_variance: A rough estimate of the same, from how far the data pull into the cloud's
+            tail. `warnings` says if it is much the larger.
 
     Examples:
         >>> import jax.random as jr, smcx

@@ -7,7 +7,6 @@ arrays.
 
 import inspect
 from collections.abc import Callable, Hashable
-from functools import partial
 
 import jax
 import numpy as np
@@ -22,7 +21,7 @@ from smcx.particle.posterior import LiuWestPosterior, ParticleFilterPosterior
 from smcx.streaming import Stream
 from smcx.tracing import keys
 from smcx.tracing.keys import Seed
-from smcx.tracing.precision import in_precision, with_series
+from smcx.tracing.precision import with_series
 from smcx.tracing.staging import PyTree, row_spec
 
 _LEAST_CAPACITY = 2
@@ -143,7 +142,7 @@ def _parts(carry: Carry) -> dict[str, PyTree]:
         parts["particles"], parts["params"] = record.particles
     if not isinstance(private, Lineage):
         return parts | {"carried": private}
-    names = "families", "family_errors", "loglik_variance", "takeover"
+    names = "families", "family_errors", "shifts", "loglik_variance", "tail_variance"
     return parts | dict(zip(names, private, strict=True))
 
 
@@ -169,6 +168,7 @@ class _Feeder:
             self._staged[_form(row, series[1])] = (
                 rows,
                 record,
+                jax.enable_x64.value,
                 *jax.device_put((algorithm, summary)),
             )
             progress = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
@@ -180,22 +180,24 @@ class _Feeder:
     def advance(
         self, carry: Carry, start: int, emissions: Array, inputs: Array
     ) -> tuple[Carry, ParticleFilterPosterior]:
-        rows, record, algorithm, summary = self._staged[_form(carry.last_seen, inputs)]
+        rows, record, is_wide, algorithm, summary = self._staged[_form(carry.last_seen, inputs)]
         length = len(emissions)
         # Padding lets chunks of any length share a few executables.
         capacity = max(1 << (length - 1).bit_length(), _LEAST_CAPACITY)
         if capacity > _LEAST_CAPACITY:
             loop.require_records_fit(record, summary, capacity, self._store_history)
-        series = jax.tree.map(partial(_padded, capacity), (emissions, inputs), rows)
-        given: PyTree = carry, np.int32(start), np.int32(length), algorithm, summary, *series
+        series = _padded(capacity, emissions, rows[0]), _padded(capacity, inputs, rows[1])
+        given: PyTree = carry, np.array([start, length], np.int32), algorithm, summary, *series
 
         def run() -> tuple[Carry, ParticleFilterPosterior]:
-            resume = partial(loop.resume, *given, store_history=self._store_history)
-            return in_precision(resume, rows[0])
+            # Unlike `in_precision`, this leaves the carry on the device.
+            with jax.enable_x64(is_wide), jax.disable_jit(False):
+                return loop.resume(*given, store_history=self._store_history)
 
         carry, result = run()
-        result = jax.tree.map(np.asarray, result)
-        result = jax.tree.map(lambda rows: rows[:length] if rows.ndim else rows[()], result)
+        result = jax.tree.map(
+            lambda rows: np.asarray(rows)[slice(length) if rows.ndim else ()], result
+        )
         loop.check(result, emissions, lambda: run()[1], start)
         return carry, result
 
@@ -204,13 +206,16 @@ def _form(emission: Array, inputs: Array) -> Hashable:
     return emission.shape, emission.dtype, None if inputs is None else inputs.shape[1:]
 
 
-def _padded(capacity: int, series: Array, row: jax.ShapeDtypeStruct) -> Array:
+def _padded(capacity: int, series: Array, row: jax.ShapeDtypeStruct | None) -> Array:
+    if row is None:
+        return None
     series = np.asarray(series)
-    with np.errstate(invalid="ignore"):
-        cast = series.astype(row.dtype)
-    if row.dtype.kind != "f" and np.any(cast != series):
-        raise ArgumentError(
-            f"This stream's callbacks take {row.dtype} data, with no gaps or fractions; got "
-            f"{series[cast != series][0]}. Feed floats from the start, and index with astype(int)."
-        )
-    return cast[np.minimum(np.arange(capacity), len(cast) - 1)]
+    if row.dtype.kind != "f":
+        with np.errstate(invalid="ignore"):
+            is_changed = series.astype(row.dtype) != series
+        if is_changed.any():
+            raise ArgumentError(
+                f"This stream's callbacks take {row.dtype} data, with no gaps or fractions; got "
+                f"{series[is_changed][0]}. Feed floats from the start, and index with astype(int)."
+            )
+    return series.take(np.arange(capacity), 0, mode="clip").astype(row.dtype, copy=False)
