@@ -69,8 +69,8 @@ def with_particles(task: str, series: Any, count: int) -> Any:
 
     history, weights = run(store_history=True).hist, rng.dirichlet(np.ones(count))
     stream = particles.SMC(fk=Bootstrap(10**9), N=count, collect="off")
-    if task in resampling.rs_funcs:
-        return lambda: resampling.resampling(task, weights, count)
+    if (scheme := task.removesuffix(", JAX key")) in resampling.rs_funcs:
+        return lambda: resampling.resampling(scheme, weights, count)
     return {
         "bootstrap, plain": lambda: run(store_history=True),
         "bootstrap": run,
@@ -80,6 +80,7 @@ def with_particles(task: str, series: Any, count: int) -> Any:
         "vmap": lambda: [run() for _ in range(BATCH)],
         "update": lambda: next(stream),
         "mean": lambda: summarize(lambda weights, states: weights @ states),
+        "mean and variance": lambda: summarize(resampling.wmean_and_var),
         "quantiles": lambda: summarize(resampling.wquantiles, LEVELS),
         "ancestry": paths,
     }.get(task)
@@ -152,6 +153,9 @@ def with_jax(task: str, series: Any, count: int) -> Any:
     if task in compiled:
         run = jax.jit(compiled[task])
         return lambda: jax.block_until_ready(run(key))
+    if task.endswith(", JAX key"):
+        weights = np.random.default_rng(0).dirichlet(np.ones(count))
+        return lambda: getattr(smcx, task.removesuffix(", JAX key"))(key, weights, count)
     if task in ("systematic", "stratified", "multinomial", "residual"):
         weights = (rng := np.random.default_rng(0)).dirichlet(np.ones(count))
         if is_ours:
@@ -168,6 +172,10 @@ def with_jax(task: str, series: Any, count: int) -> Any:
     of_result = {
         "diagnose": smcx.diagnose,
         "mean": jax.jit(smcx.weighted_mean),
+        "mean and variance": lambda result: (
+            smcx.weighted_mean(result),
+            smcx.weighted_variance(result),
+        ),
         "quantiles": lambda result: smcx.weighted_quantile(result, levels),
     }
     if is_ours:

@@ -37,6 +37,14 @@ def test_the_host_draws_the_same_distribution(resample):
 
 
 @schemes
+def test_a_key_gives_the_same_indices_plainly_and_under_jit(resample):
+    key, weights = jr.key(0), np.random.default_rng(0).dirichlet(np.ones(40))
+    assert_array_equal(
+        resample(key, weights, 30), jax.jit(resample, static_argnums=2)(key, weights, 30)
+    )
+
+
+@schemes
 @settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.floats(0, 1e308), min_size=1).filter(any), st.integers(1, 50))
 def test_the_host_picks_only_what_has_weight(resample, weights, count):

@@ -1,16 +1,20 @@
-"""The four resampling schemes as compiled loops, for a call that involves no JAX key.
+"""The four resampling schemes as compiled loops, for a plain call.
 
-Launching the core's array operations would cost more than the whole of a small resampling.
+XLA's running sums and scatters take several times as long. From a JAX key, these loops give the
+indices of the core's array operations, up to rounding.
 """
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
+from typing import NamedTuple, TypeVar
 
+import jax
 import numba
 import numpy as np
 from numpy.random import Generator
 
+from sequince import random
 from sequince.arrays.types import HostArray
 
 Loop = TypeVar("Loop")
@@ -20,7 +24,24 @@ _AHEAD = 4
 """Counting this many points at once spares a branch that the processor cannot predict."""
 
 
-def resample(scheme: str, rng: Generator, weights: HostArray, count: int) -> HostArray:
+class KeyDraws(NamedTuple):
+    """What the core's resamplers draw from a key, under the names of a NumPy generator."""
+
+    key: jax.Array
+
+    def random(self, size: int) -> HostArray:
+        return np.asarray(_uniform(self.key, size), float)
+
+    def standard_exponential(self, size: int) -> HostArray:
+        return -np.log(1 - self.random(size))
+
+
+@partial(jax.jit, static_argnums=1)
+def _uniform(key: jax.Array, size: int) -> jax.Array:
+    return random.uniform(key, (size,), jax.numpy.zeros(()))[0]
+
+
+def resample(scheme: str, rng: Generator | KeyDraws, weights: HostArray, count: int) -> HostArray:
     """Sorted indices, for float64 weights whose sum is neither tiny nor huge."""
     slots = np.zeros(count + 1, np.int32)
     if scheme in ("systematic", "stratified"):
@@ -60,11 +81,10 @@ def _by_arrivals(slots: HostArray, weights: HostArray, gaps: HostArray, keeps_wh
         for weight in weights:
             points -= math.floor(weight * scale)
     # Scaled sums of exponential gaps are sorted uniform draws.
-    arrivals, total = np.full(points + _AHEAD, np.inf), gaps[points]
+    arrivals, total = np.full(points + _AHEAD, np.inf), 0.0
     for index in range(points):
-        total += gaps[index]
-        arrivals[index] = total - gaps[points]
-    stretch, passed, kept, before = total / max(points, 1), 0, 0, 0.0
+        arrivals[index] = total = total + gaps[index]
+    stretch, passed, kept, before = (total + gaps[points]) / max(points, 1), 0, 0, 0.0
     for parent, weight in enumerate(weights):
         found = _AHEAD
         while found == _AHEAD:

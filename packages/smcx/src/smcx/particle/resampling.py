@@ -21,7 +21,7 @@ from smcx.data import Array, ArrayLike, as_array
 from smcx.tracing.keys import Seed, as_key, stage_sampler, wrap
 from smcx.tracing.precision import in_precision
 from smcx.tracing.returns import as_arrays
-from smcx.tracing.staging import Callback, compiled, describe
+from smcx.tracing.staging import Callback, compiled, describe, is_plain_call
 
 Result = TypeVar("Result")
 ResamplingFn: TypeAlias = Callable[[jax.Array, jax.Array, int], jax.Array]
@@ -219,13 +219,13 @@ def _resample(scheme: str, key: Seed, given: ArrayLike, num_samples: int) -> Arr
                 )
             # Tiny weights would all be zero under a transformation that narrows them.
             values = wide = wide / wide.max()
+        if isinstance(key, int | np.integer):
+            key = np.random.default_rng(random.as_seed(key, "key"))
         if isinstance(key, np.random.Generator):
             return host.resample(scheme, key, wide, count)
-        if isinstance(key, int | np.integer):
-            rng = np.random.default_rng(random.as_seed(key, "key"))
-            return host.resample(scheme, rng, wide, count)
-    key = as_key(key)
-    return in_precision(lambda: _draw(key, _floats(values), scheme=scheme, count=count), values)
+        if is_plain_call():
+            return host.resample(scheme, host.KeyDraws(as_key(key)), wide, count)
+    return _draw(as_key(key), _floats(values), scheme=scheme, count=count)
 
 
 @compiled("scheme", "count")

@@ -76,7 +76,7 @@ def weighted_quantile(result: object, q: ArrayLike, values: PyTree = None) -> Py
     is_in_range = is_traced or np.all(np.abs(np.asarray(levels) - 0.5) <= 0.5)
     if levels.ndim > 1 or levels.size == 0 or not is_in_range:
         raise ArgumentError(f"q must be a number in [0, 1], or a list of them; got {q!r}.")
-    return _summarize(_quantile, result, values, levels)
+    return _summarize(_quantiles, result, values, levels)
 
 
 def _summarize(
@@ -107,29 +107,41 @@ def _summarize(
 
 @compiled("statistic")
 def _over_clouds(
-    log_weights: Array, leaf: Array, *rest: Array, statistic: Callable[..., Array]
-) -> Array:
-    if log_weights.ndim > 1:
-        # One cloud at a time stays in the cache, and needs no copy of the history.
+    log_weights: jax.Array, leaf: jax.Array, *rest: Array, statistic: Callable[..., jax.Array]
+) -> jax.Array:
+    if log_weights.ndim > 1 and statistic is not _mean:
+        # One cloud at a time needs no copy of the history. A mean makes none in any case.
         clouds = log_weights, leaf
         return lax.map(lambda cloud: _over_clouds(*cloud, *rest, statistic=statistic), clouds)
     dtype = leaf.dtype if leaf.dtype in (jnp.float32, jnp.float64) else log_weights.dtype
-    shares = weights.normalize(log_weights).astype(dtype)
-    columns = leaf.reshape(len(leaf), -1).T.astype(dtype)
-    found = jax.vmap(lambda column: statistic(shares, column, *rest), out_axes=-1)(columns)
-    return found.reshape(found.shape[:-1] + leaf.shape[1:])
+    odds = weights.relative_weights(log_weights).astype(dtype)
+    found = statistic(odds, leaf.reshape(*odds.shape, -1).astype(dtype), *rest)
+    return found.reshape(found.shape[:-1] + leaf.shape[odds.ndim :])
 
 
-def _mean(shares: Array, column: Array) -> Array:
-    # A particle may have lost its weight by becoming infinite.
-    return jnp.sum(shares * jnp.where(shares == 0, 0, column))
+def _mean(odds: jax.Array, rows: jax.Array) -> jax.Array:
+    def total(rows: jax.Array) -> jax.Array:
+        if rows.dtype == jnp.float32:
+            # A product is faster, but adds its terms in turn, which float32 has too few digits for.
+            return jnp.sum(odds[..., None, :] * rows.mT, axis=-1)
+        return jnp.einsum("...n,...nd->...d", odds, rows)
+
+    def without_weightless(rows: jax.Array) -> jax.Array:
+        # A particle may have lost its weight by becoming infinite.
+        return total(jnp.where(odds[..., None] == 0, 0, rows))
+
+    return lax.cond(odds.min() > 0, total, without_weightless, rows) / odds.sum(-1, keepdims=True)
 
 
-def _variance(shares: Array, column: Array) -> Array:
-    return _mean(shares, (column - _mean(shares, column)) ** 2)
+def _variance(odds: jax.Array, rows: jax.Array) -> jax.Array:
+    return _mean(odds, (rows - _mean(odds, rows)[None]) ** 2)
 
 
-def _quantile(shares: Array, column: Array, levels: Array) -> Array:
+def _quantiles(odds: jax.Array, rows: jax.Array, levels: jax.Array) -> jax.Array:
+    return jax.vmap(_quantile, (None, 0, None), -1)(odds / odds.sum(), rows.T, levels)
+
+
+def _quantile(shares: jax.Array, column: jax.Array, levels: jax.Array) -> jax.Array:
     levels, is_weighted = levels.astype(shares.dtype), shares > 0
     indices = select(*lax.stop_gradient((shares, column, levels.ravel())))
     found = column[indices].reshape(levels.shape)
