@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import array_api_compat
 import numpy as np
 
+from sequince.arrays import host
 from sequince.arrays.fused import fusable
 from sequince.arrays.records import register_with_jax
 from sequince.arrays.types import AnyArray, Array, HostArray
@@ -23,23 +24,21 @@ _libraries: dict[type, tuple[str, Any]] = {}
 
 def _identify(array: Array) -> tuple[str, Any]:
     # The library's own look-up costs several microseconds, as much as an operation on 1,000 values.
-    if (known := _libraries.get(type(array))) is None:
-        xp = array_api_compat.array_namespace(array)
-        name = xp.__name__.removeprefix("array_api_compat.").partition(".")[0]
-        if name == "jax":
-            register_with_jax()
-        known = _libraries[type(array)] = name, np if name == "numpy" else xp
-    return known
+    xp = array_api_compat.array_namespace(array)
+    name = xp.__name__.removeprefix("array_api_compat.").partition(".")[0]
+    if name == "jax":
+        register_with_jax()
+    return _libraries.setdefault(type(array), (name, host.NAMESPACE if name == "numpy" else xp))
 
 
 def library(array: Array) -> str:
     """One of "numpy", "jax", "torch", "cupy" and "array_api_strict"."""
-    return _identify(array)[0]
+    return (_libraries.get(type(array)) or _identify(array))[0]
 
 
 def namespace(array: Array) -> Any:
     """The array API namespace of `array`."""
-    return _identify(array)[1]
+    return (_libraries.get(type(array)) or _identify(array))[1]
 
 
 def is_array(value: Any) -> bool:

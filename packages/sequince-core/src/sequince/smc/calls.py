@@ -29,7 +29,8 @@ class CallLog:
     """None while nothing is being recorded."""
 
 
-_current: ContextVar[CallLog | None] = ContextVar("call log", default=None)
+_current: ContextVar[CallLog] = ContextVar("call log")
+_NO_LOG = CallLog()
 
 
 @contextmanager
@@ -43,7 +44,7 @@ def logging_to(log: CallLog) -> Iterator[None]:
 
 
 def _log() -> CallLog:
-    return _current.get() or CallLog()
+    return _current.get(_NO_LOG)
 
 
 def is_recording() -> bool:
