@@ -6,12 +6,14 @@ for the length of a trace. Any other kind of key still gets JAX's own draws.
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import ClosedJaxpr
 from jax.random import binomial, poisson
 from jax.typing import ArrayLike, DTypeLike
 
@@ -71,7 +73,21 @@ def _floats(shape: Sequence[int] | None, *parameters: ArrayLike) -> list[Array]:
     return [jnp.broadcast_to(array, shape) for array in arrays]
 
 
-_draw_binomial = jax.jit(rejection.binomial)
+def _traced_once(draw: Callable[..., Array]) -> Callable[..., Array]:
+    """`jax.jit`, with a memory that lasts when smcx has JAX trace a sampler afresh."""
+
+    @functools.lru_cache
+    def trace(is_wide: bool, *types: jax.core.AbstractValue) -> ClosedJaxpr:
+        return jax.make_jaxpr(jax.jit(draw))(*types)
+
+    def call(*arrays: Array) -> Array:
+        closed = trace(jax.enable_x64.value, *map(jax.typeof, arrays))
+        return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *arrays)[0]
+
+    return call
+
+
+_draw_binomial = _traced_once(rejection.binomial)
 # JAX marks an invalid Poisson draw by -1.
-_draw_poisson = jax.jit(lambda key, mean: jnp.nan_to_num(rejection.poisson(key, mean), nan=-1))
+_draw_poisson = _traced_once(lambda key, mean: jnp.nan_to_num(rejection.poisson(key, mean), nan=-1))
 _SAMPLERS = {"binomial": (binomial, _binomial), "poisson": (poisson, _poisson)}

@@ -9,13 +9,15 @@ its key alone, but runs as one flat loop of plain arithmetic over the whole clou
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
+
+Result = TypeVar("Result")
 
 GOLDEN = 0x9E3779B97F4A7C15
 
@@ -65,7 +67,7 @@ def picks_and_chances(words: jax.Array, count: int, limit: int) -> tuple[jax.Arr
     return picks, midpoint(draws * jnp.uint32(GOLDEN >> 32) >> 1, 31, jnp.float32)
 
 
-def kept_apart(function: Callable[..., Any], *arrays: jax.Array) -> Any:
+def kept_apart(function: Callable[..., Result], *arrays: jax.Array) -> Result:
     """Call `function` in a branch, so that XLA cannot merge it into each loop that uses it."""
     first = arrays[0].ravel()[0]
     always = (first != 1) | (first != 2)
@@ -74,15 +76,15 @@ def kept_apart(function: Callable[..., Any], *arrays: jax.Array) -> Any:
     )
 
 
-def _flat(function: Callable[..., Any]) -> Callable[..., Any]:
+def _flat(function: Callable[..., Result]) -> Callable[..., Result]:
     """An elementwise function of vectors, which stays one loop of its own, under `vmap` too."""
 
     @jax.custom_batching.custom_vmap
-    def apply(*vectors: jax.Array) -> Any:
+    def apply(*vectors: jax.Array) -> Result:
         return kept_apart(function, *vectors)
 
     @apply.def_vmap
-    def over_batch(size: int, is_batched: list[bool], *rows: jax.Array) -> tuple[Any, Any]:
+    def over_batch(size: int, is_batched: list[bool], *rows: jax.Array) -> tuple[Result, object]:
         shape = size, rows[0].shape[-1]
         flat = apply(*(jnp.broadcast_to(row, shape).ravel() for row in rows))
         return jax.tree.map(lambda a: a.reshape(shape), flat), jax.tree.map(lambda _: True, flat)
@@ -141,7 +143,11 @@ def _by_splitmix(positions: jax.Array) -> jax.Array:
 
 def midpoint(cell: jax.Array, width: int, dtype: DTypeLike) -> jax.Array:
     """The middle of one of 2^width equal cells of the unit interval."""
-    return (cell.astype(f"int{8 * cell.itemsize}").astype(dtype) + 0.5) * 2.0**-width
+    if cell.itemsize == 4:
+        return (cell.astype(jnp.int32).astype(dtype) + 0.5) * 2.0**-width
+    # AVX2 cannot convert 64-bit integers, so the cell becomes the digits of a number from 1 to 2.
+    above_one = lax.bitcast_convert_type(cell << (52 - width) | 1023 << 52, jnp.float64)
+    return above_one - (1 - 2.0 ** -(width + 1))
 
 
 def box_muller(log_uniform: jax.Array, fraction: jax.Array, terms: int) -> jax.Array:
@@ -164,7 +170,7 @@ def log(value: jax.Array, less_one: jax.Array | None = None) -> jax.Array:
     excess = mantissa - 1 if less_one is None else jnp.where(exponent == 0, less_one, mantissa - 1)
     ratio = excess / (mantissa + 1)
     artanh = ratio * _series(ratio * ratio, [1 / (2 * k + 1) for k in range(10)])
-    return exponent.astype(jnp.float64) * math.log(2) + 2 * artanh
+    return exponent.astype(jnp.int32).astype(jnp.float64) * math.log(2) + 2 * artanh
 
 
 def _series(value: jax.Array, coefficients: list[float]) -> jax.Array:
