@@ -6,7 +6,7 @@ A key is a JAX key, or the generator of another library. Each function returns t
 import math
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import array_api_compat
 import numpy as np
@@ -161,14 +161,14 @@ def as_generator(seed: Seed | None, name: str = "seed") -> np.random.Generator:
     return np.random.default_rng(None if seed is None else as_seed(seed, name))
 
 
-def start_stream(rng: Any, like: Array, name: str = "rng") -> int | Key:
+def start_stream(rng: Seed | None, like: Array, name: str = "rng") -> int | Key:
     """The random state of a new run: a key for JAX arrays, and an integer for the others."""
     if backend.library(like) != "jax":
         return as_seed(rng, name)
     import jax
 
     if _is_jax_key(rng):
-        return rng
+        return cast(Key, rng)
     words = np.random.SeedSequence(as_seed(rng, name)).generate_state(2)
     return jax.random.wrap_key_data(jax.numpy.asarray(words), impl="threefry2x32")
 

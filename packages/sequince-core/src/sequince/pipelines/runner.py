@@ -246,7 +246,7 @@ class SequentialMonteCarlo:
             yield result, checkpoints
 
     def _start(
-        self, state: Any, rng: Any, metadata: Mapping[str, Any] | None, functional: bool
+        self, state: Any, rng: Seed | None, metadata: Mapping[str, Any] | None, functional: bool
     ) -> SMCResult:
         stream = None
         if isinstance(state, ParticleState):

@@ -8,7 +8,7 @@ A scheme places `num_samples` points along the running sum of the weights. Count
 before each particle's interval gives its first slot in the output, with no search per slot.
 """
 
-from typing import Any, Protocol
+from typing import Protocol, cast
 
 from sequince import random
 from sequince.arrays import backend
@@ -98,5 +98,5 @@ def _independent_points_before(
     return xp.minimum(below, num_points), key
 
 
-def _indices(first_slots: Array, weights: Array, num_samples: int) -> Any:
-    return backend.offspring_indices(first_slots, weights > 0, num_samples)
+def _indices(first_slots: Array, weights: AnyArray, num_samples: int) -> AnyArray:
+    return cast(AnyArray, backend.offspring_indices(first_slots, weights > 0, num_samples))

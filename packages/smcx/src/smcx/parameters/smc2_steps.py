@@ -10,16 +10,16 @@ and the "power" of the last one. The state holds a copy of their positions and d
 """
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
 import jax
 import numpy as np
 from numpy.random import Generator
 
 from sequince import ParticleState, Posterior, StepContext
-from sequince.arrays.types import HostArray
+from sequince.arrays.types import Array, HostArray, Key
 from sequince.errors import ArgumentError, CollapseError
-from sequince.smc import Points
+from sequince.smc import Metadata, Points
 from sequince.statistics import resamplers
 from sequince.steps import AdaptiveMutation, Resample, SMCStep, StepResult
 from sequince.steps.base import normalize_weights
@@ -51,7 +51,8 @@ class Assimilate(SMCStep):
 
     bank: Bank = field(compare=False)
 
-    def __call__(self, state: ParticleState, context: StepContext, rng: Any) -> StepResult:
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        rng = cast(Generator, key)
         self.bank.resize(context.metadata["num_particles"])
         filters = Filters(**context.metadata["filters"])
         time, before = context.metadata["time"], context.metadata["power"]
@@ -109,10 +110,10 @@ class ResampleMove(AdaptiveMutation):
     # The noise in a likelihood makes even the shortest steps fail much of the time.
     target_acceptance: ClassVar[float] = 0.15
 
-    def __call__(self, state: ParticleState, context: StepContext, rng: Any) -> StepResult:
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
         count = state.num_particles
         numbered = state.replace(particles=np.arange(count, dtype=float)[:, None])
-        state, context, rng, _ = Resample()(numbered, context, rng)
+        state, context, rng, _ = Resample()(numbered, context, key)
         filters = Filters(**context.metadata["filters"]).take(np.array(state.particles[:, 0], int))
         state, context = _holding(state, context, filters)
         halves = filters.take(slice(count // 2)), filters.take(slice(count // 2, None))
@@ -124,8 +125,8 @@ class ResampleMove(AdaptiveMutation):
         return *_holding(state, context, filters), rng, output
 
     def move(
-        self, chains: Chains, space: Space, reference: Reference, key: Any
-    ) -> tuple[Chains, dict[str, Any], Any]:
+        self, chains: Chains, space: Space, reference: Reference, key: Key
+    ) -> tuple[Chains, Metadata, Key]:
         # The halves take turns.
         moving, resting = space.context.metadata["halves"]
         space = _SpaceWithFilters(space.target, space.context, space.bijection, self.bank, [moving])
@@ -142,11 +143,12 @@ class _SpaceWithFilters(Space):
     """One entry: the filters of the chains as they now stand."""
 
     def metropolis(
-        self, chains: Chains, proposed: Any, log_hastings: Any, key: Any
-    ) -> tuple[Chains, Decision, Any]:
+        self, chains: Chains, proposed: Array, log_hastings: Array | float, key: Key
+    ) -> tuple[Chains, Decision, Key]:
         time, power = self.context.metadata["time"], self.context.metadata["power"]
-        new = self.bank.run(key, proposed, time)
-        self.held[0], accepted = accept(key, self.held[0], new, log_hastings, power)
+        rng = cast(Generator, key)
+        new = self.bank.run(rng, np.asarray(proposed), time)
+        self.held[0], accepted = accept(rng, self.held[0], new, np.asarray(log_hastings), power)
         points = _points(self.held[0], self.context)
         evaluated: HostArray = new.log_prior > -np.inf
         chains = chains._replace(
@@ -201,8 +203,8 @@ class Supervise(SMCStep):
         target = PosteriorSoFar(self.bank.log_prior, self.bank.run)  # type: ignore[arg-type]
         return state, context.replace(target=target)
 
-    def __call__(self, state: ParticleState, context: StepContext, rng: Any) -> StepResult:
-        bank, time = self.bank, context.metadata["time"]
+    def __call__(self, state: ParticleState, context: StepContext, key: Key) -> StepResult:
+        bank, time, rng = self.bank, context.metadata["time"], cast(Generator, key)
         may_grow, is_last = (
             self.may_grow and bank.num_particles < MOST_PARTICLES,
             time == bank.length,

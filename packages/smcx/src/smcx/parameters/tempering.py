@@ -126,7 +126,7 @@ def temper(
         found = run_pipeline(
             pipeline, start, settings, checkpoint, _KIND, progress=progress, callback=callback
         )
-        particles: Any = found.state.particles
+        particles = np.asarray(found.state.particles)
         if precision.has_float32((densities, particles)) and _is_unresolved(densities, particles):
             raise precision.unresolved_error("at the posterior")
         return _posterior(found)
@@ -155,7 +155,7 @@ def _posterior(found: SMCResult) -> TemperedPosterior:
 
 
 @compiled()
-def _is_unresolved(densities: Densities, particles: jax.Array) -> jax.Array:
+def _is_unresolved(densities: Densities, particles: PyTree) -> jax.Array:
     """Whether the rounding of float32 constants or positions changes the log posterior."""
 
     def log_posterior(densities: Densities, particles: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ On a CPU, Philox draws several times faster than JAX's default, Threefry. Both a
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, TypeAlias
+from typing import TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -27,9 +27,9 @@ _PURPOSE_STRIDES = 0x6A09E667, 0xBB67AE85
 
 def as_key(seed: Seed) -> jax.Array:
     """The caller's key, or one made from an integer or a NumPy generator."""
-    key: Any = seed
-    if not isinstance(seed, jax.Array):
-        key = random.start_stream(seed, jnp.zeros(()), "key")
+    key = seed
+    if not isinstance(key, jax.Array):
+        key = cast(jax.Array, random.start_stream(seed, jnp.zeros(()), "key"))
     if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         if key.shape == ():
             return key
@@ -55,7 +55,7 @@ def wrap(words: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(words, impl=_fastest())
 
 
-def derive(words: jax.Array, index: Any) -> jax.Array:
+def derive(words: jax.Array, index: jax.Array | int) -> jax.Array:
     """Independent words for one time step."""
     return jax.random.key_data(jax.random.fold_in(wrap(words), index))
 
@@ -77,11 +77,11 @@ def for_particles(words: jax.Array, count: int) -> jax.Array:
 
 def stage_sampler(
     name: str,
-    sampler: Callable[..., Any],
+    sampler: Callable[..., PyTree],
     *examples: PyTree,
     bound: tuple[int, int] | None = None,
     key_last: bool = False,
-    check: Callable[[str, Any], PyTree] = as_arrays,
+    check: Callable[[str, object], PyTree] = as_arrays,
 ) -> Callback:
     """Stage a function of a key and `examples`. The result takes words first, in the key's place.
 
@@ -106,15 +106,17 @@ def stage_sampler(
         return stage_with("threefry2x32")
 
 
-def stage_cloud(name: str, sampler: Callable[..., Any], count: int, *examples: PyTree) -> Callback:
+def stage_cloud(
+    name: str, sampler: Callable[..., PyTree], count: int, *examples: PyTree
+) -> Callback:
     """Stage `sampler(key, count, *examples)`, which draws all the particles at once."""
     return stage_sampler(name, sampler, *examples, bound=(0, count), check=cloud_of(count))
 
 
-def stage_vectors(name: str, sampler: Callable[..., Any], count: int) -> Callback:
+def stage_vectors(name: str, sampler: Callable[..., PyTree], count: int) -> Callback:
     """`stage_cloud` for real vectors. Numbers become vectors of one."""
 
-    def check(name: str, returned: Any) -> jax.Array:
+    def check(name: str, returned: object) -> jax.Array:
         cloud = cloud_of(count)(name, returned)
         if not isinstance(cloud, jax.Array) or cloud.ndim > 2 or cloud.dtype.kind != "f":
             raise ArgumentError(

@@ -11,7 +11,7 @@ few hundredths, the result is NaN. A plain call turns that NaN into an error.
 import itertools
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -65,7 +65,7 @@ def _is_single(data: PyTree) -> bool:
     return np.dtype(np.float32) in dtypes and np.dtype(np.float64) not in dtypes
 
 
-def _to_numpy(leaf: Any) -> Any:
+def _to_numpy(leaf: object) -> object:
     is_numeric = isinstance(leaf, jax.Array) and isinstance(leaf.dtype, np.dtype)
     return np.asarray(leaf)[()] if is_numeric else leaf
 
@@ -119,7 +119,7 @@ def skips_whole_numbers(cloud: PyTree) -> jax.Array:
     return found
 
 
-def is_finite_unchecked(run: Callable[[], Any]) -> bool:
+def is_finite_unchecked(run: Callable[[], jax.Array | float]) -> bool:
     """Whether the number that `run` gave as NaN was only refused by a check of rounding."""
     with is_checked(False):
         return not np.isnan(run())

@@ -19,6 +19,7 @@ import numpy as np
 from jax.extend import core
 
 from sequince.arrays.arguments import require_callable, require_memory
+from sequince.arrays.types import HostArray
 from sequince.arrays.xla.literals import hoisted
 from sequince.arrays.xla.manual_axes import call_unvarying, untyped_tracing
 from sequince.arrays.xla.rewriting import DRAWS, rewritten
@@ -44,7 +45,7 @@ has_fast_draws = jax.make_user_context(True)
 
 @dataclass(frozen=True)
 class _Program:
-    jaxpr: Any = field(compare=False)
+    jaxpr: core.Jaxpr = field(compare=False)
     output: PyTree = field(compare=False)
     fingerprint: Hashable
     has_derivative_rules: bool
@@ -57,7 +58,7 @@ class _Program:
 class Callback:
     """A traced function. Call it with arguments like those that it was staged with."""
 
-    constants: list[Any]
+    constants: list[jax.Array | HostArray]
     program: _Program = field(metadata={"static": True})
 
     @property
@@ -75,7 +76,7 @@ def stage(
     name: str,
     function: Callable[..., Any],
     *examples: PyTree,
-    check: Callable[[str, Any], PyTree] = lambda name, returned: returned,
+    check: Callable[[str, object], PyTree] = lambda name, returned: returned,
 ) -> Callback:
     """Trace `function` on arguments like `examples`, passing its result through `check`.
 
@@ -104,17 +105,19 @@ def stage(
 
 _trace_number = jax.make_user_context(None)
 _fresh_numbers = itertools.count(1)
-_bodies_seen: weakref.WeakSet[Any] = weakref.WeakSet()
+_bodies_seen: weakref.WeakSet[core.Jaxpr] = weakref.WeakSet()
 
 
-def _trace(function: Callable[..., Any], examples: tuple[PyTree, ...]) -> tuple[Any, PyTree]:
+def _trace(
+    function: Callable[..., Any], examples: tuple[PyTree, ...]
+) -> tuple[core.ClosedJaxpr, PyTree]:
     """The closed jaxpr and output shapes, with the globals that loop bodies read as they are now.
 
     JAX remembers the trace of a loop's or branch's body by that function's identity. A body that
     has been here before is such a memory, and tracing under a new number passes it by.
     """
 
-    def trace(number: int) -> tuple[Any, PyTree]:
+    def trace(number: int) -> tuple[core.ClosedJaxpr, PyTree]:
         with _trace_number(number), untyped_tracing():
             return jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*examples)
 
@@ -128,7 +131,7 @@ def _trace(function: Callable[..., Any], examples: tuple[PyTree, ...]) -> tuple[
     return trace(number)
 
 
-def _bodies(jaxpr: Any) -> list[Any]:
+def _bodies(jaxpr: core.Jaxpr) -> list[core.Jaxpr]:
     """Those of its loops and branches. A call of `jax.jit` asks to be remembered."""
     names = "scan", "while", "cond", "checkpoint", "remat2"
     loops = [equation for equation in jaxpr.eqns if equation.primitive.name in names]
@@ -178,7 +181,7 @@ def _jit_copy(function: Callable[..., Any], static: tuple[str, ...]) -> tuple[An
     return jax.jit(counted, static_argnames=static), traces
 
 
-def spec(array: Any) -> jax.ShapeDtypeStruct:
+def spec(array: jax.Array | HostArray | jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
@@ -199,7 +202,7 @@ def require_room(size: int, request: str, remedy: str, arguments: PyTree = ()) -
     probe = jax.custom_batching.custom_vmap(lambda *arrays: ())
 
     @probe.def_vmap
-    def over_batch(count: int, is_batched: Any, *arrays: Any) -> Any:
+    def over_batch(count: int, is_batched: list[bool], *arrays: jax.Array) -> PyTree:
         require_room(count * size, f"{request} in a batch of {count:,}", remedy, arrays)
         return (), ()
 
@@ -218,17 +221,19 @@ def _has_derivative_rules(tree: PyTree) -> bool:
     return any(isinstance(part, Callback) and part.program.has_derivative_rules for part in parts)
 
 
-_summaries: weakref.WeakKeyDictionary[Any, tuple[Hashable, bool]] = weakref.WeakKeyDictionary()
+_summaries: weakref.WeakKeyDictionary[core.Jaxpr, tuple[Hashable, bool]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def _summarize(jaxpr: Any) -> tuple[Hashable, bool]:
+def _summarize(jaxpr: core.Jaxpr) -> tuple[Hashable, bool]:
     """All that decides a jaxpr's values, and whether it has custom derivatives besides."""
     if jaxpr in _summaries:
         return _summaries[jaxpr]
-    numbers: dict[Any, int] = {}
+    numbers: dict[core.Var, int] = {}
     has_rules = False
 
-    def variable(var: Any) -> Hashable:
+    def variable(var: core.Var | core.Literal) -> Hashable:
         if isinstance(var, core.Literal):
             return var.aval, np.asarray(var.val).tobytes()
         return var.aval, numbers.setdefault(var, len(numbers))

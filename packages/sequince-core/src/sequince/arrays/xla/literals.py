@@ -8,20 +8,23 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from jax.core import AbstractValue
 from jax.extend import core
 
+from sequince.arrays.types import HostArray
 
-def hoisted(jaxpr: core.Jaxpr) -> tuple[Any, list[Any]]:
+
+def hoisted(jaxpr: core.Jaxpr) -> tuple[core.Jaxpr, list[HostArray]]:
     """`jaxpr` with a new leading argument for each float in it or its loops, and their values."""
     variables: list[core.Var] = []
-    values: list[Any] = []
+    values: list[HostArray] = []
 
-    def argument(aval: Any, value: Any) -> Any:
+    def argument(aval: AbstractValue, value: HostArray) -> core.Var:
         variables.append(core.Var(aval))
         values.append(value)
         return variables[-1]
 
-    def lifted(atom: Any) -> Any:
+    def lifted(atom: core.Var | core.Literal) -> core.Var | core.Literal:
         dtype = getattr(atom.aval, "dtype", None)
         if not isinstance(atom, core.Literal) or dtype not in (np.float32, np.float64):
             return atom
@@ -74,7 +77,9 @@ def _with_hoisted_bodies(
     return equation.replace(invars=given, params=settings)
 
 
-def _with_arguments(jaxpr: core.Jaxpr, leading: list[Any], rest: Any = None, **changes: Any) -> Any:
+def _with_arguments(
+    jaxpr: core.Jaxpr, leading: list[core.Var], rest: list[core.Var] | None = None, **changes: Any
+) -> core.Jaxpr:
     invars = [*leading, *(jaxpr.invars if rest is None else rest)]
     return jaxpr.replace(invars=invars, debug_info=jaxpr.debug_info.with_unknown_names(), **changes)
 

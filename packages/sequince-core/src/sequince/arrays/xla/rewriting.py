@@ -33,7 +33,7 @@ def call_rewritten(function: Callable[..., Any], *arguments: Any, draws: bool = 
 
 
 @partial(jax.jit, static_argnums=(0, 2))
-def draw_rewritten(draw: Callable[..., Any], key: Any, *arguments: Any) -> Any:
+def draw_rewritten(draw: Callable[..., Any], key: jax.Array, *arguments: Any) -> Any:
     """`draw(key, shape, like)` by the fast normal draw, whether or not the caller is compiled."""
     return call_rewritten(lambda key: draw(key, *arguments), key)
 

@@ -10,7 +10,7 @@ from sequince import random
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_between, require_callable
 from sequince.arrays.conversion import as_host_array
-from sequince.arrays.types import Array, Key
+from sequince.arrays.types import Array, HostArray, Key
 from sequince.errors import ArgumentError, ConfigurationError
 from sequince.proposals.scaling import random_walk_scale
 from sequince.statistics.covariance import cholesky, weighted_moments
@@ -156,7 +156,7 @@ class RandomWalk(SweepingMutation):
         return backend.asarray((self.scale or 1.0) * np.linalg.cholesky(matrix), reference.position)
 
 
-def _checked_covariance(values: Any) -> Any:
+def _checked_covariance(values: object) -> HostArray:
     covariance = as_host_array(values, "covariance")
     square = covariance if covariance.ndim > 1 else np.diag(np.atleast_1d(covariance))
     with contextlib.suppress(np.linalg.LinAlgError):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_between, require_count
@@ -13,7 +13,8 @@ from sequince.statistics.covariance import cholesky, weighted_moments
 from sequince.steps.mutation.base import Mutation, Reference
 from sequince.steps.mutation.chains import Chains
 
-Sweep: TypeAlias = Callable[[Chains, Any, Key], tuple[Chains, Any, Key]]
+Carried = TypeVar("Carried")
+Sweep: TypeAlias = Callable[[Chains, Carried, Key], tuple[Chains, Carried, Key]]
 """One move of every chain. The second argument is whatever else the mutation carries."""
 
 _RANK_PIVOTS = 8
@@ -60,13 +61,13 @@ class SweepingMutation(Mutation):
 
     def repeat(
         self,
-        sweep: Sweep,
+        sweep: Sweep[Carried],
         chains: Chains,
-        carried: Any,
+        carried: Carried,
         key: Key,
         reference: Reference,
         mixing: "Mixing | None" = None,
-    ) -> tuple[Chains, Any, Key]:
+    ) -> tuple[Chains, Carried, Key]:
         """Run the sweeps. By default, distance is measured against the reference's covariance."""
         like = chains.position
         if backend.is_traced(like):
@@ -76,8 +77,8 @@ class SweepingMutation(Mutation):
             sweep = partial(call_rewritten, sweep, draws=False)
 
         def sweep_until(
-            stop: Array | int, start: tuple[Chains, Any, Key]
-        ) -> tuple[Chains, Any, Key]:
+            stop: Array | int, start: tuple[Chains, Carried, Key]
+        ) -> tuple[Chains, Carried, Key]:
             return backend.while_loop(
                 lambda held: held[0].sweeps < stop, lambda held: sweep(*held), start, like
             )
@@ -90,7 +91,7 @@ class SweepingMutation(Mutation):
         patience = backend.integer(backend.asarray(most * reference.importance, like), like)
         is_unmixed = (mixing or Mixing(chains, reference)).is_unmixed
 
-        def sweep_and_test(held: tuple[Chains, Any, Key]) -> tuple[Chains, Any, Key]:
+        def sweep_and_test(held: tuple[Chains, Carried, Key]) -> tuple[Chains, Carried, Key]:
             if stride == 1:
                 chains, carried, key = sweep(*held)
             else:
