@@ -32,6 +32,7 @@ Criterion: TypeAlias = Callable[[Array, Array, Array], Array | bool]
 
 _CHECK_EVERY = 128
 """Rounding is checked at these steps and at powers of two, since a check costs a few steps."""
+_MOST_CHECKED = 2048
 
 
 class Model(Protocol):
@@ -99,6 +100,10 @@ class FeynmanKac(NamedTuple):
             return scores
         (model, emission, particles), held = lax.stop_gradient((parts, scores))
 
+        def sampled(cloud: PyTree) -> PyTree:
+            # The check takes a weighted mean, which a sample gives well enough.
+            return jax.tree.map(lambda rows: rows[:: math.ceil(len(rows) / _MOST_CHECKED)], cloud)
+
         def log_likelihood(turn: Array) -> Array:
             # One part at a time, since equal steps in an emission and a state would cancel. Each
             # goes one step and then two, since it may start exactly on a limit of the model.
@@ -107,12 +112,13 @@ class FeynmanKac(NamedTuple):
                 return precision.nudged(once, turn == 2 * part + 1)
 
             other = nudged(model, 0)
-            cloud = nudged(particles, 1) if precision.has_float32(particles) else draw(other)
+            is_narrow = precision.has_float32(particles)
+            cloud = nudged(sampled(particles), 1) if is_narrow else sampled(draw(other))
             return other.log_likelihood(now._replace(stand_in=nudged(emission, 2)), cloud)
 
         def is_blurred() -> Array:
             found = lax.stop_gradient(lax.map(log_likelihood, jnp.arange(6, dtype=jnp.int32)))
-            shares = weights.normalize(held).astype(found.dtype)
+            shares = weights.normalize(sampled(held)).astype(found.dtype)
             is_changed = jax.vmap(precision.is_unresolved, (0, 0, None))(
                 found[::2], found[1::2], shares
             )

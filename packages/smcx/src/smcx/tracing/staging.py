@@ -11,7 +11,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -241,7 +241,8 @@ def _summarize(jaxpr: core.Jaxpr) -> tuple[Hashable, bool]:
     def setting(value: Any) -> Hashable:
         nonlocal has_rules
         if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-            operations, inner_rules = _summarize(getattr(value, "jaxpr", value))
+            inner = getattr(value, "jaxpr", value)
+            operations, inner_rules = _summarize(cast(core.Jaxpr, inner))
             has_rules |= inner_rules
             return operations, setting(getattr(value, "consts", ()))
         if isinstance(value, tuple | list):
