@@ -102,10 +102,11 @@ def _smooth_covariance(filtered: Floats, work: Floats) -> None:
     multiply(half, 0.0, 1.0, take(work, at.NOISE, size, size), filtered)
     multiply(total, 1.0, 1.0, filtered, half)
     symmetrize(take(work, at.SMOOTHED, size, size), total, take(work, at.ZERO, size, size))
-    # After a huge shock, the filtered covariance multiplies the rounding of the noise twice.
-    roots = work[at.LISTS, at.SPARE]
+    # After a huge shock, the filtered covariance multiplies the rounding of the noise twice. That
+    # rounding is left from later times, when the information had not yet cancelled.
+    roots = work[at.LISTS, at.ROOTS]
     for i in range(size):
-        roots[i] = math.sqrt(abs(work[at.INFORMATION, i, i]))
+        roots[i] = max(roots[i], math.sqrt(abs(work[at.INFORMATION, i, i])))
     for i in range(size):
         reach = 0.0
         for j in range(size):
@@ -173,6 +174,8 @@ def run(
     for total in (information, noise, by_move, by_shocks, by_look, by_errors):
         fill(total, 0.0)
     fill(take(work, at.SCORES, size, width + effects), 0.0)
+    for i in range(size):
+        work[at.LISTS, at.ROOTS, i] = 0.0
     if regressed == length:
         regression.solve(mixing, state)
         if is_sloped:

@@ -71,6 +71,6 @@ SCALES, WEIGHTS, NORMS, UNITS, COUNTS = range(5)
 ) = range(NUM_SLOTS := 36)  # fmt: skip
 # The rows of LISTS. The first two bound the terms of each predicted variance. The last starts with
 # a flag that a valid model has lost its digits.
-STATE_SIZES, EMISSION_SIZES, KINDS, PIVOTS, SPARE, IS_UNRESOLVED = range(6)
+STATE_SIZES, EMISSION_SIZES, KINDS, PIVOTS, SPARE, ROOTS, IS_UNRESOLVED = range(7)
 # The KINDS of an emission's entries.
 MISSING, RANDOM, CERTAIN = 0.0, 1.0, 2.0
