@@ -193,6 +193,67 @@ def test_a_bare_except_around_a_rare_branch_changes_nothing():
     assert points[:, 1].tolist() == [2, 1]
 
 
+@pytest.mark.parametrize("buffer", [np.zeros(1), [0.0]])
+def test_a_buffer_that_only_a_rare_branch_fills_keeps_each_points_values(buffer):
+    def rare(a):
+        if a > 7:
+            buffer[0] = a
+        return norm(buffer if a > 7 else [float(a)])
+
+    z = np.array([[8.0, 0], [0, 0], [9, 0]])
+    assert Prior({"a": norm(), "b": rare}).from_normal(z)[:, 1].tolist() == [8, 0, 9]
+
+
+def has_no_log(x):
+    try:
+        math.log(x)
+    except ValueError:
+        return True
+    return False
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda p: np.sum([p["mu"]] * p["k"] + [1]),
+        lambda p: len([p["mu"]] * p["k"]),
+        lambda p: p["M"][0][p["mask"]].sum(),
+        lambda p: np.outer(p["M"], p["M"])[0].sum(),
+        lambda p: abs((np.array([1j, 1]) * p["M"][0]) @ np.array([1j, 1])),
+        lambda p: np.isscalar(p["mu"]),
+        lambda p: isinstance(p["k"], int),
+        lambda p: has_no_log(p["M"][0, 0]),
+    ],
+)
+def test_a_branch_that_no_trial_reaches_means_the_same_for_a_batch(function):
+    entries = {"a": norm(), "mu": norm(), "k": st.randint(1, 4), "M": norm(np.zeros((2, 2)))}
+    entries["mask"] = np.array([True, False])
+    prior = Prior(entries | {"x": lambda **p: function(p) if p["a"] > 7 else 0.0})
+    points = prior.from_normal(normal_points(prior) + 20 * np.eye(prior.ndim)[0])
+    np.testing.assert_allclose(points[:, -1], [function(prior.unpack(x)) for x in points])
+
+
+def test_a_constraint_is_checked_on_its_rare_branches():
+    # No batch can imitate this.
+    prior = Prior([norm()], constraint=lambda p: p["x0"] > 3 and p["x0"].__class__ is np.float64)
+    points = np.linspace(-3, 3.1, 1000)[:, None]
+    np.testing.assert_array_equal(prior.constraint(points), points[:, 0] > 3)
+
+
+def test_a_fixed_mask_or_series_keeps_its_meaning():
+    prior = Prior({"a": norm(), "mask": np.array([True, False]), "w": WEIGHTS})
+    points = prior.sample(3, 0)
+    for found in prior.unpack(points[0]), next(prior.layout.in_turn(points)):
+        assert np.array([5, 6])[found["mask"]].tolist() == [5]
+        assert found["w"].tolist() == [1, 2, 3]
+    assert prior.unpack(points)["mask"].dtype == bool
+
+
+def test_a_count_that_is_sometimes_held_at_zero_is_an_integer():
+    prior = Prior({"a": norm(), "k": lambda a: st.poisson(3) if a > 0 else 0})
+    assert prior.unpack(prior.sample(20, 0))["k"].dtype == int
+
+
 def test_a_function_sees_its_globals_and_closure_as_they_are_now():
     shift = 0
     prior = Prior({"a": norm(), "b": lambda a: a + shift + BUFFER[0]})

@@ -20,7 +20,9 @@ ALLOWED_SHARE = "share of the prior within the constraint"
 
 _SHIFTS, _FIRST_DRAWS, _MOST_DRAWS = 32, 2**9, 2**17
 """The draws are for each shift."""
-_MOST_ELEMENTS, _CHECKED_POINTS = 2**21, 64
+_MOST_ELEMENTS = 2**21
+_CHECKED_POINTS = 8
+"""In each batch, for each answer of each branch. A random few would miss a rare answer."""
 _ERROR_SHARE = 0.3
 """Of the error that is asked of the evidence. It then takes a tenth of the variance."""
 
@@ -31,35 +33,37 @@ class Constraint:
     Args:
         function: The user's, of a dict of the entries.
         layout: Where those are in a point.
-        vectorized: `function` takes a batch. Otherwise it gets one only as `Each`, and only if that
-            gives its own answers for the first points.
+        vectorized: `function` takes a batch. Otherwise it gets one only as `Each`, and only for as
+            long as that gives its own answers.
     """
 
     def __init__(self, function: Callable[[Any], Any], layout: Layout, vectorized: bool) -> None:
         require_callable("constraint", function)
         self.function, self._layout, self._vectorized = function, layout, vectorized
-        self._takes_each: bool | None = None
+        self._takes_each = True
 
     @np.errstate(all="ignore")
     def __call__(self, points: HostArray) -> HostArray:
         if self._vectorized:
             return _as_flags(self.function(self._layout.of_batch(points.copy())), len(points))
-        if self._takes_each is None and len(points) >= _CHECKED_POINTS:
-            few = points[:_CHECKED_POINTS]
-            self._takes_each = np.array_equal(self._in_turn(few), self._together(few))
-        together = self._together(points) if self._takes_each and len(points) else None
-        return self._in_turn(points) if together is None else together
+        if self._takes_each and len(points) > 4 * _CHECKED_POINTS:
+            # An error is left for the function as it was written to raise.
+            with suppress(Exception, NotPointwise):
+                return self._together(points)
+            self._takes_each = False
+        return self._in_turn(points)
 
-    def _together(self, points: HostArray) -> Any:
+    def _together(self, points: HostArray) -> HostArray:
         function, flags = with_stand_ins(self.function, True), np.empty(len(points), bool)
-        with suppress(Exception, NotPointwise):
-            for rows, answer in in_groups(lambda group: function(self._layout.each(group)), points):
-                is_each = type(answer) is Each
-                flags[rows] = _as_flags(
-                    *(answer.rows, len(answer.rows)) if is_each else ([answer], 1)
-                )
-            return flags
-        return None
+        everywhere, checked = np.arange(len(points)), list[int]()
+        for rows, answer in in_groups(lambda group: function(self._layout.each(group)), points):
+            is_each = type(answer) is Each
+            flags[rows] = _as_flags(*(answer.rows, len(answer.rows)) if is_each else ([answer], 1))
+            for side in (flags[rows], ~flags[rows]):
+                checked.extend(everywhere[rows][side][:_CHECKED_POINTS])
+        if (self._in_turn(points[checked]) != flags[checked]).any():
+            raise NotPointwise
+        return flags
 
     def _in_turn(self, points: HostArray) -> HostArray:
         answers: list[Any] = []

@@ -22,6 +22,7 @@ class Layout:
     integers: frozenset[str] = frozenset()
     """The discrete entries. Their whole values are given as integers, for counts and indices."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
+    """Those among `integers` are given as they were written, so a mask stays a mask."""
 
     def only(self, names: Iterable[str]) -> "Layout":
         columns = {name: self.columns[name] for name in names}
@@ -31,30 +32,35 @@ class Layout:
     def of_point(self, point: Any) -> dict[str, Any]:
         entries = {name: point[at] for name, at in self.columns.items()}
         for name in self.integers:
-            entries[name] = (
-                self.fixed[name] if type(self.fixed.get(name)) is int else _whole(entries[name])
-            )
+            entries[name] = self._integer(name, entries[name])
         return entries
+
+    def _integer(self, name: str, value: Any) -> Any:
+        return copy.copy(self.fixed[name]) if name in self.fixed else _whole(value)
 
     def of_batch(self, points: Any) -> dict[str, Any]:
         """Each entry has a leading axis of the points."""
         entries = {name: points[:, at] for name, at in self.columns.items()}
-        return entries | {name: _whole(entries[name]) for name in self.integers}
+        for name in self.integers:
+            is_mask = np.asarray(self.fixed.get(name)).dtype == bool
+            entries[name] = entries[name] != 0 if is_mask else _whole(entries[name])
+        return entries
 
     def in_turn(self, points: HostArray) -> Iterator[dict[str, Any]]:
         """`of_point` for each of `points`, but quicker."""
-        entries = self.of_batch(points)
         values = [
-            map(_whole, points[:, self.columns[name]]) if name in self.integers else value
-            for name, value in entries.items()
+            map(self._integer, repeat(name), points[:, at])
+            if name in self.integers
+            else points[:, at]
+            for name, at in self.columns.items()
         ]
         rows = zip(*values, strict=True) if values else repeat((), len(points))
-        return map(dict, map(zip, repeat(tuple(entries)), rows))
+        return map(dict, map(zip, repeat(tuple(self.columns)), rows))
 
     def each(self, points: HostArray) -> dict[str, Any]:
         """All the points at once, for a function of one point."""
         entries = {name: Each(points[:, at]) for name, at in self.columns.items()}
-        return entries | {name: copy.copy(value) for name, value in self.fixed.items()}
+        return entries | self.only(self.fixed).of_point(points[0]) if self.fixed else entries
 
     def describe(self, point: HostArray) -> str:
         texts = (

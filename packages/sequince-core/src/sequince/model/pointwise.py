@@ -114,6 +114,9 @@ class Each(NDArrayOperatorsMixin):
         if ufunc in (np.add, np.invert) and all(map(_is_boolean, inputs)):
             # Python's truth values are numbers here, and NumPy's are not.
             raise NotPointwise
+        if not self.ndim and any(isinstance(each, list | tuple) for each in inputs):
+            # An integer repeats a list, and never equals one.
+            raise NotPointwise
         if ufunc is np.matmul:
             return _product(*inputs)
         return _refuse() if ufunc.signature else _elementwise(ufunc, *inputs)
@@ -145,9 +148,8 @@ def aligned(*values: Any, rank: int = 0) -> list[HostArray]:
 
 
 def _is_boolean(value: Any) -> bool:
-    return getattr(value.rows if type(value) is Each else value, "dtype", type(value)) == np.dtype(
-        bool
-    )
+    value = value.rows if type(value) is Each else value
+    return getattr(value, "dtype", type(value)) == np.dtype(bool)
 
 
 def _operand(value: Any) -> "Each | HostArray":
@@ -163,12 +165,17 @@ def _elementwise(function: Callable[..., Any], *inputs: Any) -> Each:
 def _product(left: Any, right: Any) -> Each:
     left, right = _operand(left), _operand(right)
     if left.ndim == right.ndim == 1:
-        return _elementwise(np.vecdot, left, right)
+        return _elementwise(functools.partial(np.einsum, "...i,...i"), left, right)
     if (left.ndim, right.ndim) == (2, 1) and type(left) is np.ndarray:
         return Each(right.rows @ left.T)
     if (left.ndim, right.ndim) == (1, 2) and type(right) is np.ndarray:
         return Each(left.rows @ right)
     raise NotPointwise
+
+
+def _outer(left: Any, right: Any) -> Any:
+    left, right = _operand(left), _operand(right)
+    return left[:, None] * right if left.ndim == right.ndim == 1 else _refuse()
 
 
 def _over_all_elements(function: Callable[..., Any]) -> Callable[[Each], Each]:
@@ -193,23 +200,20 @@ def _array(value: Any, *more: Any, **options: Any) -> Any:
 
 
 def _like(scalar: Callable[..., Any], ufunc: np.ufunc) -> Callable[..., Any]:
-    return lambda x, *more: ufunc(x) if type(x) is Each and not more else scalar(x, *more)
+    def function(x: Any, *more: Any) -> Any:
+        if type(x) is not Each or more:
+            return scalar(x, *more)
+        # Where NumPy gives no finite number, `math` raises an error.
+        return found if np.isfinite((found := ufunc(x)).rows).all() else _refuse()
+
+    return function
 
 
 _REDUCTIONS = {
     name: _over_all_elements(getattr(np, name))
     for name in (
-        "sum",
-        "prod",
-        "mean",
-        "std",
-        "var",
-        "min",
-        "max",
-        "all",
-        "any",
-        "cumsum",
-        "cumprod",
+        *("sum", "prod", "cumsum", "cumprod"),
+        *("mean", "std", "var", "min", "max", "all", "any"),
     )
 }
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
@@ -221,7 +225,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.clip: lambda x, low, high: _elementwise(np.clip, x, low, high),
     np.interp: lambda x, known, values: Each(np.interp(x.rows, known, values)),
     np.dot: _product,
-    np.outer: lambda a, b: _operand(a)[:, None] * _operand(b)[None, :],
+    np.outer: _outer,
     np.diag: lambda x: np.where(np.eye(len(x), dtype=bool), x, 0) if x.ndim == 1 else _refuse(),
 }
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {

@@ -1,5 +1,6 @@
 """An entry that is a function of earlier entries."""
 
+import copy
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ Pieces = list[tuple[Any, Distribution]]
 Way = Callable[[HostArray], Pieces]
 
 _CHECKED_POINTS = 3
+_MUTABLE = frozenset({np.ndarray, list})
 _MOST_MATRIX_ELEMENTS = 2**22
 
 
@@ -50,7 +52,7 @@ class Dependent:
         found = [each for _, each in self._pieces(draws)]
         widest = max(found, key=lambda each: each.ndim)
         self.shape, self.size, self.ndim = widest.shape, widest.size, widest.ndim
-        self.is_discrete = all(each.is_discrete for each in found)
+        self.is_discrete = widest.is_discrete and all(e.is_discrete or not e.ndim for e in found)
         self.is_flat = all(each.is_flat for each in found)
         self.has_atoms = any(each.is_discrete or each.ndim < self.ndim for each in found)
         if isinstance(widest, MultivariateNormal) and len(found) == 1 and widest.factor.ndim == 2:
@@ -96,9 +98,13 @@ class Dependent:
     def _in_turn(self, points: HostArray) -> Pieces:
         function = with_stand_ins(self._function, False)
         groups: dict[Any, tuple[list[int], list[Unfrozen]]] = {}
+        keep = _keeper()
         for row, entries in enumerate(self.parents.in_turn(points)):
             parts = function(**entries)
             parts = parts if type(parts) is Unfrozen else parts_of(parts)
+            if not _MUTABLE.isdisjoint(map(type, (*parts.args, *parts.kwds.values()))):
+                kwds = {name: keep(value) for name, value in parts.kwds.items()}
+                parts = Unfrozen(parts.family, tuple(map(keep, parts.args)), kwds)
             if (key := (parts.family, len(parts.args), *parts.kwds)) not in groups:
                 groups[key] = [], []
             rows, members = groups[key]
@@ -157,6 +163,21 @@ class Dependent:
 def _kind(entry: Dependent | Distribution) -> str:
     kind = "a discrete distribution" if entry.is_discrete else "a continuous distribution"
     return f"{kind if entry.ndim else 'a value'} of shape {entry.shape}"
+
+
+def _keeper() -> Callable[[Any], Any]:
+    """It copies arguments that a later call could overwrite. An unchanged array has one copy."""
+    copies: dict[int, HostArray] = {}
+
+    def keep(value: Any) -> Any:
+        if type(value) is not np.ndarray:
+            return copy.deepcopy(value) if type(value) is list else value
+        old = copies.get(id(value))
+        if old is None or (old.shape, old.tobytes()) != (value.shape, value.tobytes()):
+            old = copies[id(value)] = value.copy()
+        return old
+
+    return keep
 
 
 def _stacked(members: list[Unfrozen]) -> Unfrozen:

@@ -56,7 +56,8 @@ def parts_of(written: Any) -> Unfrozen:
     """What makes the distribution, and from which arguments. Alike entries have the same maker."""
     if type(written) is Unfrozen:
         return written
-    if isinstance(written, Real | Each | np.bool_) or backend.is_array(written):
+    is_value = isinstance(written, Real | Each | np.bool_) or backend.is_array(written)
+    if is_value or hasattr(written, "to_numpy"):
         return Unfrozen(Fixed, (written,), {})
     if isinstance(written, _Ordering):
         inner = parts_of(written.distribution)

@@ -11,10 +11,12 @@ from contextlib import suppress
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from sequince.model.pointwise import REPLACEMENTS
+from sequince.model.pointwise import REPLACEMENTS, NotPointwise
 
 _MODULES = frozenset({"math", "numpy", "scipy", "scipy.stats", "scipy.stats.distributions"})
 _DEEPEST_HELPER = 3
+_TYPE_TESTS = frozenset({"isinstance", "type", "hasattr", "isscalar", "ZeroDivisionError"})
+"""With these, a function can tell a batch from a point, and the batch cannot notice."""
 
 
 class Unfrozen:
@@ -97,10 +99,13 @@ def with_stand_ins(function: Any, for_batches: bool, depth: int = 0) -> Callable
         return cell
 
     code, space = function.__code__, function.__globals__
-    names = {name: replaced(space[name]) for name in _names_in(code) if name in space}
+    used = set(_names_in(code))
+    if for_batches and used & _TYPE_TESTS:
+        raise NotPointwise
+    names = {name: replaced(space[name]) for name in used if name in space}
     cells = tuple(map(replaced_cell, function.__closure__ or ()))
     copy = FunctionType(code, space | names, None, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
+    copy.__kwdefaults__, copy.__dict__ = function.__kwdefaults__, function.__dict__
     return copy
 
 
