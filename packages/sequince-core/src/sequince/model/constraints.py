@@ -21,8 +21,8 @@ ALLOWED_SHARE = "share of the prior within the constraint"
 _SHIFTS, _FIRST_DRAWS, _MOST_DRAWS = 32, 2**9, 2**17
 """The draws are for each shift."""
 _MOST_ELEMENTS = 2**21
-_CHECKED_POINTS = 8
-"""In each batch, for each answer of each branch. A random few would miss a rare answer."""
+_CHECKED_POINTS, _POINTS_BETWEEN_CHECKS = 8, 4096
+"""A check takes that many for each answer of each branch. A random few would miss a rare one."""
 _ERROR_SHARE = 0.3
 """Of the error that is asked of the evidence. It then takes a tenth of the variance."""
 
@@ -40,7 +40,7 @@ class Constraint:
     def __init__(self, function: Callable[[Any], Any], layout: Layout, vectorized: bool) -> None:
         require_callable("constraint", function)
         self.function, self._layout, self._vectorized = function, layout, vectorized
-        self._takes_each = True
+        self._takes_each, self._unchecked = True, _POINTS_BETWEEN_CHECKS
 
     @np.errstate(all="ignore")
     def __call__(self, points: HostArray) -> HostArray:
@@ -55,14 +55,17 @@ class Constraint:
 
     def _together(self, points: HostArray) -> HostArray:
         function, flags = with_stand_ins(self.function, True), np.empty(len(points), bool)
-        everywhere, checked = np.arange(len(points)), list[int]()
-        for rows, answer in in_groups(lambda group: function(self._layout.each(group)), points):
+        groups = in_groups(lambda group: function(self._layout.each(group)), points)
+        for rows, answer in groups:
             is_each = type(answer) is Each
             flags[rows] = _as_flags(*(answer.rows, len(answer.rows)) if is_each else ([answer], 1))
-            for side in (flags[rows], ~flags[rows]):
-                checked.extend(everywhere[rows][side][:_CHECKED_POINTS])
-        if (self._in_turn(points[checked]) != flags[checked]).any():
-            raise NotPointwise
+        self._unchecked += len(points)
+        if self._unchecked >= _POINTS_BETWEEN_CHECKS:
+            branches = [np.arange(len(points))[rows] for rows, _ in groups]
+            sides = [rows[flags[rows] == answer] for rows in branches for answer in (False, True)]
+            self._unchecked, few = 0, np.concatenate([rows[:_CHECKED_POINTS] for rows in sides])
+            if (self._in_turn(points[few]) != flags[few]).any():
+                raise NotPointwise
         return flags
 
     def _in_turn(self, points: HostArray) -> HostArray:

@@ -23,7 +23,6 @@ Pieces = list[tuple[Any, Distribution]]
 Way = Callable[[HostArray], Pieces]
 
 _CHECKED_POINTS = 3
-_MUTABLE = frozenset({np.ndarray, list})
 _MOST_MATRIX_ELEMENTS = 2**22
 
 
@@ -97,20 +96,20 @@ class Dependent:
 
     def _in_turn(self, points: HostArray) -> Pieces:
         function = with_stand_ins(self._function, False)
-        groups: dict[Any, tuple[list[int], list[Unfrozen]]] = {}
+        groups: dict[Any, tuple[list[int], list[Unfrozen], bool]] = {}
         keep = _keeper()
         for row, entries in enumerate(self.parents.in_turn(points)):
             parts = function(**entries)
             parts = parts if type(parts) is Unfrozen else parts_of(parts)
-            if not _MUTABLE.isdisjoint(map(type, (*parts.args, *parts.kwds.values()))):
-                kwds = {name: keep(value) for name, value in parts.kwds.items()}
-                parts = Unfrozen(parts.family, tuple(map(keep, parts.args)), kwds)
             if (key := (parts.family, len(parts.args), *parts.kwds)) not in groups:
-                groups[key] = [], []
-            rows, members = groups[key]
+                groups[key] = [], [], not all(map(np.isscalar, (*parts.args, *parts.kwds.values())))
+            rows, members, has_arrays = groups[key]
+            if has_arrays:
+                kwds = parts.kwds and {name: keep(value) for name, value in parts.kwds.items()}
+                parts = Unfrozen(parts.family, tuple(map(keep, parts.args)), kwds)
             rows.append(row)
             members.append(parts)
-        return [(np.array(rows), build(_stacked(members))) for rows, members in groups.values()]
+        return [(np.array(rows), build(_stacked(each))) for rows, each, _ in groups.values()]
 
     def _as_written(self, points: HostArray) -> Pieces:
         pieces: Pieces = []
