@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -42,7 +43,8 @@ def test_code_blocks_run(page, tmp_path):
         check=False,
     )
     assert finished.returncode == 0, finished.stderr
-    pictures = re.findall(r"!\[.*\]\((.*)\)", page.read_text())
+    # A picture in another folder comes from a script in docs/examples.
+    pictures = re.findall(r"!\[.*\]\(([^/]*)\)", page.read_text())
     assert [name for name in pictures if not (tmp_path / name).exists()] == []
 
 
@@ -58,3 +60,9 @@ def test_the_architecture_page_names_every_folder_and_only_what_exists():
     assert [path for path in named if not any(ROOT.glob(f"packages/*/src/{path}"))] == []
     folders = (path.parent for path in ROOT.glob("packages/*/src/*/*/__init__.py"))
     assert {f"{folder.parent.name}/{folder.name}/" for folder in folders} <= named
+
+
+@pytest.mark.slow
+def test_the_front_pages_picture_can_be_drawn(tmp_path):
+    runpy.run_path(str(ROOT / "docs/examples/overview.py"))["main"](tmp_path / "overview.png")
+    assert (tmp_path / "overview.png").read_bytes().startswith(b"\x89PNG")
