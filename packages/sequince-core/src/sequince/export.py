@@ -58,6 +58,8 @@ def to_arviz(result: Sampled, *, names: Any = None, size: int | None = None, see
     is_chain = samples.is_chain and size is None
     samples = samples if is_chain else samples.resampled(size, seed)
     dims, coords = (samples.annotations.get(key, {}) for key in ("dims", "coords"))
+    dates = samples.annotations.get("dates", ())
+    coords = coords | {axis: np.array(coords[axis], "datetime64[us]") for axis in dates}
 
     def dataset(arrays: dict[str, Any], steps: slice) -> Any:
         labelled = {}

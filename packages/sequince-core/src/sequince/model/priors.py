@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, ClassVar, NoReturn
@@ -176,10 +177,14 @@ class Prior:
             value = value.item() if isinstance(value, np.number | np.bool_) else value
             return value if type(value) in (int, float, bool) else str(value)
 
+        def is_date(value: Any) -> bool:
+            return isinstance(value, date | np.datetime64) and not getattr(value, "tzinfo", None)
+
         return {
             "bounds": self.bounds,
             "dims": {str(name): list(map(str, axes)) for name, axes in self.dims.items()},
             "coords": {str(axis): list(map(label, each)) for axis, each in self.coords.items()},
+            "dates": [str(axis) for axis, each in self.coords.items() if all(map(is_date, each))],
         }
 
     def __repr__(self) -> str:

@@ -43,7 +43,8 @@ class Samples:
     """The first steps of the chains, which only the traces show."""
     annotations: Mapping[str, Any] = field(default_factory=dict)
     """What is known of the parameters, for the exports: "bounds", of shape (parameter, 2);
-    "periodic", a list of columns; and ArviZ's "dims" and "coords"."""
+    "periodic", a list of columns; and ArviZ's "dims" and "coords", with "dates", the axes whose
+    labels are those of dates."""
 
     def __post_init__(self) -> None:
         names = getattr(self.values, "columns", None) if self.names is None else self.names
