@@ -28,8 +28,8 @@ def from_prior_dict(priors: PriorDict, names: Sequence[str], fixed: Mapping[str,
     first, second = rescale(cube), rescale(cube)
     if (is_random := ~np.isclose(first, second, 0, 0, equal_nan=True).all(axis=0)).any():
         raise ArgumentError(
-            f"The prior of {names[is_random.argmax()]} draws random numbers in its rescale method, "
-            "which must map each point of the unit cube to one value. Use a prior that does."
+            f"The prior of {names[int(is_random.argmax())]} draws random numbers in its rescale "
+            "method, which must map each point of the unit cube to one value. Use one that does."
         )
 
     def is_allowed(columns: Mapping[str, HostArray]) -> HostArray:
