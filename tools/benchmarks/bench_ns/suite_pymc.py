@@ -1,7 +1,7 @@
 """The CPU time to an evidence of 0.05 nats on PyMC models, beside PyMC's own `sample_smc`.
 
 Each side starts in a new process with an empty PyTensor cache, so its first run compiles. Ours
-keeps its defaults, which aim at 0.01 nats. The peer's time is extrapolated from runs of two sizes,
+is asked for 0.05 nats, and must reach that. The peer's time is extrapolated from runs of two sizes,
 as if its squared error fell in proportion to its draws.
 """
 
@@ -29,6 +29,8 @@ def runs(model, sampler, sizes, most_seconds):
 def row(model, most_seconds):
     _, errors, seconds = runs(model, "ours", [0] * 3, most_seconds)
     ours = [model, np.sqrt(np.mean(errors**2)), seconds[0]]
+    if ours[1] > GOAL:
+        raise RuntimeError(f"On {model}, our error of {ours[1]:.2g} nats misses {GOAL}.")
     sizes, errors, times = runs(
         model, "peer", [FEW, FEW] + [MANY, FEW, FEW, FEW, FEW] * 4, most_seconds
     )

@@ -16,7 +16,9 @@ import sequince_ns
 
 def ours(model, seed, size):
     pair = sequince.from_pymc(model)
-    return sequince_ns.sample(*pair, seed=seed, progress=False).log_evidence
+    # The default of 4,000 effective samples would ask for three times the precision.
+    goal = {"precision": 0.05, "effective_samples": 400}
+    return sequince_ns.sample(*pair, **goal, seed=seed, progress=False).log_evidence
 
 
 def peer(model, seed, size):
