@@ -3,6 +3,7 @@
 import doctest
 import pickle
 
+import cloudpickle
 import numpy as np
 import pytest
 from framework_checks import (
@@ -23,6 +24,7 @@ import sequince_ns
 pytestmark = pytest.mark.numpyro
 numpyro = pytest.importorskip("numpyro")
 dist, handlers, sample = numpyro.distributions, numpyro.handlers, numpyro.sample
+scan = pytest.importorskip("numpyro.contrib.control_flow").scan
 
 
 def weighted(model, *args):
@@ -77,6 +79,60 @@ def test_centring_keeps_each_family_normalised():
     assert list(prior._traced.pilots) == ["t", "gamma"]
     exact = np.exp(log_integral(np.log(given + 1e-300), stats.lognorm(0.3, 0, np.e)))
     Weighted(log_likelihood, prior, 300_000).assert_mean(1, exact)
+
+
+def test_groups_that_were_non_centred_by_hand_may_have_precise_data():
+    y = np.random.default_rng(0).normal(1, 1.5, 8)
+    errors = np.full(8, 0.015)
+
+    def model():
+        z = sample("z", dist.Normal().expand([8]))
+        theta = sample("mu", dist.Normal(0, 5)) + sample("tau", dist.HalfCauchy(5)) * z
+        sample("y", dist.Normal(theta, errors), obs=y)
+
+    log_likelihood, prior = sequince.from_numpyro(model)
+    assert list(prior._traced.pilots) == ["z"]
+    # A pool sends the likelihood to its workers.
+    sent = cloudpickle.loads(cloudpickle.dumps(log_likelihood))
+    result = sequince_ns.sample(sent, prior, seed=0, precision=0.02, max_refinement_calls=50_000)
+    assert_evidence(result, normal_means_evidence(y, errors))
+    assert np.allclose(result["mu"][:, None] + result["tau"][:, None] * result["z"], y, atol=0.1)
+
+
+def test_a_reparametrised_site_with_precise_data_is_centred_again():
+    model = handlers.reparam(normal_means, {"theta": numpyro.infer.reparam.LocScaleReparam(0)})
+    _, prior = sequince.from_numpyro(model, SCHOOL_ERRORS / 100, SCHOOLS)
+    assert list(prior._traced.pilots) == ["theta_decentered"]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_with_precise_data_is_centred_and_stays_normalised(reverse):
+    y = np.array([0.7, 0.2, -0.6])
+
+    def model():
+        scale = sample("scale", dist.LogNormal(0, 0.3))
+
+        def step(last, seen):
+            x = sample("x", dist.Normal(last, scale))
+            return x, sample("y", dist.Normal(x, 0.3), obs=seen)
+
+        scan(step, 0.0, y[::-1] if reverse else y, reverse=reverse)
+
+    log_likelihood, prior = sequince.from_numpyro(model)
+    assert list(prior._traced.pilots) == ["x"]
+    sizes, axes = np.linalg.eigh(np.tri(3) @ np.tri(3).T)
+    given = stats.norm.logpdf(y @ axes, 0, np.sqrt(0.09 + sizes * SCALES[:, None] ** 2)).sum(axis=1)
+    exact = np.exp(log_integral(given, stats.lognorm(0.3)))
+    Weighted(log_likelihood, prior, 300_000).assert_mean(1, exact)
+
+
+def test_a_site_that_another_prior_depends_on_is_not_moved_by_later_sites():
+    def model():
+        z = sample("z", dist.Normal().expand([2]))
+        scale = sample("scale", dist.LogNormal(z.sum() / 4, 0.3))
+        sample("y", dist.Normal(scale * z, 0.1), obs=np.ones(2))
+
+    assert not sequince.from_numpyro(model)[1]._traced.pilots
 
 
 def test_tempering_takes_a_simplex():
@@ -183,7 +239,6 @@ def test_factors_scales_masks_and_missing_data():
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_scan_with_latent_states_and_conditioned_data(reverse):
     import jax.numpy as jnp
-    from numpyro.contrib.control_flow import scan
 
     def model():
         def step(state, _):

@@ -34,17 +34,51 @@ def test_the_docstring_example():
 
 
 def test_eight_schools_has_its_evidence_dims_and_coords():
-    with pm.Model(coords={"school": list("ABCDEFGH")}) as model:
+    days = np.arange("2020-01-01", "2020-01-03", dtype="datetime64[D]")
+    with pm.Model(coords={"school": list("ABCDEFGH"), "day": days}) as model:
         mu, z = pm.Normal("mu", 0, 5), pm.Normal("z", dims="school")
         theta = pm.Deterministic("theta", mu + pm.HalfCauchy("tau", 5) * z, dims="school")
+        pm.Deterministic("trend", mu * np.arange(2), dims="day")
         errors = pm.Data("errors", SCHOOL_ERRORS, dims="school")
         pm.Normal("y", theta, errors, observed=pm.Data("scores", SCHOOLS), dims="school")
     result = sequince_ns.sample(*sequince.from_pymc(model), seed=0)
     assert_evidence(result, normal_means_evidence(SCHOOLS, SCHOOL_ERRORS))
     posterior = result.to_arviz().posterior
-    assert list(posterior.data_vars) == ["mu", "z", "tau", "theta"]
+    assert list(posterior.data_vars) == ["mu", "z", "tau", "theta", "trend"]
+    assert np.array_equal(posterior["day"].values, days)
     assert posterior["theta"].dims == ("chain", "draw", "school")
     assert list(posterior["school"].values) == list("ABCDEFGH")
+
+
+@pytest.mark.parametrize("family", ["offsets", "walk", "vector", "zero sum", "autoregression"])
+def test_normal_arrays_with_precise_data_are_centred_and_stay_normalised(family):
+    factor, start = np.array([[1, 0, 0], [0.5, 1, 0], [0.25, 0.5, 1]]), np.zeros(3)
+    with pm.Model():
+        scale, first = pm.LogNormal("scale", 0, 0.3), {"init_dist": pm.Normal.dist(), "shape": 3}
+        if family == "offsets":
+            factor, start = np.eye(3)[[0, 1, 1]], np.ones(3)
+            x = pm.Normal("mean") + scale * pm.Normal("x", shape=3)[[0, 1, 1]]
+        elif family == "walk":
+            factor, start = np.tri(3)[:, 1:], np.ones(3)
+            x = pm.GaussianRandomWalk("x", 0, scale, **first)
+        elif family == "vector":
+            x = pm.MvNormal("x", np.zeros(3), chol=scale * factor)
+        elif family == "zero sum":
+            factor = np.eye(3) - 1 / 3
+            x = pm.ZeroSumNormal("x", scale, shape=3)
+        else:
+            factor, start = factor[:, 1:], factor[:, 0]
+            x = pm.AR("x", [0.5], scale, **first)
+        pm.Normal("y", x, 0.3, observed=(y := np.array([0.7, 0.2, -0.6])))
+        log_likelihood, prior = sequince.from_pymc()
+    assert list(prior._traced.pilots) == ["x"]
+    scales = SCALES[:, None, None].clip(0.01, 100)
+    covariances = scales**2 * (factor @ factor.T) + np.outer(start, start) + 0.09 * np.eye(3)
+    given = (
+        -(np.linalg.inv(covariances) @ y @ y + np.linalg.slogdet(2 * np.pi * covariances)[1]) / 2
+    )
+    exact = np.exp(log_integral(given, stats.lognorm(0.3)))
+    Weighted(log_likelihood, prior, 300_000).assert_mean(1, exact)
 
 
 @pytest.mark.optimized

@@ -216,9 +216,12 @@ def _law(name: str, fn: Any, shape: Shape) -> Law | None:
         transform = dist.transforms.ComposeTransform(fn.transforms)
         inner = transform.inverse_shape(shape)
         base = _law(name, fn.base_dist, inner)
-        # Folding has no inverse, which the weights would need.
-        if base and not (base.log_weight and isinstance(fn, dist.FoldedDistribution)):
-            return vectors.sized(base, inner).mapped(transform, transform.inv)
+        # Folding has no inverse, which weights would need.
+        is_folded = any(isinstance(each, dist.transforms.AbsTransform) for each in fn.transforms)
+        if base and not (base.log_weight and is_folded):
+            law = vectors.sized(base, inner).mapped(transform, None if is_folded else transform.inv)
+            is_moving = not is_fixed(*jax.tree.leaves(fn.transforms))
+            return law._replace(is_hierarchical=law.is_hierarchical or is_moving)
     return None
 
 

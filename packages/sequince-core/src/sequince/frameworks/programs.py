@@ -2,10 +2,9 @@
 
 The prior runs the program forwards, and makes each site from standard normal coordinates, given the
 sites before it. So a hierarchical model is non-centred, however it was written, except where
-`centring` finds that its data call for the opposite.
+`centring` finds that its data call for the opposite. `offsets` finds what was non-centred by hand.
 """
 
-import copy
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -19,11 +18,11 @@ import numpy as np
 from sequince.arrays.conversion import as_host_array
 from sequince.arrays.types import HostArray
 from sequince.errors import ArgumentError, ReliabilityWarning
-from sequince.frameworks.centring import Pilot, centred, fit_pilots
+from sequince.frameworks.centring import Pilot, Place, centred, fit_pilots
+from sequince.frameworks.offsets import Predictor, Values, find_predictors, matching
 from sequince.frameworks.quantiles import Array, Law
 from sequince.frameworks.vectors import Density, Shape
 from sequince.model.batched import BatchedLogDensity
-from sequince.model.gradients import differentiate
 from sequince.model.priors import MappedPrior
 from sequince.model.vectorizing import JaxDensity, vectorize_jax
 from sequince.statistics.names import element_names
@@ -34,6 +33,7 @@ _LARGEST, _NO_VALUE = 1e99, 1e100
 _SMALL_DETERMINISTIC = 32
 """Up to this size, or that of all latent sites, a deterministic is kept with every point."""
 _MOST_DISCRETE = 16
+_ANY = " (any coordinate)"
 
 
 class Site(NamedTuple):
@@ -44,6 +44,10 @@ class Site(NamedTuple):
     law: Law | Density
     step: Any = ()
     """In a loop, its index along the first axis of all the steps' values."""
+
+    @property
+    def is_in_loop(self) -> bool:
+        return not isinstance(self.step, tuple)
 
 
 Choose = Callable[[Site], tuple[Array, Array]]
@@ -88,16 +92,7 @@ def refuse_discrete(name: str, family: str) -> NoReturn:
 def as_likelihood_and_prior(program: Program) -> tuple[BatchedLogDensity, "ProgramPrior"]:
     with jax.enable_x64(True):
         traced = _Traced(program)
-    log_likelihood, prior = traced.pair()
-    if traced.hierarchical and prior.is_differentiable:
-        coordinates = _split(np.arange(prior.ndim), traced.normal_shapes)
-        columns = _split(np.arange(len(prior.names)), traced.shapes)
-        places = {name: (coordinates[name], columns[name]) for name in traced.hierarchical}
-        near_centre = prior.from_normal(np.random.default_rng(0).normal(0, 0.5, (6, prior.ndim)))
-        gradient = differentiate(log_likelihood, check_at=near_centre)
-        if gradient and (pilots := fit_pilots(gradient, prior, places)):
-            traced.pilots = pilots
-            log_likelihood, prior = traced.pair()
+    log_likelihood, prior = vectorize_jax(jax.jit(traced.log_likelihood)), ProgramPrior(traced)
     points = prior.sample(256, rng=0)
     if not (log_likelihood(points) > -np.inf).any():
         traced.explain_zero(points)
@@ -144,34 +139,79 @@ class _Traced:
         if unknown := [name for name in sites if name not in laws]:
             draws = program.draw_unconstrained(unknown)
             self._middles = {name: _middle(name, draws[name]) for name in unknown}
-        self.hierarchical = [name for name in laws if _can_be_centred(sites[name])]
         self.pilots: dict[str, Pilot] = {}
+        movable = {name: laws[name] for name in laws if _can_be_centred(laws[name])}
+        standard = [name for name, law in movable.items() if law.is_standard and self.shapes[name]]
+        # Only the names are kept, since a traced graph cannot be sent to a pool's workers.
+        self._offsets = list(self._find_predictors(standard))
+        coordinates = _split(np.arange(ndim := _size(self.normal_shapes)), self.normal_shapes)
+        columns = _split(np.arange(_size(self.shapes)), self.shapes)
+        places = {
+            name: Place(
+                coordinates[name],
+                columns[name],
+                is_elementwise=law.normal_shape is None and not sites[name].is_in_loop,
+                is_in_loop=sites[name].is_in_loop,
+            )
+            for name, law in movable.items()
+            if law.is_hierarchical or name in self._offsets
+        }
+        if places and not self.discrete:
+            self.pilots = fit_pilots(self.from_normal, self.log_likelihood, ndim, places)
 
-    def pair(self) -> tuple[BatchedLogDensity, "ProgramPrior"]:
-        # A jitted function is traced once, whatever is then made of it. A copy is a new function.
-        fixed = copy.copy(self)
-        return vectorize_jax(jax.jit(fixed._log_likelihood)), ProgramPrior(fixed)
+    def _find_predictors(self, candidates: list[str]) -> dict[str, Predictor]:
+        def model(values: Values) -> tuple[Array, Array]:
+            def choose(site: Site) -> tuple[Array, Array]:
+                value, law = values[site.name][site.step], self._law(site, {})
+                # A traced coordinate, so that nothing is compiled to evaluate this at once.
+                normal = jnp.broadcast_to(values[_ANY], _normal_shape(site))
+                return value, law.from_normal(normal).sum().astype(float)
+
+            trace = self._run(choose)
+            parts = trace.log_weights, trace.log_likelihoods()
+            priors, log_likelihood = (sum(map(jnp.sum, part.values())) for part in parts)
+            return priors, log_likelihood
+
+        shapes = self.shapes | {_ANY: ()}
+        values = {name: np.zeros(shape) for name, shape in shapes.items()}
+        return find_predictors(model, values, candidates) if candidates else {}
 
     def _run(self, choose: Choose) -> Trace:
         with jax.ensure_compile_time_eval():
             return self.program.run(choose)
 
-    def _law(self, site: Site) -> Law:
+    def _pilots_at(self, values: Values) -> dict[str, Pilot]:
+        """A site that was non-centred by hand has a pilot that moves with the other sites."""
+        pilots = dict(self.pilots)
+        zeros = {name: np.zeros(self.shapes[name]) for name in self._offsets} | {_ANY: 0.0}
+        moving = [name for name in self._offsets if name in pilots]
+        for name, predictor in self._find_predictors(moving).items():
+            pilot = pilots[name]
+            then, now = _split(pilot.point, self.shapes) | zeros, values | zeros
+            value, slope = matching(predictor, name, then, now, pilot.value, pilot.slope)
+            pilots[name] = pilot._replace(value=value, slope=slope)
+        return pilots
+
+    def _law(self, site: Site, pilots: dict[str, Pilot]) -> Law:
         if isinstance(site.law, Law):
-            pilot = self.pilots.get(site.name)
-            return site.law if pilot is None else centred(site.law, pilot)
+            if (pilot := pilots.get(site.name)) is None:
+                return site.law
+            return centred(site.law, pilot.of_step(site.step) if site.is_in_loop else pilot)
         middle: list[Array] = [jnp.asarray(x)[site.step] for x in self._middles[site.name]]
         return site.law.standing_in(*middle)
 
     def from_normal(self, normal: Array) -> Array:
         normals = _split(normal, self.normal_shapes)
 
-        def choose(site: Site) -> tuple[Array, Array]:
-            value = self._law(site).from_normal(normals[site.name][site.step]).astype(float)
+        def choose(pilots: dict[str, Pilot], site: Site) -> tuple[Array, Array]:
+            value = self._law(site, pilots).from_normal(normals[site.name][site.step]).astype(float)
             value = jnp.where(jnp.isnan(value), _NO_VALUE, jnp.clip(value, -_LARGEST, _LARGEST))
             return jnp.broadcast_to(value, site.shape), 0.0
 
-        trace = self._run(choose)
+        trace = self._run(partial(choose, self.pilots))
+        if self.pilots.keys() & self._offsets:
+            # Their scales may come later in the model. No other site changes in the second pass.
+            trace = self._run(partial(choose, self._pilots_at(trace.values)))
         derived = [jax.lax.stop_gradient(trace.deterministics[name]) for name in self.kept]
         return jnp.concatenate(
             [jnp.ravel(x) for x in (*trace.values.values(), *derived)], dtype=float
@@ -179,9 +219,10 @@ class _Traced:
 
     def at(self, point: Array) -> Trace:
         values = _split(point, self.shapes)
+        pilots = self._pilots_at(values)
 
         def choose(site: Site) -> tuple[Array, Array]:
-            value, weigh = values[site.name][site.step], self._law(site).log_weight
+            value, weigh = values[site.name][site.step], self._law(site, pilots).log_weight
             return value, weigh(value).sum() if weigh else 0.0
 
         return self._run(choose)
@@ -194,7 +235,7 @@ class _Traced:
         }
         return terms | {name: jnp.sum(term) for name, term in trace.log_likelihoods().items()}
 
-    def _log_likelihood(self, point: Array) -> Array:
+    def log_likelihood(self, point: Array) -> Array:
         total = sum(self._terms(point).values())
         # Both frameworks' samplers reject a NaN, which comes of overflow or an invalid parameter.
         return jnp.where(jnp.isnan(total), -np.inf, total)
@@ -218,10 +259,9 @@ class _Traced:
                 )
 
 
-def _can_be_centred(site: Site) -> bool:
-    law: Any = site.law
-    is_elementwise = law.normal_shape is None and isinstance(site.step, tuple)
-    return is_elementwise and law.is_hierarchical and law.to_normal is not None
+def _can_be_centred(law: Law) -> bool:
+    # The inverse of a stand-in for a vector, such as a Dirichlet's, loses digits near the edges.
+    return law.to_normal is not None and (law.normal_shape is None or law.log_weight is None)
 
 
 def _normal_shape(site: Site) -> Shape:

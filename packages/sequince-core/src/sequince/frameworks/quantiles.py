@@ -46,6 +46,8 @@ class Law(NamedTuple):
     to_normal: Callable[[Any], Array] | None = None
     is_hierarchical: bool = False
     """Its scale or its shape depends on other sites."""
+    is_standard: bool = False
+    """It is on the whole real line, with a fixed location and scale."""
 
     def mapped(
         self, forward: Callable[[Any], Any], inverse: Callable[[Any], Any] | None = None
@@ -58,6 +60,7 @@ class Law(NamedTuple):
             from_normal=lambda z: forward(self.from_normal(z)),
             log_weight=weigh and (lambda x: weigh(back(x))),
             is_flat=False,
+            is_standard=False,
             to_normal=undo and back and (lambda x: undo(back(x))),
         )
 

@@ -14,7 +14,8 @@ TINY = 1e-300
 
 def located(law: Law, loc: Array, scale: Array) -> Law:
     """The law of loc + scale × x. This is what takes the funnel out of a hierarchical model."""
-    return law.mapped(lambda x: loc + scale * x, lambda x: (x - loc) / scale).where(scale > 0)
+    law = law.mapped(lambda x: loc + scale * x, lambda x: (x - loc) / scale).where(scale > 0)
+    return law._replace(is_standard=is_fixed(loc, scale))
 
 
 def exponentiated(law: Law, scale: Array = 1.0, power: Array = 1.0) -> Law:

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import log_ndtr
 from scipy import special
 
@@ -36,13 +38,28 @@ def paired(first: Law, second: Law) -> Law:
         parts = zip(laws, pair, strict=True)
         return sum(law.log_weight(part).sum() for law, part in parts if law.log_weight)
 
-    is_exact = first.log_weight is None and second.log_weight is None
-    is_discrete = first.is_discrete or second.is_discrete
-    return Law(from_normal, None if is_exact else log_weight, (sum(sizes),), is_discrete)
+    def to_normal(pair: Any) -> Array:
+        parts: Any = zip(laws, pair, strict=True)
+        return jnp.concatenate([law.to_normal(part).ravel() for law, part in parts])
+
+    return Law(
+        from_normal,
+        log_weight if first.log_weight or second.log_weight else None,
+        (sum(sizes),),
+        first.is_discrete or second.is_discrete,
+        to_normal=to_normal if first.to_normal and second.to_normal else None,
+        is_hierarchical=first.is_hierarchical or second.is_hierarchical,
+    )
 
 
 def multivariate_normal(loc: Array, factor: Array, shape: Shape) -> Law:
-    return Law(lambda z: loc + jnp.einsum("...ij,...j->...i", factor, z), normal_shape=shape)
+    solve = jnp.vectorize(partial(solve_triangular, lower=True), signature="(n,n),(n)->(n)")
+    return Law(
+        lambda z: loc + jnp.einsum("...ij,...j->...i", factor, z),
+        normal_shape=shape,
+        to_normal=lambda x: solve(factor, x - loc),
+        is_hierarchical=not is_fixed(factor),
+    )
 
 
 def zero_sum_normal(scale: Array, num_axes: int, shape: Shape) -> Law:
@@ -53,8 +70,12 @@ def zero_sum_normal(scale: Array, num_axes: int, shape: Shape) -> Law:
             z = jnp.concatenate([z - total / (root**2 + root), -total / root], axis)
         return z
 
+    def to_normal(x: Array) -> Array:
+        # The map is orthogonal, so its transpose undoes it.
+        return jax.linear_transpose(from_normal, np.zeros(free))(x)[0]
+
     free = (*shape[:-num_axes], *(length - 1 for length in shape[-num_axes:]))
-    return located(Law(from_normal, normal_shape=free), 0.0, scale)
+    return located(Law(from_normal, normal_shape=free, to_normal=to_normal), 0.0, scale)
 
 
 def dirichlet(concentration: Array, shape: Shape) -> Law:
@@ -116,10 +137,13 @@ def autoregression(start: Law, noise: Law, constant: Array, slopes: Array, shape
         _, later = jax.lax.scan(step, pair[0], jnp.moveaxis(pair[1], -1, 0))
         return jnp.concatenate([pair[0], jnp.moveaxis(later, 0, -1)], axis=-1)
 
+    def undo(x: Array) -> tuple[Array, Array]:
+        lagged = (slopes[..., k, None] * x[..., order - 1 - k : -1 - k] for k in range(order))
+        return x[..., :order], x[..., order:] - constant[..., None] - sum(lagged)
+
     start = sized(start, (*shape[:-1], order))
     both = paired(start, sized(noise, (*shape[:-1], shape[-1] - order)))
-    # The noise is normal, so only the start can have weights.
-    return both.mapped(run, lambda x: (x[..., :order], None))
+    return both.mapped(run, undo)
 
 
 def order_statistics(law: Law, shape: Shape) -> Law:
