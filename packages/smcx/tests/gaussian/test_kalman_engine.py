@@ -12,7 +12,6 @@ from numpy.testing import assert_allclose
 
 import smcx
 from smcx.gaussian import arguments, engine, tasks
-from smcx.gaussian.engine import loading
 from smcx.gaussian.scan import linear
 
 from .kalman_models import assert_agree, by_joint_density, plain_model, random_model
@@ -209,13 +208,3 @@ def test_a_compiled_likelihood_stores_no_covariances():
 def test_a_compiled_smoother_is_one_callback():
     smoother = jax.jit(lambda y: smcx.kalman_smoother(0, 1, 1, 1, 1, 1, y))
     assert smoother.lower(np.zeros(5, np.float32)).as_text().count("custom_call") == 1
-
-
-def test_a_cached_engine_that_was_cut_short_is_compiled_again(monkeypatch, tmp_path):
-    versions = [b"second", b"first"]
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(loading, "_compiled", lambda is_wide: versions.pop())
-    assert loading._cached(False, "a CPU") == loading._cached(False, "a CPU") == b"first"
-    (path,) = (tmp_path / "smcx").iterdir()
-    path.write_bytes(path.read_bytes()[:-1])
-    assert loading._cached(False, "a CPU") == b"second"

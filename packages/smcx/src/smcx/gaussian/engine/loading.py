@@ -21,7 +21,6 @@ from typing import Any
 from sequince.errors import ConfigurationError
 
 SYMBOL = "smcx_kalman_engine"
-_SOURCES = "layout instructions wide matrices covariances regression forward backward compiled"
 _compiling = threading.Lock()
 
 
@@ -41,7 +40,8 @@ def entry(is_wide: bool = False) -> Callable[..., int]:
         code = _cached(is_wide, f"{host} {llvm.get_process_triple()} {llvm.llvm_version_info}")
     linker.add_object_file(llvm.ObjectFileRef.from_data(code))
     linker.finalize_object()
-    kind = ctypes.CFUNCTYPE(ctypes.c_long, ctypes.py_object, *[ctypes.c_long] * 5, ctypes.c_double)
+    whole = ctypes.c_int64  # A C long has only 32 bits on Windows.
+    kind = ctypes.CFUNCTYPE(whole, ctypes.py_object, *[whole] * 5, ctypes.c_double)
     run: Any = kind(linker.get_function_address(SYMBOL))
     run.linker = linker  # It owns the memory.
     return run
@@ -56,9 +56,11 @@ def target_machine() -> Any:
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(*host, jit=True)
 
 
+@functools.cache  # Threads that waited for the first must not compile again if it could not save.
 def _cached(is_wide: bool, target: str) -> bytes:
     here, version = Path(__file__).parent, f"{is_wide} {target} {sys.version}".encode()
-    version += b"".join((here / f"{name}.py").read_bytes() for name in _SOURCES.split())
+    sources = sorted(path for path in here.iterdir() if path.suffix in (".py", ".pyc"))
+    version += b"".join(path.read_bytes() for path in sources)
     name = f"kalman-engine-{hashlib.sha256(version).hexdigest()[:20]}"
     folders = [here / "__pycache__"]
     with contextlib.suppress(RuntimeError):  # A user may have no home.
@@ -75,18 +77,28 @@ def _cached(is_wide: bool, target: str) -> bytes:
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(hashlib.sha256(code).digest() + code)
-            break
+            return code
+    print(
+        f"smcx could not save its Kalman engine in {folders[0]}, so each process will compile it. "
+        "Set NUMBA_CACHE_DIR to a folder that you can write to.",
+        file=sys.stderr,
+    )
     return code
 
 
 def _compiled(is_wide: bool) -> bytes:
     purpose = " for a model that needs more digits" * is_wide
     print(f"smcx is compiling its Kalman engine{purpose}, which it does once.", file=sys.stderr)
-    settings = {"NUMBA_OPT": "0", "NUMBA_DISABLE_JIT": "0", "NUMBA_BOUNDSCHECK": "0"}
-    settings |= {"SMCX_WIDE_ENGINE": "1" * is_wide, "PYTHONPATH": os.pathsep.join(sys.path)}
+    # The result is shared, so it must not depend on this user's settings or working folder.
+    settings = {name: text for name, text in os.environ.items() if not name.startswith("NUMBA_")}
+    settings |= {"NUMBA_OPT": "0", "SMCX_WIDE_ENGINE": "1" * is_wide}
+    settings["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    command = [sys.executable, "-m", f"{__package__}.compiled", "engine.o"]
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", f"{__package__}.compiled", path := f"{folder}/engine.o"]
-        ended = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+        ended = subprocess.run(command, cwd=folder, env=settings, capture_output=True)
         if ended.returncode:
-            raise ConfigurationError(f"Compiling the Kalman engine failed.\n{ended.stderr}")
-        return Path(path).read_bytes()
+            raise ConfigurationError(
+                f"Compiling the Kalman engine failed, with status {ended.returncode}.\n"
+                + ended.stderr.decode(errors="replace")
+            )
+        return Path(folder, "engine.o").read_bytes()
