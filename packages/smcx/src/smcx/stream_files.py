@@ -52,6 +52,8 @@ class SavedStream:
     recent_dates: Any = field(repr=False)
     may_be_narrow: bool = field(default=False, repr=False)
     """Format 1 ran particle filters in float32 by default, whatever the data."""
+    rejections_in_a_row: int = field(default=0, repr=False)
+    """How many of the latest emissions a gate has rejected."""
 
     @property
     def marginal_loglik(self) -> float:

@@ -74,6 +74,20 @@ def test_a_gate_has_its_probability_and_warns_of_a_lost_track():
         smcx.kalman_filter(0, 1, 1, 1, 1, 1, [1], gate=9.2)
 
 
+def test_a_stream_warns_of_a_lost_track_across_updates_gaps_and_restarts(tmp_path):
+    def make():
+        return smcx.kalman_stream(0, 1, 1, 0.01, 1, 1, gate=0.99)
+
+    stream = make()
+    assert not any(stream.update(y).warnings for y in [0, 30, 30, 30, 30, 0, 30, 30, None, 30])
+    stream.save(tmp_path / "saved")
+    stream = make().restore(tmp_path / "saved")
+    assert not stream.update(30).warnings
+    assert "rejected 5 emissions in a row" in stream.update(30).warnings[0]
+    assert "rejected 7 emissions in a row" in stream.extend([30, 30, 0]).warnings[0]
+    assert not stream.update(30).warnings
+
+
 def drift(state, step):
     return jnp.array([state[0] + step[0] * state[1], state[1]])
 

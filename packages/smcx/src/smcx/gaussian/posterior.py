@@ -39,17 +39,20 @@ class _SmootherFields(NamedTuple):
 
 
 class _Gated(Evidence):
+    _earlier_rejections = 0
+    """How many in a row a stream had rejected before these times."""
+
+    def _rejections_in_a_row(self: Any) -> Array:
+        """Up to each time. A gap does not end a run."""
+        kept = ~np.isnan(self.standardized_innovations).all(axis=-1)
+        counts = self._earlier_rejections + np.cumsum(self.rejected, axis=-1)
+        return counts - np.maximum.accumulate(counts * kept, axis=-1)
+
     @property
     def warnings(self: Any) -> tuple[str, ...]:
         """A sentence for each reason to doubt the result. Read it outside `jit`."""
         found = super().warnings
-        if self.rejected is None:
-            return found
-        kept = ~np.isnan(self.standardized_innovations).all(axis=-1)
-        counts = np.cumsum(self.rejected, axis=-1)
-        if (
-            longest := (counts - np.maximum.accumulate(counts * kept, axis=-1)).max()
-        ) < _LOST_TRACK:
+        if self.rejected is None or (longest := self._rejections_in_a_row().max()) < _LOST_TRACK:
             return found
         return *found, (
             f"The gate rejected {longest} emissions in a row, so the filter may have lost track. "

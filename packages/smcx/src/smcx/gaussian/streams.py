@@ -49,6 +49,13 @@ class _GaussianStream(Stream):
         }
         return self._first()
 
+    def _feed(self, emissions: Array, inputs: Array, dates: Array, terms: Fields) -> Any:
+        result, past = super()._feed(emissions, inputs, dates, terms), self._past
+        if result.rejected is not None and (past.rejections_in_a_row or result.rejected.any()):
+            result._earlier_rejections = past.rejections_in_a_row
+            past.rejections_in_a_row = int(result._rejections_in_a_row()[-1])
+        return result
+
     def _step(
         self, carry: Any, time: int, emissions: Array, inputs: Array, **changes: ArrayLike
     ) -> tuple[Any, GaussianFilterPosterior]:
