@@ -189,3 +189,17 @@ def test_huge_requests_are_refused():
     for call in (lambda: Season(10**6), lambda: MODEL.fit(Y).forecast(10**12)):
         with pytest.raises(MemoryLimitError, match="GiB"):
             call()
+
+
+@pytest.mark.parametrize(
+    "names", [["a", "b"], [("north", "a"), ("south", "a")], ["total", ("south", "a")], [2, "b"]]
+)
+def test_many_series_with_any_names_have_one_frame_of_forecasts(names):
+    walks = np.random.default_rng(0).normal(size=(2, 20)).cumsum(axis=1)
+    dates = pd.date_range("2020", periods=20)
+    fits = Level().fit_many(
+        {name: pd.Series(walk, dates) for name, walk in zip(names, walks, strict=True)}
+    )
+    forecast = fits.forecast(2)
+    assert forecast["mean"].tolist() == pytest.approx(walks[:, -1].repeat(2))
+    assert forecast.loc[names[0]].equals(fits[names[0]].forecast(2))

@@ -75,8 +75,11 @@ class SeriesFits(Mapping[Hashable, SeriesFit]):
             name: fit.forecast(steps, **{key: own(name) for key, own in parts.items()})
             for name, fit in self.items()
         }
-        is_labelled = each and all(hasattr(table, "iloc") for table in each.values())
-        return sys.modules["pandas"].concat(each, names=["series"]) if is_labelled else each
+        if not (each and all(hasattr(table, "iloc") for table in each.values())):
+            return each
+        # Names that are tuples, as from a pivot on two columns, become several levels.
+        keys = (pandas := sys.modules["pandas"]).Index(list(each))
+        return pandas.concat(each.values(), keys=keys, names=["series"] * (keys.nlevels == 1))
 
 
 def fit_many(
