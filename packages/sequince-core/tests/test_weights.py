@@ -4,7 +4,7 @@ import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sequince import weights
+from sequince import ArgumentError, ParticleState, weights
 
 log_weights = st.lists(st.floats(-700, 700) | st.just(-np.inf), min_size=1, max_size=30)
 
@@ -27,6 +27,14 @@ def test_zero_weights_give_minus_infinity_and_no_nan(xp):
     normalised, total = weights.log_normalize(xp.asarray([-np.inf, -np.inf]))
     assert float(total) == -np.inf
     assert float(normalised[0]) == pytest.approx(np.log(0.5))
+
+
+@pytest.mark.parametrize("others", [0.0, -np.inf, np.nan])
+def test_one_nan_among_thousands_of_weights_is_never_hidden(xp, others):
+    values = xp.asarray(np.where(np.arange(5000) == 7, np.nan, others))
+    assert np.isnan(float(weights.logsumexp(values)))
+    with pytest.raises(ArgumentError, match="the largest is nan"):
+        ParticleState(xp.zeros((5000, 1)), log_weights=values)
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)

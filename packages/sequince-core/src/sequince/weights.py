@@ -18,7 +18,9 @@ def _shifted(log_weights: AnyArray) -> tuple[AnyArray, AnyArray]:
     xp = backend.namespace(log_weights)
     peak = xp.max(log_weights, axis=-1, keepdims=True)
     is_empty = peak == -math.inf
-    return xp.where(is_empty, 0.0, log_weights) - xp.where(is_empty, 0.0, peak), peak
+    # XLA's maximum of thousands of numbers skips NaN, which must not pass for zero weight.
+    kept = xp.where(is_empty & (log_weights == peak), 0.0, log_weights)
+    return kept - xp.where(is_empty, 0.0, peak), peak
 
 
 def relative_weights(log_weights: AnyArray) -> AnyArray:

@@ -76,6 +76,20 @@ def test_float32_that_hides_the_noise_is_refused_by_particle_filters():
 
 @pytest.mark.rounding
 @pytest.mark.slow
+def test_a_large_cloud_whose_rounding_is_checked_on_a_sample_is_right_or_refused():
+    # The check takes every third particle, and three does not divide their number.
+    count, series = 5000, (WALK[:20] - LEVEL).astype(np.float32)
+    run = smcx.bootstrap_filter(0, *walk(0.0), series, count)
+    exact = smcx.kalman_filter(0, *MATRICES, series).log_evidence
+    assert abs(run.log_evidence - exact) < 4 * run.log_evidence_error < 1
+    with pytest.raises(ArgumentError, match=REFUSED):
+        smcx.bootstrap_filter(0, *walk(), WALK[:20].astype(np.float32), count)
+    with pytest.raises(ArgumentError, match=REFUSED):
+        smcx.bootstrap_filter(0, *walk(jnp.asarray(LEVEL + 0.2)), WALK[:20], count)
+
+
+@pytest.mark.rounding
+@pytest.mark.slow
 def test_large_counts_are_right_or_refused():
     counts = np.random.default_rng(1).poisson(1e6, 100)
     model = (

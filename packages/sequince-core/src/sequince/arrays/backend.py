@@ -122,7 +122,7 @@ def to_numpy(array: Any) -> HostArray:
 
 def largest(array: Array) -> float:
     """The maximum, on the host. It is NaN if any entry is."""
-    # Launching a JAX operation takes longer than reading the array.
+    # Launching a JAX operation takes longer than reading the array, and its maximum may skip NaN.
     array = to_numpy(array) if library(array) == "jax" else array
     return float(namespace(array).max(array))
 

@@ -131,9 +131,9 @@ def _as_log_weights(values: Any, particles: Array) -> Array:
             f"log_weights must have shape ({size},), one for each particle; "
             f"got {tuple(log_weights.shape)}."
         )
-    peak = backend.namespace(particles).max(log_weights)
-    if not backend.is_traced(peak) and not math.isfinite(float(peak)):
+    peak = 0.0 if backend.is_traced(log_weights) else backend.largest(log_weights)
+    if not math.isfinite(peak):
         raise ArgumentError(
-            f"log_weights must be finite or -inf, and not all -inf; the largest is {float(peak)}."
+            f"log_weights must be finite or -inf, and not all -inf; the largest is {peak}."
         )
     return weights.log_normalize(log_weights)[0]
