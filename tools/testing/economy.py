@@ -41,6 +41,8 @@ def pytest_load_initial_conftests(early_config):
 
 
 def pytest_configure(config):
+    # Hypothesis looks for what refers to its generator, and cannot see objects that are frozen.
+    config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random` was passed")
     # Each worker starts on its own half of the tests, so that two do not compile the same kernels.
     if config.getoption("dist", None) == "load":
         config.option.dist = "worksteal"
