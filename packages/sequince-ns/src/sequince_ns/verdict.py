@@ -22,6 +22,7 @@ from sequince_ns.state import State
 _NEGLIGIBLE_SHARE = 1e-3
 _MOST_UNCONFIRMED = 0.1
 _FEWEST_SAMPLES, _LEAST_EFFICIENCY = 30, 0.1
+_LEAST_EFFICIENCY_OF_A_LONG_RUN = 0.01
 _SAMPLES_SO_FAR = 1000
 
 
@@ -217,7 +218,12 @@ def _doubt(state: State, loop: Loop) -> str | None:
             f"{state.rounds.tail_index:.2f}), so the evidence may be too low by more than its "
             f"error bar. {remedy}"
         )
-    if is_spent and state.rounds.ess < _FEWEST_SAMPLES + _LEAST_EFFICIENCY * state.rounds.size:
+    assert loop.stages.goal is not None
+    has_given_up = state.rounds.error > 2 * loop.stages.goal.precision
+    efficiency = _LEAST_EFFICIENCY if is_spent else _LEAST_EFFICIENCY_OF_A_LONG_RUN
+    if (is_spent or has_given_up) and (
+        state.rounds.ess < _FEWEST_SAMPLES + efficiency * state.rounds.size
+    ):
         return (
             f"Importance sampling kept {state.rounds.ess:.0f} effective samples of "
             f"{state.rounds.size:,} draws, so it has not learnt the posterior's shape, and the "

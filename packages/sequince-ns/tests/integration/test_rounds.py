@@ -52,6 +52,17 @@ def test_a_small_budget_is_kept_and_not_wasted(model, assert_near, budget):
     assert_near(result, model.log_evidence, 0.03)
 
 
+def test_a_run_that_gives_up_with_hardly_any_effective_draws_says_so():
+    def speckled(x):
+        """No fit can find its support, and the weights are too even to have a heavy tail."""
+        return np.where(x[:, 0] * 1e9 % 1 < 0.005, 0.0, -np.inf)
+
+    options = {"vectorized": True, "num_particles": 50, "max_refinement_calls": 20_000}
+    with pytest.warns(ReliabilityWarning, match="has not learnt.*Raise max_refinement_calls"):
+        result = sample(speckled, [st.uniform()], seed=0, **options)
+    assert abs(result.log_evidence - np.log(0.005)) < 4 * result.log_evidence_error
+
+
 def test_the_shell_estimate_stays_available(model):
     refined = sample(model.log_likelihood, BOX, seed=0, **QUICK)
     assert refined.shell_log_evidence == refined.levels()[-1].log_evidence != refined.log_evidence
