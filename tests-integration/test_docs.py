@@ -44,7 +44,7 @@ def test_code_blocks_run(page, tmp_path):
     )
     assert finished.returncode == 0, finished.stderr
     # A picture in another folder comes from a script in docs/examples.
-    pictures = re.findall(r"!\[.*\]\(([^/]*)\)", page.read_text())
+    pictures = re.findall(r"!\[.*\]\(([^/)\n]*)\)", page.read_text())
     assert [name for name in pictures if not (tmp_path / name).exists()] == []
 
 
