@@ -22,6 +22,7 @@ from sequince_ns.nested.shells import Shells
 from sequince_ns.proposal.coordinates import Coordinates, require_within_precision
 from sequince_ns.search.ascent import sample_around
 from sequince_ns.search.climbing import tempered
+from sequince_ns.search.harmonics import harmonics
 from sequince_ns.search.landscape import NOISE_CALLS, NOTABLE_NOISE, measure_noise, scan_axes
 from sequince_ns.search.leads import bumps, cut_off
 from sequince_ns.search.replenishing import FOUND_RUGGED
@@ -225,6 +226,8 @@ class Stages:
             with suppress(OutOfCalls):
                 proposal = grower.climb_from(proposal, dead.best())
             proposal = grower.add(proposal, found)
+            with suppress(OutOfCalls):
+                state, proposal = self._with_harmonics(state, proposal, grower)
         else:
             # The shells of a first search are no sign that it missed anything.
             proposal = (grower if proposal.parts else replace(grower, search=0)).add(
@@ -244,6 +247,16 @@ class Stages:
                 proposal = grower.follow(proposal, swept)
         largest = max(state.largest_search, state.most_particles or self.num_particles)
         return replace(_grown(state, proposal), later=None, round_calls=0, largest_search=largest)
+
+    def _with_harmonics(
+        self, state: State, proposal: Proposal, grower: Grower
+    ) -> tuple[State, Proposal]:
+        """Climb from multiples of the latest search's best period, and credit it with the peaks."""
+        *earlier, reached = state.searched
+        leads = harmonics(self.likelihood, reached.best().points[0], state.noise, grower.rng)
+        peaks = replace(grower, num_leads=tuning.HARMONIC_LEADS).peaks_above(proposal, leads)
+        reached = joined(reached, *(peak.sample.best() for peak in peaks))
+        return replace(state, searched=(*earlier, reached)), grower.add_peaks(proposal, peaks)
 
     def _sweep_size(self, state: State) -> int:
         """Only many draws find a narrow mode to which no slope leads. A batch makes them cheap."""

@@ -42,6 +42,7 @@ BUMP = 25.0
 """A point is a bump if it lies this many median residuals above a smooth surface."""
 RUGGED_LEADS = 16
 SMOOTH_LEADS = 2
+HARMONIC_LEADS = 2
 """The climbs that are made at once."""
 
 # Importance sampling.

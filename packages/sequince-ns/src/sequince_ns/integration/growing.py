@@ -100,13 +100,17 @@ class Grower:
 
     def climb_from(self, proposal: Proposal, leads: Sample) -> Proposal:
         """With the peaks above the first few of `leads`."""
+        return self.add_peaks(proposal, self.peaks_above(proposal, leads))
+
+    def peaks_above(self, proposal: Proposal, leads: Sample) -> list[Weighted]:
         leads = leads.take(slice(_CANDIDATES_PER_LEAD * self.num_leads))
         if self.is_frugal and leads.size:
             summit = ascend(self.likelihood, leads.take(slice(1)), self.noise)
             is_high = summit.sample.log_likelihoods[0] > proposal.log_evidence - _DEEPEST_LEAD
-            peaks = sample_around(self.likelihood, summit, self.rng) if is_high else []
-        else:
-            peaks = climb(self.likelihood, leads.best(leads.size), self.num_leads, self.rng)
+            return sample_around(self.likelihood, summit, self.rng) if is_high else []
+        return climb(self.likelihood, leads.best(leads.size), self.num_leads, self.rng)
+
+    def add_peaks(self, proposal: Proposal, peaks: list[Weighted]) -> Proposal:
         for peak in sorted(peaks, key=lambda peak: -peak.log_mass):
             proposal = self.add(proposal, peak, _NEW_PEAK)
         return proposal

@@ -36,22 +36,39 @@ def scan_axes(
     origins, axes = np.repeat(points, ndim, axis=0), np.tile(np.arange(ndim), len(points))
 
     def lines(rows: HostArray, size: int) -> HostArray:
-        cells = (np.arange(size) + rng.uniform(0.25, 0.75, (len(rows), size))) / size
+        cells = _cells(len(rows), size, rng)
         if across is None:
             places = special.ndtri(cells)
         else:
             places = (
                 across.min(axis=0)[axes[rows]] + np.ptp(across, axis=0)[axes[rows]] * cells.T
             ).T
-        return np.where(
-            axes[rows, None, None] == np.arange(ndim), places[..., None], origins[rows, None]
-        )
+        return lines_through(origins[rows], axes[rows], places)
 
     turns, scans = _sharp_turns(likelihood, lines(np.arange(len(axes)), _COARSE_SCAN), noise)
     if turns.max() < tuning.RUGGED_TURNS / 3:
         return False, scans
     (fine,), _ = _sharp_turns(likelihood, lines(np.argsort(-turns)[:1], _FINE_SCAN), noise)
     return bool(fine >= tuning.RUGGED_TURNS), scans
+
+
+def rough_axes(
+    likelihood: Likelihood, point: HostArray, noise: float, rng: np.random.Generator
+) -> HostArray:
+    """The axes through `point` on which a coarse scan of the prior meets several peaks."""
+    places = special.ndtri(_cells(1, _COARSE_SCAN, rng))
+    lines = lines_through(point[None], np.arange(len(point)), places)
+    return np.flatnonzero(_sharp_turns(likelihood, lines, noise)[0] >= tuning.RUGGED_TURNS / 3)
+
+
+def lines_through(origins: HostArray, axes: HostArray, places: HostArray) -> HostArray:
+    """Shape (line, place, d): each origin, with the coordinate on its axis set to each place."""
+    is_moved = axes[:, None, None] == np.arange(origins.shape[1])
+    return np.where(is_moved, places[..., None], origins[:, None])
+
+
+def _cells(count: int, size: int, rng: np.random.Generator) -> HostArray:
+    return (np.arange(size) + rng.uniform(0.25, 0.75, (count, size))) / size
 
 
 def _sharp_turns(
