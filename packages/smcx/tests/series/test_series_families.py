@@ -136,3 +136,21 @@ def test_a_long_particle_filter_agrees():
     ]
     ours = AR.log_likelihood(y, family="poisson", draws=50_000)(point)
     assert abs(ours - np.mean(runs)) < 4 * stats.sem(runs) < 0.2
+
+
+@pytest.mark.parametrize("change", [20, 180])
+def test_a_forecast_of_counts_has_the_coefficients_uncertainty_in_any_units(change):
+    # The later change leaves a coefficient unknown until the last blocks.
+    rng = np.random.default_rng(6)
+    inputs = np.column_stack([np.ones(201), rng.normal(size=201), np.arange(201) >= change])
+    y, inputs[200, 1] = rng.poisson(np.exp(inputs[:200] @ [8, 0.1, 0.2])), 30
+    theirs = sm.GLM(y, inputs[:200], sm.families.Poisson()).fit()
+    log_mean, variance = (
+        inputs[200] @ theirs.params,
+        inputs[200] @ theirs.cov_params() @ inputs[200],
+    )
+    inputs *= [1, 1e9, 1e-6]
+    forecast = Regression().fit(y, inputs[:200], family="poisson").forecast(1, inputs[200:])
+    ends = np.log([forecast["lower"][0], forecast["upper"][0]]) - log_mean
+    # Four standard errors of these quantiles, among 10,000 pairs of draws.
+    assert_allclose(ends / np.sqrt(variance + np.exp(-log_mean)), [-1.96, 1.96], atol=0.11)

@@ -21,7 +21,7 @@ import numpy as np
 from sequince.arrays.types import HostArray
 from smcx.gaussian import engine
 from smcx.series.families import Family
-from smcx.series.likelihood import GaussianLikelihood, signal_of
+from smcx.series.likelihood import GaussianLikelihood, last_state, signal_of
 from smcx.series.observations import Observations
 from smcx.series.system import System
 
@@ -91,14 +91,34 @@ class LaplaceLikelihood(GaussianLikelihood):
         self, entries: HostArray, steps: int, count: int, rng: np.random.Generator
     ) -> tuple[HostArray, HostArray, HostArray]:
         self.family.check_sizes(sizes := self.data.sizes[-steps:])
-        found = Approximation(*(part[0] for part in self._approximate(entries)))
-        signals, logs = self._sample(entries[0], found, count, rng, steps)
+        recent, found = self._recent(entries)
+        signals, logs = recent._sample(entries[0], found, count, rng, steps)
         logs = logs[:, -2:].sum(axis=1)
         weights, own = np.exp(logs - logs.max()), self.system.model(entries)[1][0]
         # One draw could otherwise move a quantile by itself (Ionides, 2008).
         weights = np.minimum(weights, weights.mean() * math.sqrt(len(weights)))
         draws = self.family.draw(rng, signals, sizes, own)
         return self.family.mean(signals, sizes), draws, weights / weights.sum()
+
+    def _recent(self, entries: HostArray) -> tuple["LaplaceLikelihood", Approximation]:
+        """The last two blocks, whose weights are all that a forecast uses, and their approximation.
+
+        They start from the state that the earlier parabolas imply, unless some of it is diffuse.
+        """
+        found = Approximation(*(part[0] for part in self._approximate(entries)))
+        first = np.flatnonzero(self.is_seen)[recent := slice(-2 * _BLOCK, None)][0]
+        noises = found.pseudo_variances[None, :, None, None]
+        model = self.system.model(entries)[0]._replace(observation_covariance=noises)
+        means, covariances = last_state(model, np.r_[found.pseudo[:first], np.nan][None, :, None])
+        if not np.isfinite(covariances).all():
+            return self, found
+        system, rows = self.system.from_row(first, means, covariances), slice(first, None)
+        return type(self)(system, self.data.rows(rows), self.family, self._draws), found._replace(
+            pseudo=found.pseudo[rows],
+            pseudo_variances=found.pseudo_variances[rows],
+            other_means=found.other_means[recent],
+            other_variances=found.other_variances[recent],
+        )
 
     def residuals(self, entries: HostArray) -> HostArray:
         """Each observation's rank among draws of its prediction, as a normal score."""
@@ -233,6 +253,9 @@ def _log_means(logs: HostArray) -> tuple[float, HostArray]:
 
 
 def _root(covariance: HostArray) -> HostArray:
-    """The symmetric root, which unlike others moves smoothly with the parameters."""
-    variances, axes = np.linalg.eigh(covariance)
-    return axes * np.sqrt(np.maximum(variances, 0)) @ axes.T
+    """The correlations' symmetric root, in the states' units. It is smooth in the parameters."""
+    units = np.sqrt(np.abs(covariance.diagonal()))
+    variances, axes = np.linalg.eigh(
+        covariance / np.where(outer := units[:, None] * units, outer, 1)
+    )
+    return axes * np.sqrt(np.maximum(variances, 0)) @ axes.T * units

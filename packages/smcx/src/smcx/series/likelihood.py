@@ -138,11 +138,10 @@ class GaussianLikelihood:
     def _ahead(self, model: engine.Model, emissions: HostArray, steps: int) -> Prediction:
         """For a batch of models, the signal in the last rows."""
         loading = np.broadcast_to(self.system.loading, (len(self.series), self.system.size))
-        past = model._replace(observation_matrix=loading[None, :-steps, None])
-        last = engine.moments(past, emissions[:, :-steps], ["filtered_means", "last_covariance"])
+        means, covariances = last_state(model, emissions[:, :-steps])
         future = model._replace(
-            initial_mean=last["filtered_means"][:, -1],
-            initial_covariance=last["last_covariance"][:, -1],
+            initial_mean=means,
+            initial_covariance=covariances,
             observation_matrix=loading[None, -steps:, None],
             diffuse=None,
         )
@@ -158,6 +157,12 @@ class GaussianLikelihood:
         """Slices of `count` models, each of a modest size in memory."""
         step = max(_NUMBERS_AT_ONCE // (self.system.size**2 + 8 * len(self.series)), 1)
         return (slice(first, first + step) for first in range(0, count, step))
+
+
+def last_state(model: engine.Model, emissions: HostArray) -> tuple[HostArray, HostArray]:
+    """For a batch of models, the state's mean and covariance at the last of these emissions."""
+    last = engine.moments(model, emissions, ["filtered_means", "last_covariance"], may_widen=True)
+    return last["filtered_means"][:, -1], last["last_covariance"][:, -1]
 
 
 def signal_of(

@@ -20,7 +20,7 @@ from smcx.data import ArrayLike
 from smcx.display import estimates_table
 from smcx.series import diagnostics, plotting
 from smcx.series.estimation import Estimate, estimate, likelihood_of, smallest_likelihood
-from smcx.series.likelihood import GaussianLikelihood, Specification, signal_of
+from smcx.series.likelihood import GaussianLikelihood, Specification, last_state, signal_of
 from smcx.series.observations import Observations, Table
 
 _FORECAST_DRAWS = 20_000
@@ -280,11 +280,8 @@ class SeriesFit:
         if self._data.input_names:
             likelihood = likelihood_of(self.model, self._data, self.family)
             system = likelihood.system
-            moments = likelihood.moments(
-                self._entries(likelihood), "filtered_means", "last_covariance"
-            )
-            means = moments["filtered_means"][0, -1]
-            errors = np.sqrt(moments["last_covariance"][0, -1].diagonal())
+            (means,), (covariance,) = last_state(*likelihood.gaussian(self._entries(likelihood)))
+            errors = np.sqrt(covariance.diagonal())
             for block, states in zip(system.blocks, system.states, strict=True):
                 pairs = zip(means[states].tolist(), errors[states].tolist(), strict=True)
                 found.update(zip(block.coefficients, pairs, strict=False))

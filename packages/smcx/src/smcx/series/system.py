@@ -1,5 +1,6 @@
 """Blocks side by side: from coordinates to parameters, to entries, to the engine's model."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -53,6 +54,15 @@ class System:
             shocked |= {states.start + row for term, row, _ in block.slots if term == SHOCK}
         self._slots = np.array(slots, int)
         self.columns, self.shocked = tuple(sorted(columns)), sorted(shocked)
+        self._start: dict[str, HostArray] = {}
+
+    def from_row(self, first: int, means: HostArray, covariances: HostArray) -> "System":
+        """The system of the rows from `first` on, given the state there."""
+        later = copy.copy(self)
+        later.loading = self.loading[first:] if self.loading.ndim > 1 else self.loading
+        later.is_diffuse = np.zeros(self.size, bool)
+        later._start = {MEAN: means, START: covariances}
+        return later
 
     def parameters(self, coordinates: HostArray, unit: float) -> HostArray:
         """The parameters at these coordinates, for data whose scale is `unit`."""
@@ -70,7 +80,7 @@ class System:
         """The engine's model, and the parameters of the family of observations."""
         flat = self._template[None].repeat(len(entries), axis=0)
         flat[:, self._slots] = entries
-        return self._views(flat), flat[:, self._terms[FAMILY]]
+        return self._views(flat)._replace(**self._start), flat[:, self._terms[FAMILY]]
 
     def _views(self, flat: HostArray) -> engine.Model:
         size, terms = self.size, self._terms
