@@ -265,9 +265,10 @@ def _walkers_apart(positions: HostArray, stuck: HostArray, slowest: int) -> int:
     """How many walkers are across an empty valley from most, or 0."""
     if len(positions) < _CHECKS_FOR_MOVEMENT or (~stuck).sum() < 2:
         return 0
-    rows = positions[:: len(positions) // _CHECKS_FOR_MOVEMENT][:, ~stuck].astype(float)
-    offsets = rows - rows.mean(axis=(0, 1))
-    offsets /= np.abs(offsets).max(axis=(0, 1))
+    rows = positions[:: len(positions) // _CHECKS_FOR_MOVEMENT]
+    offsets = rows.compress(~stuck, axis=1).astype(float, copy=False)
+    offsets -= offsets.mean(axis=(0, 1))
+    offsets /= np.maximum(offsets.max(axis=(0, 1)), -offsets.min(axis=(0, 1)))
     if not np.isfinite(offsets).all():
         return 0
     # Fisher's discriminant: the direction in which walkers differ most, for the spread along it.

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from ensemble.arrays import Periodic, as_periods, as_positions, into_range, require_full_rank
 from ensemble.diagnostics import TIMES_NEEDED, TOO_SHORT, diagnose, round_up
-from ensemble.engine.workspace import History, allocate_history
+from ensemble.engine.workspace import allocate_history
 from ensemble.evaluation.evaluators import LogDensity
 from ensemble.evaluation.executors import Executor, choose_executor
 from ensemble.generators import CounterGenerator, as_generator
@@ -239,16 +239,9 @@ def _advance_in_blocks(
     """Sweep in blocks that are short enough to report on. They have no effect on the chain."""
     size, done = 1, state.sweep_count
     for stop in stops:
-        history, thin = record.history, record.thin
         while done < stop:
             count, started = min(size, stop - done), time.perf_counter()
-            due = thin - done % thin
-            if count < due:
-                state.advance(count)
-            else:
-                # A block either ends at the next recorded sweep, or starts just after one.
-                count = count if due == thin else due
-                state.advance(count, History(*(rows[done // thin :] for rows in history)), due)
+            state.advance(count, record.history, record.thin, done)
             done += count
             seconds_each = max(time.perf_counter() - started, 1e-9) / count
             size = max(1, min(8 * size, int(_SECONDS_PER_BLOCK / seconds_each)))

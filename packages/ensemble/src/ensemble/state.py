@@ -196,15 +196,17 @@ class EnsembleState:
         stream[COUNTER + 3] = proposal_index * NUM_PURPOSES << 32
         self.write(stream=stream)
 
-    def advance(self, nsweeps: int, history: History | None = None, thin: int = 1) -> None:
-        """Make whole sweeps, and write every `thin`th to `history`."""
+    def advance(
+        self, nsweeps: int, history: History | None = None, thin: int = 1, done: int = 0
+    ) -> None:
+        """Make whole sweeps after the `done` that `history` has seen, and write every `thin`th."""
         work = self.work
         with self.device.active():
             # Compiling waits until now, so that a request that cannot work is refused before it.
             self._driver = self._driver or self._make_driver()
             self._unusable = _BUSY
             try:
-                self._driver.advance(nsweeps, history or self._no_history, thin)
+                self._driver.advance(done, done + nsweeps, history or self._no_history, thin)
                 if work.status[FAULT]:
                     self._refuse_bad_values(f"in sweep {int(work.status[SWEEP]) - 1}")
             except BaseException:

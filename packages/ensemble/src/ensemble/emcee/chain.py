@@ -62,7 +62,11 @@ class Chain:
                     if self.sweeps == self._warm_up.next_check:
                         self._warm_up.check(state)
                     count = min(count, self._warm_up.next_check - self.sweeps)
-                self._sweep(count, history, self.sweeps - first, thin)
+                state.advance(count, history, thin, self.sweeps - first)
+                self.sweeps += count
+        except BaseException:
+            self.sweeps = max(self.sweeps, int(state.views.status[SWEEP]) - 1)
+            raise
         finally:
             done = min((self.sweeps - first) // thin, len(history.positions))
             if store and done:
@@ -74,17 +78,6 @@ class Chain:
         if self._blobs:
             self._blobs, self._num_blobs = [self._blobs_of(state.work.blobs)], len(state.work.blobs)
             state.work.blobs[:, 0] = np.arange(self._num_blobs)
-
-    def _sweep(self, most: int, history: History, done: int, thin: int) -> None:
-        """Sweep up to `most` times: from just after a recorded sweep, or else up to the next."""
-        count = min(most, thin - done % thin) if done % thin else most
-        rows = History(*(array[done // thin :] for array in history)) if done else history
-        try:
-            self._state.advance(count, rows, thin - done % thin)
-        except BaseException:
-            self.sweeps = max(self.sweeps, int(self._state.views.status[SWEEP]) - 1)
-            raise
-        self.sweeps += count
 
     def _blobs_of(self, numbers: HostArray) -> HostArray:
         if self._blobs[1:]:

@@ -51,7 +51,7 @@ class CompiledDriver:
         # A journal must see every call.
         addresses = np.zeros_like(evaluator.addresses) if evaluator.journal else evaluator.addresses
         self._fixed = work, period, addresses, pauses.sweeps
-        self._sweeps = compile_for(sweep_loop, *self._fixed, no_history, 0, 1)
+        self._sweeps = compile_for(sweep_loop, *self._fixed, no_history, 0, 0, 1)
         self._handlers: dict[int, Callable[[], object]] = {
             _PAUSE: pauses.adjust,
             PROPOSE: partial(_propose, work, proposers),
@@ -63,9 +63,9 @@ class CompiledDriver:
                 evaluate = prepare_evaluation(evaluator, work, index, size)
                 self._handlers[size + index * nwalkers] = evaluate
 
-    def advance(self, nsweeps: int, history: History, thin: int) -> None:
+    def advance(self, first: int, end: int, history: History, thin: int) -> None:
         handlers = self._handlers
-        for request in self._sweeps(*self._fixed, history, nsweeps, thin):
+        for request in self._sweeps(*self._fixed, history, first, end, thin):
             handlers[request]()
 
 
@@ -94,11 +94,12 @@ def sweep_loop(
     addresses: Array,
     sweeps_per_pause: Array,
     history: History,
-    nsweeps: int,
+    first: int,
+    end: int,
     thin: int,
 ) -> Iterator[int]:
     nwalkers = len(work.order)
-    for sweep in range(nsweeps):
+    for sweep in range(first, end):
         move = choose_move(0, work.status[SWEEP], period, work.moves, work.stream)
         deal_groups(_launch, work, move)
         for group in range(int(work.moves[move, NUM_GROUPS])):
@@ -113,13 +114,13 @@ def sweep_loop(
                 yield _EVALUATE_VALID
             elif not _evaluate(work.proposals, work.values, stop - start, addresses[move]):
                 yield stop - start + move * nwalkers
-            accept_group(_launch, work, start, stop, sweep == nsweeps - 1)
+            accept_group(_launch, work, start, stop, sweep == end - 1)
             if work.status[FAULT]:
                 return
         _count(work, move)
         if len(history.move_indices) and (sweep + 1) % thin == 0:
             _record(work, history, sweep // thin)
-        if addresses[move] and sweep % sweeps_per_pause[0] == 0:
+        if addresses[move] and (sweep - first) % sweeps_per_pause[0] == 0:
             yield _PAUSE
 
 

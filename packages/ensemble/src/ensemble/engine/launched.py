@@ -50,11 +50,11 @@ class LaunchDriver:
         self._lent = work.proposals if is_on_host(work.proposals) else work.proposals.copy()
         self._sweeps = [self._plan(index, each) for index, each in enumerate(proposers)]
 
-    def advance(self, nsweeps: int, history: History, thin: int) -> None:
+    def advance(self, first: int, end: int, history: History, thin: int) -> None:
         work, recording = self._work, len(history.move_indices) > 0
-        for first in range(0, nsweeps, _SWEEPS_BETWEEN_CHECKS):
-            moves = self._next_moves(min(_SWEEPS_BETWEEN_CHECKS, nsweeps - first))
-            for sweep, move in enumerate(moves, first):
+        for start in range(first, end, _SWEEPS_BETWEEN_CHECKS):
+            moves = self._next_moves(min(_SWEEPS_BETWEEN_CHECKS, end - start))
+            for sweep, move in enumerate(moves, start):
                 self._sweeps[move]()
                 if recording and (sweep + 1) % thin == 0:
                     latest = work.positions, work.logdensities, work.accepted, work.blobs, move

@@ -1,33 +1,14 @@
 """Moves as a checkpoint holds them."""
 
-from dataclasses import asdict
+from dataclasses import asdict, is_dataclass
 from typing import Any
 
-from ensemble.moves.built_in import (
-    AdaptiveCrankNicolsonMove,
-    CrankNicolsonMove,
-    DEMove,
-    DESnookerMove,
-    GaussianReplacementMove,
-    HamiltonianMove,
-    StretchMove,
-)
+from ensemble.moves import built_in
 from ensemble.moves.mixture import MoveMixture
 from sequince.errors import ArgumentError
 
 # Files hold these public names, with the moves' public arguments.
-_BUILT_IN: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        StretchMove,
-        DEMove,
-        DESnookerMove,
-        GaussianReplacementMove,
-        CrankNicolsonMove,
-        AdaptiveCrankNicolsonMove,
-        HamiltonianMove,
-    )
-}
+_BUILT_IN: dict[str, Any] = {name: c for name, c in vars(built_in).items() if is_dataclass(c)}
 
 
 def describe(mixture: MoveMixture) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def evidence(measures: HostArray) -> tuple[float, float]:
     the sweeps' first-order effects, so it allows for correlation in time and across rungs.
     """
     log_weights = measures[:, [FORWARD, BACKWARD]]
-    means = _log_mean_exp(log_weights, axis=0)
+    means = np.logaddexp.reduce(log_weights) - math.log(len(measures))
     estimate = float((means[0] - means[1]).sum())
     if not np.isfinite(estimate):
         return estimate, math.inf
@@ -49,9 +49,3 @@ def evidence(measures: HostArray) -> tuple[float, float]:
     pairs = effects[: len(effects) // 2 * 2].reshape(-1, 2).mean(axis=1)
     time = max(float(autocorrelation_time(pairs)), 1) if pairs.std() > 1e-12 else 1
     return estimate, math.sqrt(pairs.var() * time / len(pairs))
-
-
-@np.errstate(divide="ignore")
-def _log_mean_exp(values: HostArray, axis: int) -> HostArray:
-    peak = np.maximum(values.max(axis=axis, keepdims=True), -1e300)
-    return np.log(np.exp(values - peak).mean(axis=axis)) + peak.squeeze(axis)
