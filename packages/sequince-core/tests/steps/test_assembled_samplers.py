@@ -11,6 +11,7 @@ from sequince import (
     ArgumentError,
     CheckpointError,
     ConfigurationError,
+    DensityError,
     MemoryLimitError,
     ParticleState,
     Posterior,
@@ -231,3 +232,16 @@ def test_two_targets_are_refused(model):
     steps = [UseTarget(Posterior(model.log_prior, model.log_likelihood)) for _ in range(2)]
     with pytest.raises(ConfigurationError, match="one target"):
         SequentialMonteCarlo(steps).run(model.state(), rng=0)
+
+
+def test_a_row_with_a_gap_that_spoils_its_term_is_named():
+    def log_likelihood(x, rows):
+        return log_normal(rows[:, 0] - x)
+
+    def run(rows):
+        target = SequentialPosterior(lambda x: log_normal(x[:, 0]), log_likelihood, rows)
+        return SequentialMonteCarlo([DataTempering(target, 2)]).run(normal_draws(100, 0), rng=0)
+
+    assert run([[1, np.nan], [0, 2]]).log_evidence() == run([[1, 3], [0, 2]]).log_evidence()
+    with pytest.raises(DensityError, match=r"the row \[nan, 2.0\]"):
+        run([[1, 3], [np.nan, 2]])

@@ -12,7 +12,7 @@ import numpy as np
 from sequince.arrays import backend
 from sequince.arrays.arguments import require_callable
 from sequince.arrays.conversion import as_float_array
-from sequince.arrays.types import AnyArray, Array
+from sequince.arrays.types import AnyArray, Array, HostArray
 from sequince.errors import ArgumentError, ConfigurationError, DensityError
 from sequince.model.densities import LogDensity, as_real_array, call_density
 from sequince.smc.calls import call_likelihood, is_recording, note_outside, recheck
@@ -49,6 +49,8 @@ class Target(ABC):
     the prior alone, without a likelihood call."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.log_prior, dict | list):
+            raise ArgumentError("log_prior must be callable. Pass sequince.Prior(entries).")
         require_callable("log_prior", self.log_prior)
         require_callable("log_likelihood", self.log_likelihood)
 
@@ -341,7 +343,12 @@ class SequentialPosterior(Target):
                     f"log_likelihood returned shape {tuple(terms.shape)}; expected "
                     f"{(batch.shape[0], size)}, one term for each particle and observation."
                 )
-            return xp.sum(power(terms, powers), axis=1)
+            sums = xp.sum(power(terms, powers), axis=1)
+            if not backend.is_traced(sums) and xp.any(xp.isnan(sums)):
+                _blame_gaps(
+                    backend.to_numpy(data)[backend.to_numpy(xp.all(xp.isnan(terms), axis=0))]
+                )
+            return sums
 
         likelihood = partial(call_likelihood, total, label=(start, stop, *(discount or ())))
         return backend.evaluate_where(likelihood, particles, mask)
@@ -349,3 +356,12 @@ class SequentialPosterior(Target):
     def shortfall(self, context: StepContext) -> str | None:
         seen, total = int(context.metadata["num_observed"]), len(self.observations)
         return None if seen == total else f"The run has used {seen} of {total} observations"
+
+
+def _blame_gaps(spoiled_rows: HostArray) -> None:
+    for row in spoiled_rows:
+        if np.isnan(row).any():
+            raise DensityError(
+                f"log_likelihood returned nan for the row {row.tolist()}. Only rows that are all "
+                "NaN are left out. Drop this one, or leave its gaps out of the term."
+            )
