@@ -167,7 +167,7 @@ def restore_checkpoint(path: PathLike) -> SMCResult:
 
 def _read_folder(path: PathLike) -> dict[str, Any]:
     folder = CheckpointFolder(path, _FOLDER_KIND)
-    if folder.exists():
+    if (folder.path / HEAD).exists():
         # Samplers that are built on a pipeline give its folder a kind of their own.
         folder.kind = read_header(folder.path / HEAD)["kind"]
     tree = folder.read_head()

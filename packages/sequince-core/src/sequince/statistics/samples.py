@@ -114,13 +114,10 @@ class Samples:
 
     def table(self, **columns: Any) -> str:
         """Each parameter's mean, standard deviation and quantiles, then any `columns` of text."""
-        pooled = self.pooled()
-        quantiles = pooled.quantiles([0.025, 0.5, 0.975]).T
         rows = [["", "mean", "sd", "2.5%", "median", "97.5%", *columns]]
-        for name, values, points, *more in zip(
-            self.names, pooled.values.T, quantiles, *columns.values(), strict=True
-        ):
-            rows.append([name, *_describe(values, self.weights, points), *more])
+        parameters = self.pooled().values.T
+        for name, values, *more in zip(self.names, parameters, *columns.values(), strict=True):
+            rows.append([name, *_describe(values.copy(), self.weights), *more])
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
         return "\n".join(
             "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows
@@ -153,7 +150,7 @@ def weighted_quantiles(values: HostArray, weights: HostArray | None, levels: Any
     return np.quantile(values, levels, axis=0, weights=weights, method="inverted_cdf")
 
 
-def _describe(values: HostArray, weights: HostArray | None, quantiles: HostArray) -> list[str]:
+def _describe(values: HostArray, weights: HostArray | None) -> list[str]:
     """With enough digits to show three of the standard deviation, however far from zero."""
     if weights is not None:
         values, weights = values[weights > 0], weights[weights > 0]
@@ -163,5 +160,6 @@ def _describe(values: HostArray, weights: HostArray | None, quantiles: HostArray
     mean = np.average(values / unit, weights=weights)
     spread = math.sqrt(np.average((values / unit - mean) ** 2, weights=weights))
     digits = min(4 + int(math.log10(max(abs(mean) / spread, 1))), 17) if spread > 0 else 15
+    quantiles = weighted_quantiles(values, weights, [0.025, 0.5, 0.975])
     points = [f"{point:.{digits}g}" for point in (mean * unit, *quantiles)]
     return [points[0], f"{spread * unit:.3g}", *points[1:]]

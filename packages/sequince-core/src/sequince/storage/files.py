@@ -103,31 +103,45 @@ def read_tree(path: PathLike, kind: str, from_format_1: Migration | None = None)
         kind: What it must hold.
         from_format_1: Applied to the tree if the file has format version 1.
     """
-    with _opened(path, kind) as file:
-        header = dict(file.attrs)
-        arrays = {name: dataset[()] for name, dataset in file.items()}
+    return read_with_checksum(path, kind, from_format_1)[0]
+
+
+def read_with_checksum(
+    path: PathLike, kind: str, from_format_1: Migration | None = None
+) -> tuple[Any, int]:
+    """What `read_tree` returns, and what `write_tree` did."""
+    from h5py import h5d, h5s
+
+    with _opened(path, kind) as (file, header):
+        arrays = {}
+        for name in file:
+            # On a small array, `file[name][()]` takes several times as long.
+            dataset = h5d.open(file.id, name.encode())
+            arrays[name] = np.empty(dataset.shape, dataset.dtype)
+            dataset.read(h5s.ALL, h5s.ALL, arrays[name])
         text = arrays.pop("tree").tobytes()
         if _checksum(text, arrays) != header["checksum"]:
             raise ValueError("its checksum does not match")
         tree = _decode(json.loads(text), arrays)
-    return from_format_1(tree) if from_format_1 and header["format_version"] == 1 else tree
+    tree = from_format_1(tree) if from_format_1 and header["format_version"] == 1 else tree
+    return tree, header["checksum"]
 
 
 def read_header(path: PathLike) -> dict[str, Any]:
     """A file's attributes, such as "kind" and "checksum", without reading its data."""
-    with _opened(path, None) as file:
-        return dict(file.attrs)
+    with _opened(path, None) as (_, header):
+        return header
 
 
 @contextmanager
-def _opened(path: PathLike, kind: str | None) -> Iterator[Any]:
+def _opened(path: PathLike, kind: str | None) -> Iterator[tuple[Any, dict[str, Any]]]:
     import h5py
 
     try:
         # Given a stream, HDF5 takes no lock and ignores other handles that are open on the file.
         with Path(path).expanduser().open("rb") as stream, h5py.File(stream, "r") as file:
-            _check_header(path, dict(file.attrs), kind)
-            yield file
+            _check_header(path, header := dict(file.attrs), kind)
+            yield file, header
     except CheckpointError:
         raise
     except FileNotFoundError as error:

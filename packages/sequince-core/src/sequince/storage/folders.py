@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from sequince.errors import CheckpointError
-from sequince.storage.files import PARTIAL, Migration, PathLike, read_header, read_tree, write_tree
+from sequince.storage.files import (
+    PARTIAL,
+    Migration,
+    PathLike,
+    read_header,
+    read_with_checksum,
+    write_tree,
+)
 from sequince.storage.locks import locked
 from sequince.storage.signals import exiting_on_sigterm, uninterrupted
 
@@ -94,15 +101,16 @@ class CheckpointFolder:
         Args:
             from_format_1: Applied to the head if it has format version 1.
         """
-        if not self.exists():
-            raise CheckpointError(f"There is no checkpoint at {self.path}.")
+        if not (self.path / HEAD).exists():
+            cause = f": it has no {HEAD}" * self.path.is_dir()
+            advice = " It is a file; open it with sequince.load." * self.path.is_file()
+            raise CheckpointError(f"There is no checkpoint at {self.path}{cause}.{advice}")
 
         def migrate(head: dict[str, Any]) -> dict[str, Any]:
             data = from_format_1(head["data"]) if from_format_1 else head["data"]
             return head | {"segments_checksum": None, "data": data}
 
-        self._head_checksum = read_header(self.path / HEAD)["checksum"]
-        head = read_tree(self.path / HEAD, self.kind, migrate)
+        head, self._head_checksum = read_with_checksum(self.path / HEAD, self.kind, migrate)
         self._run, self._num_segments = head["run"], head["num_segments"]
         self._segments_checksum = head["segments_checksum"]
         return head["data"]
@@ -119,10 +127,10 @@ class CheckpointFolder:
         checksum = rows = 0
         for index in range(self._num_segments):
             path = self._segment_path(index)
-            segment = read_tree(path, f"{self.kind} segment")
+            segment, own_checksum = read_with_checksum(path, f"{self.kind} segment")
             if (segment["run"], segment["index"]) != (self._run, index):
                 raise CheckpointError(f"{path} belongs to another run.")
-            checksum = _chain(checksum, read_header(path)["checksum"])
+            checksum = _chain(checksum, own_checksum)
             if num_rows is not None and (rows := rows + count_rows(segment["data"])) > num_rows:
                 break
             yield segment["data"]
