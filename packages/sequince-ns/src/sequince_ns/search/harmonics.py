@@ -35,7 +35,7 @@ def harmonics(
             points.append(best.points[0])
             values.append(best.log_likelihoods[0])
     found = Sample(np.reshape(points, (-1, ndim)), np.array(values))
-    return found.best(np.count_nonzero(found.log_likelihoods > -np.inf))
+    return found.best(int(np.sum(found.log_likelihoods > -np.inf)))
 
 
 def _multiples(likelihood: Likelihood, peak: HostArray, axis: int) -> HostArray:
