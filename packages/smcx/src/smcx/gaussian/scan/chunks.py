@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sequince.arrays.xla.normals import kept_apart
 from smcx.data import Array
 from smcx.gaussian.arguments import Fields, Terms, is_varying
 from smcx.gaussian.scan import linearization, recursion
@@ -57,7 +58,7 @@ class Runner:
     def advance(self, carry: Fields, rows: Terms) -> tuple[Fields, Fields]:
         """`rows` has the emissions, and each term that is not fixed."""
         length = len(rows["emissions"])
-        parts = carry | {"count": _count(length)}
+        parts = {"count": _count(length)} | carry
         for name, term in rows.items():
             if name == "inputs" or is_varying(name, term):
                 # No transition leads into the start of a series.
@@ -103,16 +104,25 @@ def _steps(length: int, lag: int) -> Array:
     return (np.arange(max(2, 1 << (length - 1).bit_length())).clip(max=length - 1) - lag).clip(0)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _advance(shapes: Shapes, structure: Any, flat: Array, *constants: Array) -> Fields:
-    parts = unpacked(flat, [jax.ShapeDtypeStruct(shape, flat.dtype) for _, shape in shapes])
+@functools.partial(jax.jit, static_argnums=0)
+def _read(shapes: Shapes, flat: Array) -> tuple[Carry, Model]:
+    """The carry and the rows, which follow their count."""
+    parts = unpacked(flat[1:], [jax.ShapeDtypeStruct(shape, flat.dtype) for _, shape in shapes])
     terms = dict(zip(dict(shapes), parts, strict=True))
     mean, *factor = (terms.pop(name) for name in _CARRIED)
-    is_first, count = terms.pop("is_first") != 0, terms.pop("count").astype(jnp.int32)
+    is_first = terms.pop("is_first") != 0
     known = [terms.pop(name) for name in _REGRESSION if name in terms]
     mean, start, model = prepare(terms, (mean, Factor(*factor)))
+    return Carry(is_first, mean, start, Regression(*known) if known else None), model
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _advance(shapes: Shapes, structure: Any, flat: Array, *constants: Array) -> Fields:
+    # With over eight tasks ready at once XLA wakes more threads, which takes longer than a step.
+    # Kept apart, all the unpacking counts as one.
+    carry, model = kept_apart(functools.partial(_read, shapes[1:]), flat)
+    count = flat[0].astype(jnp.int32)
     method, limits, fixed = jax.tree.unflatten(structure, constants)
-    carry = Carry(is_first, mean, start, Regression(*known) if known else None)
     given = carry, model._replace(fixed=fixed | model.fixed), FILTERED | {"carry"}, count
     fields = (
         linearization.recur(method, *given, True, limits) if method else recursion.recur(*given)

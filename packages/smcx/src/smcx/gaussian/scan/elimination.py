@@ -78,17 +78,17 @@ def _by_gram_schmidt(factor: Factor, errors: Array, active: Array, extra: int) -
 
     def regress(carry: tuple[Array, Array], pivot: tuple[Any, ...]) -> tuple[Any, Any]:
         # Carrying the pivot's row apart from the matrix lets XLA update the matrix in place.
-        (rest, own), (index, is_later, is_active, error) = carry, pivot
+        (rest, own), (index, following, is_later, is_active, error) = carry, pivot
         covariances = product(rest, marked.weighted(own))
         variance = row(covariances, index)
         is_used = is_active & ~(jnp.abs(variance) <= error * error)
         slopes = divide(covariances, variance, is_used & is_later)
         rest -= slopes[:, None] * own[None]
-        return (rest, row(rest, index + 1)), (slopes, zeroed(variance, ~is_used))
+        return (rest, row(rest, following)), (slopes, zeroed(variance, ~is_used))
 
     start, pivots = (
         (marked.loadings.T, marked.loadings[:, 0]),
-        (np.arange(count), ~np.tri(count, width, dtype=bool), active, errors),
+        (np.arange(count), np.arange(count) + 1, ~np.tri(count, width, dtype=bool), active, errors),
     )
     (rest, _), (slopes, variances) = lax.scan(
         regress, start, pivots, unroll=count <= _MOST_UNROLLED

@@ -36,10 +36,6 @@ class Factor(NamedTuple):
         loadings, variances = lax.stop_gradient((self.loadings, self.variances))
         return jnp.sqrt(product(jnp.abs(variances), loadings * loadings))
 
-    def is_singular(self) -> Array:
-        """For a factor from `factorize`, with or without coupled sources after its own."""
-        return jnp.any(self.variances[: self.loadings.shape[1]] == 0)
-
     def with_sources(self, count: int) -> "Factor":
         """This factor, with its first `count` sources appended as further variables."""
         sources = jnp.eye(len(self.loadings), count, dtype=self.loadings.dtype)

@@ -29,10 +29,10 @@ def solve(terms: Terms, task: Task) -> Fields:
     def in_parallel(carry: Carry, model: Model) -> Fields:
         """The derivatives of a singular model are taken in sequence."""
         terms = model.fixed | model.varying
-        shocks = terms["transition_noise"].variances
+        shocks = terms["transition_noise"].factor.variances
         # Nothing leads into the first time.
         shocks = shocks[1:] if shocks.ndim == 2 else shocks
-        is_regular = shocks.all() & terms["observation_noise"].variances.all()
+        is_regular = shocks.all() & terms["observation_noise"].factor.variances.all()
         is_regular &= carry.factor.variances.all()
         return lax.cond(anywhere(~is_regular), in_sequence, values, carry, model)
 

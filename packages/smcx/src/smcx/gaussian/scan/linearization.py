@@ -41,14 +41,18 @@ class _Extended(NamedTuple):
 
     def step(self, carry: Carry, now: Now, wanted: frozenset[str], is_value_only: bool) -> Step:
         first, given = carry.is_first, (carry.mean, now.get("inputs"))
-        # The callbacks need not be valid at a time that no transition leads into.
-        predicted, move = lax.cond(
+
+        def seen(predicted: Array, move: Array) -> tuple[Array, ...]:
+            at = predicted, now.get("inputs")
+            return predicted, move, self.observation_mean_fn(*at), self.observation_jacobian_fn(*at)
+
+        # The transition need not be valid at a time that none leads into. With the observation in
+        # the branches too, XLA finds too little in the rest of the step to share among threads.
+        predicted, move, expected, look = lax.cond(
             first,
-            lambda: (carry.mean, np.eye(len(carry.mean), dtype=carry.mean.dtype)),
-            lambda: (self.transition_mean_fn(*given), self.transition_jacobian_fn(*given)),
+            lambda: seen(carry.mean, np.eye(len(carry.mean), dtype=carry.mean.dtype)),
+            lambda: seen(self.transition_mean_fn(*given), self.transition_jacobian_fn(*given)),
         )
-        given = predicted, now.get("inputs")
-        expected, look = self.observation_mean_fn(*given), self.observation_jacobian_fn(*given)
         now, spread = now | {"transition_matrix": move, "observation_matrix": look}, None
         update = recursion.update_at(carry.factor, now, first, wanted)
         if "observation_covariances" in wanted and update.predicted_covariance is not None:

@@ -70,10 +70,7 @@ def update_at(previous: Any, now: Now, is_first: Array, wanted: frozenset[str]) 
         shocks = jnp.where(is_first, 0, now["transition_covariance"])
         given = (move, shocks), (look, now["observation_covariance"]), now["vagueness"]
         return derivatives.retrace(now["update"], previous, *given, is_smoothing(wanted))
-    loadings, variances, _ = now["transition_noise"]
-    state = (
-        Spread.of(previous).mapped(move).plus(Factor(loadings, jnp.where(is_first, 0, variances)))
-    )
+    state = Spread.of(previous).mapped(move).plus(now["transition_noise"].unless(is_first))
     emission = state.mapped(look).plus(now["observation_noise"])
     return condition(state, emission, now["observed"], wanted)
 

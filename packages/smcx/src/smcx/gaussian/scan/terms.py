@@ -9,18 +9,19 @@ from jax import Array
 from smcx.gaussian.arguments import Terms, is_varying
 from smcx.gaussian.scan.factors import Factor, factorize, symmetric
 from smcx.gaussian.scan.rules import pinned
+from smcx.gaussian.scan.update import Spread
 
 
-def _factorize(covariance: Array) -> tuple[Factor, Array, Array]:
+def _factorize(covariance: Array) -> tuple[Spread, Array, Array]:
     """Also returns the covariance without the rounding that its factor drops."""
     if covariance.ndim == 3:
         return jax.vmap(_factorize)(covariance)
     factor, is_valid = factorize(covariance)
-    return factor, is_valid, pinned(factor.covariance(), symmetric(covariance))
+    return Spread.of_noise(factor), is_valid, pinned(factor.covariance(), symmetric(covariance))
 
 
 class Model(NamedTuple):
-    """Terms, and each covariance's factor as its "noise". At one time they are `fixed | row`."""
+    """Terms, and each covariance's spread as its "noise". At one time they are `fixed | row`."""
 
     fixed: dict[str, Any]
     varying: dict[str, Any]
@@ -44,7 +45,8 @@ def prepare(terms: Terms, start: tuple[Array, Factor] | None = None) -> tuple[Ar
             # No transition leads into the start of a series.
             model.varying.update(parts if len(term) == len(emissions) else _delayed(parts))
     model.varying["observed"] = ~jnp.isnan(emissions)
-    mean, factor = start or (model.fixed.pop("initial_mean"), model.fixed.pop("initial_noise"))
+    pop = model.fixed.pop
+    mean, factor = start or (pop("initial_mean"), pop("initial_noise").factor)
     # The covariances must not depend on the data, or series in a batch could not share them.
     factor = factor._replace(variances=factor.variances * poison(is_model_valid, mean))
     return mean * poison(is_model_valid & are_values_valid, mean), factor, model

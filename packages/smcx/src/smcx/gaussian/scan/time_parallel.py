@@ -90,12 +90,14 @@ class _Stretch(NamedTuple):
     def then(self, later: "_Stretch") -> "_Stretch":
         design, state = root(later.information), Spread.of(self.noise)
         ones = jnp.ones_like(self.noise.variances)
-        emission = state.mapped(design).plus(Factor(jnp.diag(ones), ones))
+        emission = state.mapped(design).plus(Spread(Factor(jnp.diag(ones), ones), ones))
         update = condition(state, emission, ones > 0, frozenset())
         slopes, information = _through(update, self.slopes, design)
         return _Stretch(
             product(slopes, later.slopes),
-            _compact(Spread.of(update.filtered).mapped(later.slopes.T).plus(later.noise)),
+            _compact(
+                Spread.of(update.filtered).mapped(later.slopes.T).plus(Spread.of(later.noise))
+            ),
             _compact(Spread.of(self.information.plus(information))),
         )
 

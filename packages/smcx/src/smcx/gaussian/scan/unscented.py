@@ -34,8 +34,8 @@ class Unscented(NamedTuple):
 
     def step(self, carry: Carry, now: Now, wanted: frozenset[str], is_value_only: bool) -> Step:
         observed, size = now["observed"], len(carry.mean)
-        predicted, state = self._predict(carry, now, _noise(now, "transition", is_value_only))
-        covariance, shocks = state.factor.covariance(), diagonal(now["transition_covariance"])
+        shocks = _noise(now, "transition", is_value_only).unless(carry.is_first)
+        predicted, state = self._predict(carry, now, shocks)
         # The points lie along the lower Cholesky factor, so the state takes that factor's sources.
         sources = state.factor.with_sources(is_smoothing(wanted) * size)
         aligned, slopes, rest = triangularize(sources, state.errors())
@@ -52,7 +52,7 @@ class Unscented(NamedTuple):
             )
         sizes = lax.stop_gradient(jnp.abs(values).max(axis=0))
         is_blurred = self._is_blurred(sizes, jnp.where(observed, diagonal(spread), 0), size)
-        moved = jnp.where((shocks > 0) & ~carry.is_first, diagonal(covariance), 0)
+        moved = jnp.where(shocks.magnitudes > 0, diagonal(state.factor.covariance()), 0)
         is_blurred |= self._is_blurred(jnp.abs(predicted), moved, size)
         return update, predicted * poison(~is_blurred, predicted), expected, spread, sizes
 
@@ -62,7 +62,7 @@ class Unscented(NamedTuple):
         is_blurred = gain * sizes > precision.TOLERANCE * jnp.sqrt(lax.stop_gradient(variances))
         return jnp.any(is_blurred & (variances > 0)) & precision.is_checked.value
 
-    def _predict(self, carry: Carry, now: Now, shocks: Factor) -> tuple[Array, Spread]:
+    def _predict(self, carry: Carry, now: Now, shocks: Spread) -> tuple[Array, Spread]:
         """The callback need not be valid at the first time, which no transition leads into."""
         mean, size, first = carry.mean, len(carry.mean), carry.is_first
         move = partial(self._at_points, "transition", mean, carry.factor, now)
@@ -70,7 +70,6 @@ class Unscented(NamedTuple):
         mean, moved = self._moments(values, carry.factor, self.state_residual_fn or jnp.subtract)
         kept = jnp.pad(carry.factor.loadings, ((0, size + 1), (0, 0)))
         moved = moved._replace(loadings=jnp.where(first, kept, moved.loadings))
-        shocks = Factor(shocks.loadings, *jax.tree.map(partial(jnp.where, first, 0), shocks[1:]))
         return mean, Spread.of(moved).plus(shocks)
 
     def _lengths(self, state: Factor) -> Array:
@@ -87,9 +86,8 @@ class Unscented(NamedTuple):
         values = jax.vmap(function, (0, None))(points, inputs)
         if self.state_residual_fn if stage == "transition" else self.residual_fn:
             return values
-        least = _LEAST_JUMP * jnp.sqrt(diagonal(now[f"{stage}_covariance"]))
-        if stage == "observation":
-            least = jnp.where(now["observed"], least, jnp.inf)
+        is_judged = stage == "transition" or now["observed"]
+        least = _LEAST_JUMP * jnp.where(is_judged, now[f"{stage}_noise"].magnitudes, jnp.inf)
         has_jump = _has_jump(*lax.stop_gradient((function, inputs, points, values, least)))
         return values * poison(~has_jump, values)
 
@@ -135,12 +133,11 @@ def _has_jump(
     return lax.cond(is_suspect.any(), bisect, lambda: False)
 
 
-def _noise(now: Now, stage: str, is_value_only: bool) -> Factor:
+def _noise(now: Now, stage: str, is_value_only: bool) -> Spread:
     """A stage's noise, with its derivatives in couplings, since a singular factor has none."""
     noise, covariance = now[f"{stage}_noise"], now[f"{stage}_covariance"]
     if is_value_only:
         return noise
     identity = jnp.eye(len(covariance), dtype=covariance.dtype)
-    return lax.stop_gradient(noise).plus(
-        Factor(identity, 0 * identity[0], zeroed(covariance, True))
-    )
+    coupled = Factor(identity, 0 * identity[0], zeroed(covariance, True))
+    return noise._replace(factor=lax.stop_gradient(noise.factor).plus(coupled))

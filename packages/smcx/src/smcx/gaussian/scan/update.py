@@ -10,8 +10,10 @@ the new sources. Unlike the usual smoother gain, that inverts no covariance and 
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -39,15 +41,25 @@ class Spread(NamedTuple):
     def of(cls, factor: Factor) -> "Spread":
         return cls(factor, factor.deviations())
 
+    @classmethod
+    def of_noise(cls, factor: Factor) -> "Spread":
+        """For a factor from `factorize`."""
+        return cls(factor, factor.deviations(), jnp.any(factor.variances == 0))
+
+    def unless(self, is_absent: Array) -> "Spread":
+        """This noise, or none."""
+        loadings, *sizes = self.factor
+        sizes, magnitudes = jax.tree.map(partial(jnp.where, is_absent, 0), (sizes, self.magnitudes))
+        return Spread(Factor(loadings, *sizes), magnitudes)
+
     def mapped(self, matrix: Array) -> "Spread":
         """The spread of matrix @ x, over the same sources."""
         factor = self.factor._replace(loadings=product(self.factor.loadings, matrix.T))
         return Spread(factor, product(self.magnitudes, jnp.abs(lax.stop_gradient(matrix)).T))
 
-    def plus(self, noise: Factor) -> "Spread":
-        return Spread(
-            self.factor.plus(noise), self.magnitudes + noise.deviations(), noise.is_singular()
-        )
+    def plus(self, noise: "Spread") -> "Spread":
+        factor, magnitudes = self.factor.plus(noise.factor), self.magnitudes + noise.magnitudes
+        return Spread(factor, magnitudes, noise.is_noise_singular)
 
     def errors(self) -> Array:
         return resolution(self.magnitudes) * self.magnitudes
