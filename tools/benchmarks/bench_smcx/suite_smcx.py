@@ -82,7 +82,8 @@ def other_tasks() -> None:
 
 
 def small_calls() -> None:
-    tasks = ["mean", "mean and variance", "systematic", "stratified", "multinomial", "residual"]
+    tasks = ["mean", "mean from log weights", "mean and variance"]
+    tasks += ["systematic", "stratified", "multinomial", "residual"]
     tasks += ["systematic, JAX key", "multinomial, JAX key"]
     cases = [
         {"task": task, "count": count, "size": size, "length": length}

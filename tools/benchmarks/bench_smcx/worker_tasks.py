@@ -80,6 +80,10 @@ def with_particles(task: str, series: Any, count: int) -> Any:
         "vmap": lambda: [run() for _ in range(BATCH)],
         "update": lambda: next(stream),
         "mean": lambda: summarize(lambda weights, states: weights @ states),
+        "mean from log weights": lambda: [
+            resampling.exp_and_normalise(weights.lw) @ states
+            for weights, states in zip(history.wgts, history.X, strict=True)
+        ],
         "mean and variance": lambda: summarize(resampling.wmean_and_var),
         "quantiles": lambda: summarize(resampling.wquantiles, LEVELS),
         "ancestry": paths,
@@ -172,6 +176,7 @@ def with_jax(task: str, series: Any, count: int) -> Any:
     of_result = {
         "diagnose": smcx.diagnose,
         "mean": jax.jit(smcx.weighted_mean),
+        "mean from log weights": smcx.weighted_mean,
         "mean and variance": lambda result: (
             smcx.weighted_mean(result),
             smcx.weighted_variance(result),

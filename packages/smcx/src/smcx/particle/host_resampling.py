@@ -19,6 +19,8 @@ from sequince.arrays.types import HostArray
 
 Loop = TypeVar("Loop")
 _compiled: Callable[[Loop], Loop] = numba.njit(cache=True)
+_in_any_order: Callable[[Loop], Loop] = numba.njit(cache=True, fastmath={"reassoc"})
+"""A sum can be vectorised only if its terms may be reordered."""
 
 _AHEAD = 4
 """Counting this many points at once spares a branch that the processor cannot predict."""
@@ -51,7 +53,7 @@ def resample(scheme: str, rng: Generator | KeyDraws, weights: HostArray, count: 
     return slots[:count]
 
 
-@_compiled
+@_in_any_order
 def valid_sum(weights: HostArray) -> float:
     """Their sum, or NaN if any is negative."""
     total, is_valid = 0.0, True

@@ -124,7 +124,8 @@ def _mean(odds: jax.Array, rows: jax.Array) -> jax.Array:
         if rows.dtype == jnp.float32:
             # A product is faster, but adds its terms in turn, which float32 has too few digits for.
             return jnp.sum(odds[..., None, :] * rows.mT, axis=-1)
-        return jnp.einsum("...n,...nd->...d", odds, rows)
+        # XLA's library is quicker with the weights as a column than as a vector.
+        return jnp.einsum("...nd,...nk->...dk", rows, odds[..., None])[..., 0]
 
     def without_weightless(rows: jax.Array) -> jax.Array:
         # A particle may have lost its weight by becoming infinite.
