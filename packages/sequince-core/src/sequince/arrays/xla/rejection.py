@@ -95,20 +95,22 @@ def _until_accepted(attempt: Callable[[Array, Array], Array], start: Array) -> A
 
 def _draw_counts(high: Array, low: Array, mean: Array, chance: Array) -> Array:
     """Binomial draws with a chance of at most half. A chance of zero is the Poisson limit."""
-    log_zero = jnp.where(chance > 0, mean * log(1 - chance, -chance) / chance, -mean)
-    is_valid, is_small = (mean >= 0) & (mean < jnp.inf), log_zero > -_MOST_SEARCHED
+    log_zero = mean * jnp.where(chance > 0, log(1 - chance, -chance) / chance, -1)
     start = _uniforms(high, low, 0, mean)[0] * jnp.exp(-log_zero)
-    draws = _search(jnp.where(is_valid & is_small, start, 0), mean, chance)
+    # One pass over the draws then tells whether any is invalid or too large for the search.
+    is_small = (mean >= 0) & (log_zero > -_MOST_SEARCHED)
+    draws = _search(jnp.where(is_small, start, -jnp.inf), mean, chance)
 
     def attempt(turn: Array, draws: Array) -> Array:
         uniforms = _uniforms(high, low, turn, mean)
         return jnp.where(jnp.isnan(draws), _transformed_rejection(*uniforms, mean, chance), draws)
 
     def with_the_rest() -> Array:
-        found = _until_accepted(attempt, jnp.where(is_valid & ~is_small, jnp.nan, draws))
+        is_valid = (mean >= 0) & (mean < jnp.inf)
+        found = _until_accepted(attempt, jnp.where(is_valid & (draws == jnp.inf), jnp.nan, draws))
         return jnp.where(is_valid, found, jnp.where(mean > 0, mean, jnp.nan))
 
-    return lax.cond(jnp.all(is_valid & is_small), lambda: draws, with_the_rest)
+    return lax.cond(draws.max() < jnp.inf, lambda: draws, with_the_rest)
 
 
 def _search(start: Array, mean: Array, chance: Array) -> Array:
@@ -119,7 +121,7 @@ def _search(start: Array, mean: Array, chance: Array) -> Array:
     chance of that is up to 1e-5.
     """
     odds = chance / (1 - chance)
-    slope = mean / (1 - chance) + odds
+    slope = mean * (1 + odds) + odds
 
     def block(held: tuple[Array, Array]) -> tuple[Array, Array]:
         first, left = held
