@@ -1,6 +1,7 @@
 """The steps of `sample` for many parameters: fit each peak, then anneal from the fits."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,7 +14,7 @@ from sequince.model.priors import log_standard_normal
 from sequince.proposals.mean_field import Peak, are_apart, fit_peak
 from sequince_ns.budget import Budget
 from sequince_ns.gradients.annealing import anneal, first_schedule, improved, shortfall
-from sequince_ns.gradients.references import with_correlations
+from sequince_ns.gradients.references import Reference, bounds_of, with_bend, with_correlations
 from sequince_ns.integration.rounds import Goal, Round, Rounds
 from sequince_ns.likelihood import Likelihood, OutOfCalls, Sample
 from sequince_ns.nested.shells import Shells
@@ -104,7 +105,15 @@ class GradientStages:
     def _correlate(self, state: State, rng: np.random.Generator) -> State:
         self.likelihood.limit = self.budget.max_calls
         calls = self.likelihood.calls_left / 3 / len(state.peaks)
-        fits = (with_correlations(self._log_posterior, peak, calls, rng) for peak, _ in state.peaks)
+        fits = [with_correlations(self._log_posterior, peak, calls, rng) for peak, _ in state.peaks]
+        self.likelihood.limit = self.likelihood.num_calls + self.likelihood.calls_left / 3
+        with suppress(OutOfCalls):
+            for row, (peak, _) in enumerate(state.peaks):
+                if not any(fit.has_centre_of(fits[row]) for fit in fits[:row]):
+                    fits[row] = with_bend(self._log_posterior, peak, fits[row], rng)
+        self.likelihood.limit = self.budget.max_calls
+        if len(fits) > 1 and any(fit.bend for fit in fits):
+            state, fits = _merged(state, fits, bounds_of(self._log_posterior, fits, rng))
         references = tuple((fit, first_schedule()) for fit in fits)
         return replace(state, references=references, is_tuning=True)
 
@@ -150,6 +159,20 @@ class GradientStages:
 def memberships(state: State, points: HostArray) -> HostArray:
     """Each reference's share of each point, shape (point, reference)."""
     return weights.normalize(np.stack([fit.log_density(points) for fit, _ in state.references], 1))
+
+
+def _merged(
+    state: State, fits: list[Reference], bounds: HostArray
+) -> tuple[State, list[Reference]]:
+    """Climbs stall at several places on one curved ridge. The best fit stands for them all."""
+    climbs: dict[int, tuple[int, ...]] = {}
+    for row in np.argsort(-bounds)[: np.count_nonzero(bounds >= bounds.max() - _DEEPEST_PEAK)]:
+        same = next((kept for kept in climbs if fits[kept].has_centre_of(fits[row])), row)
+        climbs[same] = tuple(sorted(climbs.get(same, ()) + state.peaks[row][1]))
+    peaks = [
+        (state.peaks[row][0]._replace(bound=float(bounds[row])), climbs[row]) for row in climbs
+    ]
+    return replace(state, peaks=tuple(peaks)), [fits[row] for row in climbs]
 
 
 def _bound(peak: Peak) -> float:

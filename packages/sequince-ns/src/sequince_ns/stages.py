@@ -14,6 +14,7 @@ from sequince.statistics import resamplers
 from sequince.steps.mutation import AdaptiveMutation
 from sequince_ns import tuning
 from sequince_ns.budget import Budget
+from sequince_ns.integration.bending import bent
 from sequince_ns.integration.growing import Grower, pruned
 from sequince_ns.integration.parts import Proposal
 from sequince_ns.integration.rounds import Goal, Rounds
@@ -228,11 +229,14 @@ class Stages:
             proposal = grower.add(proposal, found)
             with suppress(OutOfCalls):
                 state, proposal = self._with_harmonics(state, proposal, grower)
+        elif proposal.parts:
+            proposal = grower.add(proposal, found)
         else:
             # The shells of a first search are no sign that it missed anything.
-            proposal = (grower if proposal.parts else replace(grower, search=0)).add(
-                proposal, found
-            )
+            proposal = replace(grower, search=0).add(proposal, found)
+            plain = self.coordinates.for_chains
+            parts = tuple(bent(part, plain, self.likelihood, rng) for part in proposal.parts)
+            proposal = replace(proposal, parts=parts)
         with suppress(OutOfCalls):
             if not state.is_rugged:
                 proposal = grower.climb_from(proposal, bumps(dead, prior.flat_columns))

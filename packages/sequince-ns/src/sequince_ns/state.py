@@ -17,6 +17,7 @@ from sequince_ns.gradients.references import Reference
 from sequince_ns.integration.parts import Fit, Part, Proposal
 from sequince_ns.integration.rounds import Round, Rounds
 from sequince_ns.likelihood import Sample
+from sequince_ns.proposal.bends import Bend
 from sequince_ns.proposal.distribution import ImportanceProposal
 from sequince_ns.proposal.fitting import Clusters
 
@@ -101,6 +102,7 @@ class State:
             | {
                 "sample": tuple(part.sample),
                 "outskirts": list(map(tuple, part.outskirts)),
+                "bend": part.bend and vars(part.bend),
                 "fit": {
                     "mixture": part.fit.distribution.mixture._asdict(),
                     "clusters": part.fit.clusters._asdict(),
@@ -116,7 +118,7 @@ class State:
             "searched": list(map(tuple, self.searched)),
             "rounds": [vars(each) | {"draws": tuple(each.draws)} for each in self.rounds.rounds],
             "peaks": [(peak._asdict(), climbs) for peak, climbs in self.peaks],
-            "references": [(fit._asdict(), steps._asdict()) for fit, steps in self.references],
+            "references": [(fit.to_tree(), steps._asdict()) for fit, steps in self.references],
         }
 
     @classmethod
@@ -124,13 +126,15 @@ class State:
         def part(saved: dict[str, Any]) -> Part:
             fit = saved["fit"]
             clusters = Clusters(**fit["clusters"])
+            bend = Bend(**saved["bend"]) if saved.get("bend") else None
             # A bijection is a pair of functions, so it is fitted again to the same points.
-            bijection = transform.fit(clusters.points, clusters.weights)
+            bijection = (bend or transform).fit(clusters.points, clusters.weights)
             distribution = ImportanceProposal(Mixture(**fit["mixture"]), bijection)
             restored: dict[str, Any] = {
                 "sample": Sample(*saved["sample"]),
                 "outskirts": tuple(map(Sample._make, saved["outskirts"])),
                 "fit": Fit(distribution, clusters, fit["ess"]),
+                "bend": bend,
             }
             return Part(**saved | restored)
 
@@ -144,7 +148,8 @@ class State:
             "rounds": Rounds(tuple(rounds)),
             "peaks": tuple((Peak(**peak), tuple(climbs)) for peak, climbs in tree.get("peaks", ())),
             "references": tuple(
-                (Reference(**fit), Schedule(**steps)) for fit, steps in tree.get("references", ())
+                (Reference.from_tree(fit), Schedule(**steps))
+                for fit, steps in tree.get("references", ())
             ),
         }
         return cls(**tree | restored)

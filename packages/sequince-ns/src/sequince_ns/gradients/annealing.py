@@ -67,6 +67,8 @@ def _anneal_block(
     size: int,
     rng: np.random.Generator,
 ) -> Annealed:
+    log_posterior = reference.of_straight(log_posterior)
+
     def excess(whitened: HostArray) -> tuple[HostArray, HostArray]:
         """The log of posterior over reference, and its gradient."""
         values, slopes = log_posterior(reference.mean + whitened @ reference.factor.T)
@@ -99,8 +101,8 @@ def _anneal_block(
         new_heights[is_stuck], new_forces[is_stuck] = heights[is_stuck], forces[is_stuck]
         position, heights, forces = moved, new_heights, new_forces
         momentum = kept * turned + math.sqrt(1 - kept**2) * rng.standard_normal(position.shape)
-    points = reference.mean + position @ reference.factor.T
-    values = heights + reference.log_density_of(position)
+    points, log_volumes = reference.bent(reference.mean + position @ reference.factor.T)
+    values = heights + reference.log_density_of(position) - log_volumes
     acceptance = float(np.mean(acceptances[len(acceptances) // 2 :]))
     return Annealed(points, values, log_weights, np.array(spreads), acceptance)
 

@@ -1,33 +1,91 @@
 """A normal distribution near one mode of the posterior, fitted by variational inference."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sequince.arrays.types import HostArray
 from sequince.model.transforms import LOG_ROOT_TWO_PI
 from sequince.proposals.mean_field import PAIRS, SETTLED, LogPosterior, Peak
+from sequince_ns.proposal.bends import Bend, fit_bend
 
 _MOST_NEWTON_STEPS = 30
-_WIDENING_DRAWS = 400
+_WIDENING_DRAWS = _JUDGING_DRAWS = 400
+_WORTH_A_BEND = 0.2
+"""In nats of the bound."""
+_SAME_PEAK = 4.0
+"""In standard deviations."""
 
 
 class Reference(NamedTuple):
-    """The law of `mean + factor @ u`, for standard normal u."""
+    """The law of `mean + factor @ u`, for standard normal u; then bent, if it has a bend."""
 
     mean: HostArray
     factor: HostArray
     log_volume: float
     """The log of the factor's determinant."""
+    bend: Bend | None = None
+
+    def to_tree(self) -> dict[str, Any]:
+        return self._asdict() | {"bend": self.bend and vars(self.bend)}
+
+    @classmethod
+    def from_tree(cls, tree: dict[str, Any]) -> "Reference":
+        restored: dict[str, Any] = {"bend": tree.get("bend") and Bend(**tree["bend"])}
+        return cls(**tree | restored)
 
     def log_density(self, points: HostArray) -> HostArray:
-        whitened = np.linalg.solve(self.factor, (points - self.mean).T)
-        return self.log_density_of(whitened.T)
+        straight, log_volumes = self.bend.straightened(points) if self.bend else (points, 0)
+        values = self.log_density_of(np.linalg.solve(self.factor, (straight - self.mean).T).T)
+        return np.fmax(values - log_volumes, -1e300)
+
+    def has_centre_of(self, other: "Reference") -> bool:
+        """Whether it is bent through the middle of the other, which is then of the same peak."""
+        if self.bend is None:
+            return False
+        straight = self.bend.straightened(other.bent(other.mean[None])[0])[0][0]
+        return bool(np.linalg.norm(np.linalg.solve(self.factor, straight - self.mean)) < _SAME_PEAK)
+
+    def bent(self, straight: HostArray) -> tuple[HostArray, HostArray]:
+        """The points, and the log volume at each."""
+        return self.bend.bent(straight)[:2] if self.bend else (straight, np.zeros(len(straight)))
+
+    def of_straight(self, log_posterior: LogPosterior) -> LogPosterior:
+        return self.bend.of_straight(log_posterior) if self.bend else log_posterior
 
     def log_density_of(self, whitened: HostArray) -> HostArray:
         squares = np.einsum("ij,ij->i", whitened, whitened)
         return -0.5 * squares - (self.log_volume + len(self.mean) * LOG_ROOT_TWO_PI)
+
+
+def with_bend(
+    log_posterior: LogPosterior, peak: Peak, plain: Reference, rng: np.random.Generator
+) -> Reference:
+    """A bent reference, if its bound is clearly higher than that of the plain one.
+
+    On a thin curved ridge the plain one fits a short stretch well, so its weights show no fault.
+    """
+    if (bend := fit_bend(log_posterior, peak._replace(mean=plain.mean), rng)) is None:
+        return plain
+    standard = Peak(0 * peak.mean, 0 * peak.mean, 0)
+    bent = with_correlations(bend.of_straight(log_posterior), standard, math.inf, rng)
+    bent = bent._replace(bend=bend)
+    new, old = bounds_of(log_posterior, [bent, plain], rng)
+    return bent if new > old + _WORTH_A_BEND else plain
+
+
+def bounds_of(
+    log_posterior: LogPosterior, fits: list[Reference], rng: np.random.Generator
+) -> HostArray:
+    """Roughly each fit's lower bound on the log evidence. A few wild draws do not count."""
+    draws = rng.standard_normal((_JUDGING_DRAWS, len(fits[0].mean)))
+    values = [
+        fit.of_straight(log_posterior)(fit.mean + draws @ fit.factor.T)[0]
+        - fit.log_density_of(draws)
+        for fit in fits
+    ]
+    return np.median(values, axis=1)
 
 
 def with_correlations(
@@ -60,7 +118,7 @@ def with_correlations(
                 break
         else:
             break
-        mean, factor, log_volume = fits[-1]
+        mean, factor, log_volume, _ = fits[-1]
         change = np.sum(np.log(sizes) ** 2) / 4 + newton @ slopes.mean(axis=0) / 2
         if change < SETTLED + ndim / 1000:
             break

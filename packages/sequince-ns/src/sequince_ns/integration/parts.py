@@ -16,6 +16,7 @@ from sequince.model.transforms import Transform
 from sequince.statistics import resamplers
 from sequince_ns import tuning
 from sequince_ns.likelihood import Sample, Weighted, joined
+from sequince_ns.proposal.bends import Bend
 from sequince_ns.proposal.distribution import ImportanceProposal
 from sequince_ns.proposal.fitting import Clusters, fit_proposal
 
@@ -51,6 +52,8 @@ class Part:
     search: int
     """The search that found it where the proposal did not go, counting from 1; or else 0."""
     fit: Fit
+    bend: Bend | None = None
+    """Its own coordinates, in place of those that are fitted to its points."""
 
     @classmethod
     def of(
@@ -96,7 +99,12 @@ class Part:
     def refitted(self, transform: Transform) -> "Part":
         known = self.sample, self.weights, self.outskirts, self.ess
         depth = 0 if self.efficiency >= _GOOD_EFFICIENCY else 3
-        return replace(self, fit=_fit(*known, transform, start=self.fit.clusters, depth=depth))
+        fit = _fit(*known, self.bend or transform, start=self.fit.clusters, depth=depth)
+        return replace(self, fit=fit)
+
+    def with_bend(self, bend: Bend) -> "Part":
+        known = self.sample, self.weights, self.outskirts, self.ess
+        return replace(self, bend=bend, fit=_fit(*known, bend, start=None, depth=3))
 
     def draw(self, size: int, rng: np.random.Generator) -> tuple[HostArray, HostArray]:
         """Those of `size` draws that the prior allows, and the log of prior over this part there.

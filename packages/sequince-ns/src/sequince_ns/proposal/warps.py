@@ -14,11 +14,14 @@ from sequince.arrays.types import Array, HostArray
 from sequince.model.transforms import Bijection, Transform, compose
 from sequince.statistics.covariance import cholesky, weighted_moments
 from sequince_ns.proposal.bijections import host_bijection, on_host
+from sequince_ns.proposal.ridges import Ridge, follow_ridge
 from sequince_ns.proposal.tails import even_tails, unskew
 
 _MOST_REMEDIES = 3
 _WORTHWHILE = 0.15
 """What a remedy must gain, in nats."""
+_CURVED, _THIN = 0.3, 1.0
+"""What a ridge's polynomials must gain for it to be worth a `Bend`, and to serve as a remedy."""
 _LEAST_EFFECT = 0.05
 _FUNNEL_REACH = 4.0
 """A funnel stops widening or narrowing this many standard deviations from its middle."""
@@ -36,7 +39,8 @@ class Warp(Transform):
         for _ in range(_MOST_REMEDIES):
             standardise = _standardise(particles, weights)
             scaled, _ = on_host(standardise.forward)(particles)
-            found = [remedy(scaled, weights) for remedy in (_unbend, _unfunnel, unskew, even_tails)]
+            remedies = _unbend, _unfunnel, unskew, even_tails, _follow_thin_ridge
+            found = [remedy(scaled, weights) for remedy in remedies]
             candidates = [compose([standardise, each]) for each in found if each is not None]
             misfits = [misfit(each, particles, weights) for each in candidates]
             if (
@@ -54,6 +58,26 @@ def misfit(bijection: Bijection, particles: HostArray, weights: HostArray) -> fl
     mapped, log_volume = bijection.forward(particles)
     factor = cholesky(weighted_moments(mapped, weights)[1])
     return float(np.log(np.diag(factor)).sum() + weights @ log_volume)
+
+
+def ridge_inputs(particles: HostArray, weights: HostArray) -> list[int]:
+    """The columns that say where on a ridge a point is, if the ridge is more than a parabola."""
+    scaled, _ = on_host(_standardise(particles, weights).forward)(particles)
+    ridge = _beyond_parabolas(scaled, weights, _CURVED)
+    return ridge.inputs if ridge else []
+
+
+def _follow_thin_ridge(scaled: HostArray, weights: HostArray) -> Bijection | None:
+    ridge = _beyond_parabolas(scaled, weights, _THIN)
+    return ridge.bijection if ridge else None
+
+
+def _beyond_parabolas(scaled: HostArray, weights: HostArray, least_gain: float) -> Ridge | None:
+    """Parabolas go on more truly past the known points, so a polynomial must fit clearly better."""
+    if (ridge := follow_ridge(scaled, weights, least_gain)) and (plain := _unbend(scaled, weights)):
+        gain = misfit(plain, scaled, weights) - misfit(ridge.bijection, scaled, weights)
+        return ridge if gain > least_gain else None
+    return ridge
 
 
 def _standardise(particles: HostArray, weights: HostArray) -> Bijection:

@@ -1,0 +1,79 @@
+"""Giving a part on a thin curved ridge the coordinates of a `Bend`.
+
+A search loses the ends of such a ridge, and a regression on its points cannot say where they lie.
+No draw would reach them, so nothing would show that a few percent of the evidence is missing. A
+bend follows the likelihood itself, to four standard deviations.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from sequince.arrays.types import HostArray
+from sequince.model.transforms import Transform
+from sequince.proposals.mean_field import Peak
+from sequince_ns.integration.parts import Part
+from sequince_ns.likelihood import Likelihood, OutOfCalls
+from sequince_ns.proposal.bends import fit_bend
+from sequince_ns.proposal.bijections import on_host
+from sequince_ns.proposal.warps import misfit, ridge_inputs
+
+_PROBE = 1e-4
+"""The step that measures a coordinate's conditional spread, in its marginal ones."""
+_STEP = 0.1
+"""The step that measures a slope, in conditional spreads. It is long, to stand above rounding."""
+_FURTHEST = 20.0
+"""A likelihood may overflow this far out in its prior, so it is not called there."""
+_SLACK = 1.0
+"""How much worse a bend may fit the known points, in nats, since it also covers unknown ones."""
+
+
+def bent(part: Part, plain: Transform, likelihood: Likelihood, rng: np.random.Generator) -> Part:
+    """The part with a bend, if it lies on such a ridge. That may take a third of the calls left.
+
+    The ridge is judged in the coordinates of `plain`, where a uniform prior does not curve it.
+    """
+    points, shares = part.sample.points, part.weights
+    judged, _ = on_host(plain.fit(points, shares).forward)(points)
+    if not (inputs := ridge_inputs(judged, shares)):
+        return part
+    spreads = points.std(axis=0)
+    middle = points[np.argmin(np.square((points - shares @ points) / spreads).sum(axis=1))]
+    limit, likelihood.limit = likelihood.limit, likelihood.num_calls + likelihood.calls_left / 3
+    try:
+        scales = _conditional_scales(likelihood, middle, spreads)
+        log_posterior = partial(_by_differences, likelihood, _STEP * scales)
+        bend = fit_bend(log_posterior, Peak(middle, np.log(scales), 0), rng, inputs)
+    except OutOfCalls:
+        bend = None
+    finally:
+        likelihood.limit = limit
+    if bend is None:
+        return part
+    new = part.with_bend(bend)
+    before, after = (misfit(one.fit.distribution.bijection, points, shares) for one in (part, new))
+    return new if after < before + _SLACK else part
+
+
+@np.errstate(all="ignore")
+def _conditional_scales(likelihood: Likelihood, point: HostArray, spreads: HostArray) -> HostArray:
+    steps = _PROBE * spreads
+    values = likelihood.at(np.vstack([point + np.diag(steps), point - np.diag(steps), point]))
+    above, below = values.log_posteriors[:-1].reshape(2, -1) - values.log_posteriors[-1]
+    return np.fmin(steps / np.sqrt(-above - below), spreads).clip(steps * _PROBE)
+
+
+@np.errstate(all="ignore")
+def _by_differences(
+    likelihood: Likelihood, steps: HostArray, points: HostArray
+) -> tuple[HostArray, HostArray]:
+    """The log posterior and its gradient; or -inf and zeros, where either cannot be had."""
+    is_near = np.abs(points).max(axis=1) < _FURTHEST
+    around = points[is_near, None] + np.vstack([0 * steps, np.diag(steps), -np.diag(steps)])
+    values = np.full((len(points), around.shape[1]), -np.inf)
+    values[is_near] = likelihood.at(around.reshape(-1, len(steps))).log_posteriors.reshape(
+        around.shape[:2]
+    )
+    is_finite = np.isfinite(values.sum(axis=1))
+    slopes = np.subtract(*np.hsplit(values[:, 1:], 2)) / (2 * steps)
+    return np.where(is_finite, values[:, 0], -np.inf), np.where(is_finite[:, None], slopes, 0)
