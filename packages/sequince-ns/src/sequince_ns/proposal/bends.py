@@ -139,8 +139,6 @@ def fit_bend(
             if fit and fit.log_mass > middle.log_mass:
                 centre, middle = drivers, fit
                 break
-        else:
-            step *= 0
         root = root @ widening
         if step @ step < 1 and np.abs(np.log2(np.linalg.svdvals(widening))).max() < 1:
             break
