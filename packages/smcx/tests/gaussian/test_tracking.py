@@ -62,6 +62,35 @@ def test_a_linear_stream_takes_each_steps_terms(exact):
     assert not by_keyword.update(50.0, observation_covariance=50**2).rejected[0]
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        (0, 1, 1, lambda step: step[0], 1, 1),
+        (0, 1, lambda step: 1 / step, 1, 1, 1),
+        (*PRIOR, move, shocks, [1, 0], lambda step: step[0]),
+        (*PRIOR, move, shocks, lambda step: [1, step[0]], 1),
+    ],
+)
+@pytest.mark.parametrize("first", [1, 2])
+def test_functions_may_omit_axes_of_one_however_a_stream_is_fed(model, first):
+    whole = smcx.kalman_filter(*model, POSITIONS, inputs=STEPS)
+    stream = smcx.kalman_stream(*model)
+    stream.extend(POSITIONS[:first], STEPS[:first])
+    later = stream.extend(POSITIONS[first:], STEPS[first:])
+    assert_array_equal(later.filtered_means, whole.filtered_means[first:])
+
+
+@pytest.mark.slow
+def test_a_nonlinear_stream_takes_a_function_that_returns_a_plain_variance():
+    def variance(step):
+        return step[0]
+
+    whole = smcx.kalman_filter(0, 1, 1, variance, 1, variance, POSITIONS, inputs=STEPS)
+    stream = smcx.unscented_kalman_stream(0, 1, *[lambda state, step: state, variance] * 2)
+    stream.update(POSITIONS[0], STEPS[0])
+    assert_allclose(stream.extend(POSITIONS[1:], STEPS[1:])[3], whole.filtered_means[1:])
+
+
 def test_a_gate_has_its_probability_and_warns_of_a_lost_track():
     noise = np.random.default_rng(1).normal(size=(4000, 3))
     noise[::2, 1:] = np.nan

@@ -54,6 +54,9 @@ def gather(
         if span == "any" and array.ndim:
             times = len(array)
         options = [shape] if stage == "initial" or span == "none" else [shape, (times, *shape)]
+        if callable(given[name]):
+            # Its values have a time axis, even where they could pass for one fixed term.
+            options = options[-1:]
         terms[name] = with_shape(name, array, options, "" if span == "none" else basis)
     is_narrow = terms["emissions"].dtype == np.float32 and not any(
         _needs_float64(given[name], terms[name]) for name in arrays
