@@ -1,5 +1,6 @@
 """Error bars, `log_likelihood` and `iterated_filter`, against exact answers."""
 
+import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 import pytest
@@ -127,14 +128,41 @@ def test_a_parameter_of_the_initial_state_and_one_that_does_nothing():
     assert found["first"] == pytest.approx(5, abs=0.3)
 
 
+@pytest.mark.optimized
+@pytest.mark.slow
+def test_a_plateau_does_not_draw_the_search_off_a_low_peak():
+    def model(params):
+        share = -jnp.expm1(-params["rate"])
+        return *LEVEL[:2], lambda emission, state: norm.logpdf(emission[0], share, 1)
+
+    # The peak is at a share of 0.5, and 1.25 above the plateau of a share of 1.
+    options = {"bounds": {"rate": (0, None)}, "profile": True, "starts": 1, "num_particles": 1024}
+    with pytest.warns(ReliabilityWarning, match="never settled in rate"):
+        found = smcx.iterated_filter(0, model, {"rate": 1}, np.full(10, 0.5), **options)
+    assert 10 * (np.exp(-found["rate"]) - 0.5) ** 2 / 2 < 0.25
+    assert found.intervals["rate"] == (0, np.inf)
+
+
 @pytest.mark.parametrize("scale", [0.05, 1, 20])
 def test_a_profile_finds_its_interval_from_any_guess_of_the_scale(scale):
     def interval(height, bounds=(-np.inf, np.inf)):
-        return profiles.interval(profiles.explore(height, (0, 0), scale, bounds), bounds)
+        return profiles.interval(profiles.explore(height, (0, 0), scale, bounds), 0, bounds)
 
     assert_allclose(interval(lambda x: -x * x / 2), [-1.96, 1.96], atol=0.03)
     assert_allclose(interval(lambda x: -x * x / 2, (-1, np.inf)), [-1, 1.96], atol=0.03)
     assert interval(lambda x: 0.0) == (-np.inf, np.inf)
+
+
+@pytest.mark.parametrize("scale", [0.3, 0.7, 2])
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("floor", [0, 1e-40])
+def test_the_interval_of_a_rate_stops_short_of_the_cliff_at_zero(scale, count, floor):
+    def height(rate):
+        return stats.poisson.logpmf(count, rate + floor) - stats.poisson.logpmf(count, count)
+
+    rows = profiles.explore(height, (count, 0), scale * count**0.5, (0, np.inf))
+    # That is a level between 93.8% and 96.0%.
+    assert_allclose(height(np.array(profiles.interval(rows, 0, (0, np.inf)))), -1.92, atol=0.18)
 
 
 @pytest.mark.parametrize(
@@ -147,6 +175,7 @@ def test_a_profile_finds_its_interval_from_any_guess_of_the_scale(scale):
         ({"profile": "phi"}, "profile must be one of"),
         ({"starts": [{"rho": 0}]}, "Each of starts"),
         ({"starts": 0}, "starts"),
+        ({"profile": 1}, "profile must be one of"),
     ],
 )
 def test_bad_options_are_named(options, message):

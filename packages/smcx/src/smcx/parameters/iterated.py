@@ -1,6 +1,6 @@
 """Maximum likelihood for a model that can only be simulated, by iterated filtering."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -149,7 +149,9 @@ def iterated_filter(
     )
     (example, point), names = pytrees.as_start(initial_params), pytrees.names(initial_params)
     axes = {name: axis for axis, name in enumerate(names)}
-    wanted = [profile] if isinstance(profile, str) else names if profile is True else profile or ()
+    wanted = names if profile is True else profile or ()
+    if isinstance(wanted, str) or not isinstance(wanted, Iterable):
+        wanted = [wanted]
     profiled = {name: choose("profile", name, axes) for name in wanted}
     limits = _as_limits(bounds or {}, axes, point)
     points, data = _as_starts(rng, starts, point, names, limits), as_data(emissions, inputs)
@@ -167,21 +169,23 @@ def iterated_filter(
         bar.describe(stage="searching")
         climber = Climber(single, limits, bank.num_particles, rng, bar)
         steps = np.minimum(np.where(point == 0, 0.1, 0.1 * abs(point)), np.ptp(limits, axis=0) / 4)
-        swarms, loose = zip(
+        searches, loose = zip(
             *(climber.search(Swarm.at(p, np.diag(steps**2))) for p in points), strict=True
         )
-        rough = max((estimate(swarm.estimate) for swarm in swarms), key=float)
+        rough = max((estimate(s.estimate) for swarms in searches for s in swarms), key=float)
         if size is None and (variance := _variance(rough)) > 0.5:
             bank.resize(bank.particles_for(4 * variance))
         bar.describe(stage="cooling")
         climber = climber._replace(num_particles=bank.num_particles)
-        cooled = [climber.cool(swarm, _COOLING_PASSES) for swarm in swarms]
-        ends = np.array([[float(estimate(swarm.estimate)), *swarm.estimate] for swarm in cooled])
+        rivals = [[climber.cool(swarm, _COOLING_PASSES) for swarm in swarms] for swarms in searches]
+        heights = [[float(estimate(swarm.estimate)) for swarm in swarms] for swarms in rivals]
+        cooled = [swarms[np.argmax(own)] for swarms, own in zip(rivals, heights, strict=True)]
+        ends = np.c_[list(map(max, heights)), [swarm.estimate for swarm in cooled]]
         best = cooled[winner := ends[:, 0].argmax()]
         top = _require_alive(bank, best.estimate, estimate(best.estimate))
         bar.describe(stage="profiling")
         curves = {
-            name: _profile(climber, best, axis, float(top), estimate)
+            name: _profile(climber, best, rivals[winner], axis, float(top), estimate)
             for name, axis in profiled.items()
         }
         history = np.full((max(len(swarm.history) for swarm in cooled), *ends.shape), np.nan)
@@ -195,7 +199,9 @@ def iterated_filter(
             num_particles=bank.num_particles,
             ends=ends,
             history=history,
-            intervals={n: profiles.interval(curves[n], limits[:, axes[n]]) for n in curves},
+            intervals={
+                n: profiles.interval(curves[n], float(top), limits[:, axes[n]]) for n in curves
+            },
             profiles=curves,
         )
         return replace(found, warnings=tuple(_warnings(found, _variance(top), loose[winner])))
@@ -264,25 +270,28 @@ def _require_alive(bank: Bank, point: HostArray, top: LikelihoodEstimate) -> Lik
 def _profile(
     climber: Climber,
     best: Swarm,
+    swarms: list[Swarm],
     axis: int,
     top: float,
     estimate: Callable[[HostArray], LikelihoodEstimate],
 ) -> HostArray:
-    """Hold one parameter at each of several values, and climb in the others."""
-    centre, column = best.estimate, best.covariance[axis]
-    is_free = np.arange(len(centre)) != axis
-    slopes = column / column[axis]
-    given = (best.covariance - np.outer(slopes, column)) * np.outer(is_free, is_free)
+    """Hold one parameter at each of several values, and climb in the others from each swarm."""
 
-    def height(value: float) -> float:
+    def climb(swarm: Swarm, value: float) -> float:
+        centre, column = swarm.estimate, swarm.covariance[axis]
+        slopes, is_free = column / column[axis], np.arange(len(centre)) != axis
         point = np.where(is_free, centre + slopes * (value - centre[axis]), value)
         if is_free.any():
+            given = (swarm.covariance - np.outer(slopes, column)) * np.outer(is_free, is_free)
             start = Swarm.at(point.clip(*climber.bounds), given)
             point = climber.cool(start, _PROFILE_PASSES).estimate
         return float(estimate(point))
 
-    scale = 0.7 * np.sqrt(column[axis])
-    return profiles.explore(height, (centre[axis], top), scale, climber.bounds[:, axis])
+    def height(value: float) -> float:
+        return max(climb(swarm, value) for swarm in swarms)
+
+    scale = 0.7 * np.sqrt(best.covariance[axis, axis])
+    return profiles.explore(height, (best.estimate[axis], top), scale, climber.bounds[:, axis])
 
 
 def _warnings(found: IteratedFilterResult, variance: float, is_loose: HostArray) -> Iterator[str]:

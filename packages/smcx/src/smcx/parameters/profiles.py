@@ -1,7 +1,4 @@
-"""Intervals from a profile likelihood that is known only at a few points, and with noise.
-
-The points are smoothed by local quadratics, as in Ionides, Bretó, Park, Smith and King (2017).
-"""
+"""Intervals from a profile likelihood that is known only at a few points, and with noise."""
 
 from collections.abc import Callable
 
@@ -11,49 +8,53 @@ from sequince.arrays.types import HostArray
 
 CUTOFF = 1.9207
 """Half the 95% point of χ² with one degree of freedom."""
-_FAR, _MOST_POINTS, _FEWEST_NEAR = 3.0, 10, 2
+_FAR, _DEEPEST, _MOST_POINTS = 3.0, 1e4, 10
+_WIDEST = 0.8
+"""Between the two points that place an end, in the root of the depth below the peak."""
 
 
 def explore(
     height: Callable[[float], float], peak: tuple[float, float], scale: float, bounds: HostArray
 ) -> HostArray:
     """Sorted rows of a value and its height, out to where each side is well below `peak`."""
-    centre, top = peak
-    rows = [peak]
+    rows, top = [peak], peak[1]
     for side, bound in zip((-1, 1), bounds, strict=True):
-        near, far, count = centre, None, 0
-        for _ in range(_MOST_POINTS):
-            if near == bound or (far is not None and count >= _FEWEST_NEAR):
-                break
-            value = near + side * scale * 1.5**count if far is None else (near + far) / 2
-            value = float(np.clip(value, *bounds))
-            rows.append((value, height(value)))
-            if rows[-1][1] > top - _FAR:
-                near, count = value, count + 1
+        outwards = [peak]
+        for count in range(_MOST_POINTS):
+            values, heights = np.transpose(outwards)
+            roots, last = _crossing(top - heights)
+            if heights[-1] > top - _FAR and values[-1] != bound:
+                place = len(values)
+                value = float(np.clip(values[-1] + side * scale * 1.5**count, *bounds))
+            elif (place := last + 1) < len(values) and roots[place] - roots[last] > _WIDEST:
+                value = (values[last] + values[place]) / 2
             else:
-                far = value
+                break
+            outwards.insert(place, (value, height(value)))
+        rows += outwards[1:]
     return np.array(sorted(rows))
 
 
-def interval(rows: HostArray, bounds: HostArray) -> tuple[float, float]:
-    """The 95% interval. An end that the data do not set is the bound, or infinite."""
-    values, heights = rows[np.isfinite(rows[:, 1])].T
-    if len(values) < 3:
-        return np.nan, np.nan
-    # Equal steps between the points keep the grid fine where they are close.
-    grid = np.interp(np.linspace(0, len(values) - 1, 401), np.arange(len(values)), values)
-    # Points far down say little about the top, where the curve is a quadratic.
-    trust = 1 / np.maximum(heights.max() - heights, _FAR)
+def interval(rows: HostArray, top: float, bounds: HostArray) -> tuple[float, float]:
+    """The 95% interval. An end that the data do not set is the bound, or infinite.
 
-    def smoothed(place: float) -> float:
-        offsets = (values - place) / np.sort(abs(values - place))[:4].max()
-        nearness = np.exp(-np.minimum(offsets**2, 20))
-        return float(np.polyfit(offsets, heights, 2, w=trust * nearness)[-1])
+    `top` is the estimate's height. The highest of the rows would be too high, by their noise.
+    """
 
-    curve = np.array([smoothed(place) for place in grid])
-    inside = grid[curve > curve.max() - CUTOFF]
-    lower, upper = (
-        float(bound if end == last else end)
-        for end, last, bound in zip(inside[[0, -1]], rows[[0, -1], 0], bounds, strict=True)
-    )
-    return lower, upper
+    def end(rows: HostArray, bound: float) -> float:
+        values, heights = rows.T
+        roots, last = _crossing(top - heights)
+        if last == len(rows) - 1:
+            return float(bound)
+        return float(np.interp(CUTOFF**0.5, roots[last : last + 2], values[last : last + 2]))
+
+    return end(rows[::-1], bounds[0]), end(rows, bounds[1])
+
+
+def _crossing(depths: HostArray) -> tuple[HostArray, int]:
+    """The depths' roots, and the last point that is inside the interval.
+
+    The root is a straight line where the profile is a quadratic. Unlike a fitted curve, lines
+    between the points do not overshoot beside a cliff, such as that at a rate of zero.
+    """
+    return np.sqrt(depths.clip(0, _DEEPEST)), int(np.flatnonzero(depths < CUTOFF)[-1])

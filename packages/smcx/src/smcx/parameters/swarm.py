@@ -69,13 +69,25 @@ class Climber(NamedTuple):
     rng: Generator
     bar: Reporter
 
-    def search(self, swarm: Swarm) -> tuple[Swarm, HostArray]:
+    def search(self, start: Swarm) -> tuple[list[Swarm], HostArray]:
+        """The swarms that a start leads to, and which parameters never settled.
+
+        A plateau, such as that of a rate too quick to matter, lets the walk grow without end, and
+        draws it off any low peak. So a loose search is repeated with those steps held small.
+        """
+        swarm, is_loose = self._settle(start, np.inf)
+        if not is_loose.any():
+            return [swarm], is_loose
+        widest = np.where(is_loose, _split(start.covariance)[0], np.inf)
+        return [swarm, self._settle(start, widest)[0]], is_loose
+
+    def _settle(self, swarm: Swarm, widest: HostArray | float) -> tuple[Swarm, HostArray]:
         """The swarm once its place and size are steady, and which parameters never were."""
         scales = []
         for done in range(_MOST_SEARCH_PASSES):
             swarm, seen = self._pass(swarm, 1.0)
             (old, old_shape), (new, shape) = _split(swarm.covariance), _split(seen)
-            scales.append(scale := np.sqrt(old * np.maximum(new, 1e-3 * old)))
+            scales.append(scale := np.minimum(np.sqrt(old * np.maximum(new, 1e-3 * old)), widest))
             shape = 0.7 * old_shape + 0.28 * shape + 0.02 * np.eye(len(scale))
             swarm = swarm._replace(covariance=shape * np.outer(scale, scale))
             if done >= 2 * _WINDOW:
