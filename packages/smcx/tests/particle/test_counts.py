@@ -138,6 +138,15 @@ def test_euler_multinomial_and_negative_binomial_draws(x64):
     assert fits(spread, stats.nbinom(0.7, 0.7 / (0.7 + counts)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "mean"), [("float32", 1e10), ("float64", 1e20)])
+def test_negative_binomial_draws_pass_the_largest_integer(dtype, mean):
+    with jax.enable_x64(dtype == "float64"):
+        spread, poissons = draws(smcx.negative_binomial, 5000, mean, [3, np.inf]).T
+    assert stats.kstest(spread, stats.gamma(3, scale=mean / 3).cdf).pvalue > 1e-5
+    assert stats.kstest(poissons, stats.norm(mean, mean**0.5).cdf).pvalue > 1e-5
+
+
 def test_rates_of_another_shape_are_refused():
     with pytest.raises(ArgumentError, match=r"rates must.*\(3,\).*got shape \(2,\)"):
         smcx.euler_multinomial(jr.key(0), [1, 2, 3], [1, 2], 0.1)

@@ -71,4 +71,8 @@ def negative_binomial(key: Array, mean: ArrayLike, size: ArrayLike) -> Array:
     mean, size = jnp.broadcast_arrays(jnp.asarray(mean, float), jnp.asarray(size, float))
     first, second = jax.random.split(key)
     rate = mean * jnp.where(size == jnp.inf, 1, jax.random.gamma(first, size) / size)
-    return jnp.where(rate >= 0, jax.random.poisson(second, rate).astype(float), jnp.nan)
+    # JAX's draws are integers, which overflow. Long before that only their spread matters.
+    held = jnp.minimum(rate, jnp.iinfo(jnp.result_type(int)).max / 2)
+    draws = jax.random.poisson(second, held).astype(float)
+    draws = jnp.where(rate > held, rate + (draws - held) * jnp.sqrt(rate / held), draws)
+    return jnp.where(rate >= 0, draws, jnp.nan)
