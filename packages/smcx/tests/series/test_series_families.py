@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import smcx
+from sequince import ArgumentError
 from smcx.series import ARIMA, Level, Noise, Regression, Season
 
 AR = ARIMA((1, 0, 0), constant=True)
@@ -154,3 +155,16 @@ def test_a_forecast_of_counts_has_the_coefficients_uncertainty_in_any_units(chan
     ends = np.log([forecast["lower"][0], forecast["upper"][0]]) - log_mean
     # Four standard errors of these quantiles, among 10,000 pairs of draws.
     assert_allclose(ends / np.sqrt(variance + np.exp(-log_mean)), [-1.96, 1.96], atol=0.11)
+
+
+def test_a_refusal_shows_every_digit_and_how_to_mark_no_exposure():
+    level, counts = Level(), [3, 5, 4, 8, 6]
+    with pytest.raises(ArgumentError, match=r"got 3\.0000000000000004\."):
+        level.fit([(0.1 + 0.2) * 10, *counts], family="poisson")
+    with pytest.raises(ArgumentError, match="2000001 successes in 2000000 trials"):
+        level.fit([2_000_001, *counts], family="binomial", trials=2_000_000)
+    exposure = [1, 1, 1, 1, 1, 0]
+    with pytest.raises(ArgumentError, match="no exposure by NaN in y"):
+        level.fit([*counts, 0], family="poisson", exposure=exposure)
+    marked = level.fit([*counts, None], family="poisson", exposure=exposure)
+    assert marked.log_likelihood == level.fit([*counts, None], family="poisson").log_likelihood

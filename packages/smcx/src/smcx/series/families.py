@@ -28,12 +28,15 @@ class Family(ABC):
     def check(self, y: HostArray, sizes: HostArray) -> None:
         """Refuse observations that it cannot give."""
         if (is_bad := (y < 0) | (y % 1 != 0)).any():
-            raise ArgumentError(f"y must hold counts: 0, 1, 2 and so on; got {y[is_bad][0]:g}.")
+            raise ArgumentError(f"y must hold counts: 0, 1, 2 and so on; got {_first(y[is_bad])}.")
         self.check_sizes(sizes)
 
     def check_sizes(self, sizes: HostArray) -> None:
         if (sizes <= 0).any():
-            raise ArgumentError(f"exposure must be positive; got {sizes.min():g}.")
+            raise ArgumentError(
+                f"exposure must be positive; got {sizes.min():g}. Mark a time with no exposure by "
+                "NaN in y."
+            )
 
     def guess(self, y: HostArray, sizes: HostArray) -> HostArray:
         """The signal that each observation suggests by itself."""
@@ -108,15 +111,15 @@ class Binomial(Family):
         super().check(y, sizes)
         if (is_bad := y > sizes).any():
             raise ArgumentError(
-                f"y has {y[is_bad][0]:g} successes in {sizes[is_bad][0]:g} trials. Give the number "
-                "of trials as trials=."
+                f"y has {_first(y[is_bad])} successes in {_first(sizes[is_bad])} trials. Give the "
+                "number of trials as trials=."
             )
 
     def check_sizes(self, sizes: HostArray) -> None:
         if (is_bad := (sizes < 1) | (sizes % 1 != 0)).any():
             raise ArgumentError(
-                f"trials must be whole numbers, at least 1; got {sizes[is_bad][0]:g}. Mark a time "
-                "with no trials by NaN in y."
+                f"trials must be whole numbers, at least 1; got {_first(sizes[is_bad])}. Mark a "
+                "time with no trials by NaN in y."
             )
 
     def guess(self, y: HostArray, sizes: HostArray) -> HostArray:
@@ -197,6 +200,11 @@ FAMILIES: dict[str, Family | None] = {
     "binomial": Binomial(),
     "student_t": StudentT(),
 }
+
+
+def _first(values: HostArray) -> str:
+    """With all its digits, or a number that is nearly whole would look right."""
+    return str(values[0]).removesuffix(".0")
 
 
 def _wall(log_mean: HostArray) -> HostArray:
