@@ -15,6 +15,9 @@ from sequince.smc import ParticleState
 from sequince.storage.journal import CallJournal
 from sequince.storage.rechecking import keep_outside
 
+_PRIOR_REACH, _REACH_BEYOND_KNOWN = 7.0, 2.0
+"""Both in standard deviations of the prior's normal coordinates."""
+
 
 class Sample(NamedTuple):
     """Points in the prior's standard normal coordinates, with their log likelihoods."""
@@ -55,6 +58,15 @@ class Weighted(NamedTuple):
 
 def joined(*parts: Sample) -> Sample:
     return Sample(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def within_reach(points: HostArray, known: HostArray) -> HostArray:
+    """False far out in the prior's tails, unless the `known` points of the posterior come near.
+
+    There is no mass to speak of there, and a likelihood may well overflow, so it is not called.
+    """
+    reach = np.maximum(np.abs(known).max(axis=0) + _REACH_BEYOND_KNOWN, _PRIOR_REACH)
+    return np.asarray((np.abs(points) < reach).all(axis=-1))
 
 
 class OutOfCalls(BaseException):

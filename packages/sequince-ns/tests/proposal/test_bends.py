@@ -8,10 +8,14 @@ import numpy as np
 import pytest
 from scipy import integrate, stats
 
+from sequince import Prior
+from sequince.model.evaluation import BatchEvaluator
 from sequince_ns import sample
+from sequince_ns.likelihood import Likelihood
 from sequince_ns.proposal.bends import Bend
 from sequince_ns.proposal.ridges import follow_ridge
 from sequince_ns.proposal.warps import misfit, ridge_inputs
+from sequince_ns.search.climbing import climb
 
 SPREAD = stats.halfnorm(0, 3)
 
@@ -118,6 +122,50 @@ def test_a_parabola_makes_a_ridge_only_if_another_column_shifts_it():
 def test_the_ends_of_the_ridge_count(model, assert_near):
     result = sample(model, model.prior, seed=0, vectorized=True)
     assert_near(result, model.exact, 0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+def test_so_they_do_in_single_precision(seed, assert_near):
+    model = Groups(5, 0.03, seed=3)
+
+    def rounded(x):
+        return (model(x) - 1000).astype(np.float32)
+
+    result = sample(rounded, model.prior, seed=seed, vectorized=True)
+    assert_near(result, model.exact - 1000, 0.01)
+    # Without a bend, under a third of the draws are effective.
+    assert result.log_evidence_error < 0.006
+
+
+@pytest.mark.slow
+def test_a_bend_calls_no_further_out_in_the_prior_than_the_draws_go():
+    counts = np.array([1950, 1420, 1800, 560, 1700])
+
+    def log_likelihood(x):
+        assert np.abs(x[:, 2:]).max() < 9
+        odds = x[:, :1] + x[:, 1:2] * x[:, 2:]
+        return (counts * odds - 2000 * np.logaddexp(0, odds)).sum(axis=1)
+
+    prior = [stats.norm(0, 3), stats.halfcauchy(), *[stats.norm()] * 5]
+    assert not sample(log_likelihood, prior, seed=0, vectorized=True).warnings
+
+
+def test_a_climb_beside_a_thin_ridge_does_not_leap_far_out_in_the_prior():
+    model = Groups(5, 0.005)
+    furthest = []
+
+    def log_likelihood(x):
+        furthest.append(np.abs(x).max())
+        return model(np.column_stack([3 * x[:, 0], np.exp(x[:, 1]), x[:, 2:]]))
+
+    likelihood = Likelihood(
+        BatchEvaluator(log_likelihood, vectorized=True), Prior([stats.norm()] * 7)
+    )
+    rng = np.random.default_rng(0)
+    assert climb(likelihood, likelihood.at(rng.standard_normal((40, 7))), 40, rng)
+    # It may still walk there, if that is uphill.
+    assert np.diff(np.maximum.accumulate(np.maximum(furthest, 7))).max() < 2
 
 
 def test_so_they_do_with_gradients(assert_near):

@@ -13,17 +13,15 @@ from sequince.arrays.types import HostArray
 from sequince.model.transforms import Transform
 from sequince.proposals.mean_field import Peak
 from sequince_ns.integration.parts import Part
-from sequince_ns.likelihood import Likelihood, OutOfCalls
+from sequince_ns.likelihood import Likelihood, OutOfCalls, within_reach
 from sequince_ns.proposal.bends import fit_bend
 from sequince_ns.proposal.bijections import on_host
 from sequince_ns.proposal.warps import misfit, ridge_inputs
 
-_PROBE = 1e-4
-"""The step that measures a coordinate's conditional spread, in its marginal ones."""
-_STEP = 0.1
+_PROBES = 8
+"""Each can shorten a step tenfold."""
+_STEP = 0.3
 """The step that measures a slope, in conditional spreads. It is long, to stand above rounding."""
-_FURTHEST = 20.0
-"""A likelihood may overflow this far out in its prior, so it is not called there."""
 _SLACK = 1.0
 """How much worse a bend may fit the known points, in nats, since it also covers unknown ones."""
 
@@ -42,7 +40,8 @@ def bent(part: Part, plain: Transform, likelihood: Likelihood, rng: np.random.Ge
     limit, likelihood.limit = likelihood.limit, likelihood.num_calls + likelihood.calls_left / 3
     try:
         scales = _conditional_scales(likelihood, middle, spreads)
-        log_posterior = partial(_by_differences, likelihood, _STEP * scales)
+        furthest = np.abs(part.fit.clusters.points).max(axis=0, keepdims=True)
+        log_posterior = partial(_by_differences, likelihood, furthest, _STEP * scales)
         bend = fit_bend(log_posterior, Peak(middle, np.log(scales), 0), rng, inputs)
     except OutOfCalls:
         bend = None
@@ -57,18 +56,21 @@ def bent(part: Part, plain: Transform, likelihood: Likelihood, rng: np.random.Ge
 
 @np.errstate(all="ignore")
 def _conditional_scales(likelihood: Likelihood, point: HostArray, spreads: HostArray) -> HostArray:
-    steps = _PROBE * spreads
-    values = likelihood.at(np.vstack([point + np.diag(steps), point - np.diag(steps), point]))
-    above, below = values.log_posteriors[:-1].reshape(2, -1) - values.log_posteriors[-1]
-    return np.fmin(steps / np.sqrt(-above - below), spreads).clip(steps * _PROBE)
+    """Steps that lower the log posterior by half a nat. Shorter ones would measure its noise."""
+    steps = spreads
+    for _ in range(_PROBES):
+        values = likelihood.at(np.vstack([point + np.diag(steps), point - np.diag(steps), point]))
+        above, below = values.log_posteriors[:-1].reshape(2, -1) - values.log_posteriors[-1]
+        steps = np.fmin(steps * np.clip(np.abs(above + below) ** -0.5, 0.1, 10), spreads)
+    return steps
 
 
 @np.errstate(all="ignore")
 def _by_differences(
-    likelihood: Likelihood, steps: HostArray, points: HostArray
+    likelihood: Likelihood, known: HostArray, steps: HostArray, points: HostArray
 ) -> tuple[HostArray, HostArray]:
     """The log posterior and its gradient; or -inf and zeros, where either cannot be had."""
-    is_near = np.abs(points).max(axis=1) < _FURTHEST
+    is_near = within_reach(points, known)
     around = points[is_near, None] + np.vstack([0 * steps, np.diag(steps), -np.diag(steps)])
     values = np.full((len(points), around.shape[1]), -np.inf)
     values[is_near] = likelihood.at(around.reshape(-1, len(steps))).log_posteriors.reshape(

@@ -15,7 +15,7 @@ from sequince.arrays.types import HostArray
 from sequince.model.transforms import Transform
 from sequince.statistics import resamplers
 from sequince_ns import tuning
-from sequince_ns.likelihood import Sample, Weighted, joined
+from sequince_ns.likelihood import Sample, Weighted, joined, within_reach
 from sequince_ns.proposal.bends import Bend
 from sequince_ns.proposal.distribution import ImportanceProposal
 from sequince_ns.proposal.fitting import Clusters, fit_proposal
@@ -24,8 +24,6 @@ _FLATTENING = 0.3
 _GOOD_EFFICIENCY = 0.6
 _WORTH_A_FIT = 0.2
 _EVEN_SHARE = 0.15
-_PRIOR_REACH, _REACH_BEYOND_KNOWN = 7.0, 2.0
-"""Both in standard deviations of the prior's normal coordinates."""
 
 
 class Fit(NamedTuple):
@@ -106,18 +104,13 @@ class Part:
         known = self.sample, self.weights, self.outskirts, self.ess
         return replace(self, bend=bend, fit=_fit(*known, bend, start=None, depth=3))
 
+    @np.errstate(over="ignore", invalid="ignore")
     def draw(self, size: int, rng: np.random.Generator) -> tuple[HostArray, HostArray]:
-        """Those of `size` draws that the prior allows, and the log of prior over this part there.
-
-        The fringe goes far out in the prior's tails, where there is no mass to speak of and a
-        likelihood may well overflow. Such draws are dropped, unless the posterior comes near.
-        """
+        """Those of `size` draws that are within reach, and the log of prior over this part."""
         if not size:
             return self.sample.points[:0], np.empty(0)
         points, log_masses = self.fit.distribution.draw(size, rng)
-        furthest = np.abs(self.fit.clusters.points).max(axis=0)
-        reach = np.maximum(furthest + _REACH_BEYOND_KNOWN, _PRIOR_REACH)
-        is_near = (np.abs(points) < reach).all(axis=1)
+        is_near = within_reach(points, self.fit.clusters.points)
         return points[is_near], log_masses[is_near]
 
 

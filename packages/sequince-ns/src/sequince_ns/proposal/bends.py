@@ -158,15 +158,25 @@ def _extent(
     given: Conditional, bend: Bend, centre: HostArray, middle: Laplace, axis: HostArray
 ) -> float:
     """How far along `axis` the drivers' density has fallen as a normal one has at 4."""
-    lengths, depths = [0.0], [0.0]
+    lengths, depths, fit = [0.0], [0.0], middle
     for length in 2 * 1.5 ** np.arange(8):
         drivers = centre + length * axis
-        fit = given.laplace(drivers, *bend.conditional(drivers))
+        further = _laplace(given, bend, drivers, [fit])
         lengths.append(length)
-        depths.append(math.sqrt(2 * max(middle.log_mass - fit.log_mass, 0)) if fit else 4)
+        fit = further or fit
+        depths.append(math.sqrt(2 * max(middle.log_mass - fit.log_mass, 0)) if further else 4)
         if depths[-1] >= 4:
             break
     return float(np.interp(4, depths[-2:], lengths[-2:]))
+
+
+def _laplace(
+    given: Conditional, bend: Bend, drivers: HostArray, near: list[Laplace]
+) -> Laplace | None:
+    """From the bend's guess or from a fit nearby, since far out a polynomial runs away."""
+    modes, factors = zip(bend.conditional(drivers), *(fit[:2] for fit in near), strict=True)
+    best = int(np.argmax(given.at(drivers, np.array(modes))[0]))
+    return given.laplace(drivers, modes[best], factors[best])
 
 
 def _powers(count: int, degree: int) -> HostArray:
@@ -194,17 +204,20 @@ def _refit(
     directions = rng.standard_normal((len(powers), len(centre)))
     lengths = radius * np.sin(np.linspace(0, math.pi / 2, len(powers) + 1)[1:])
     design = directions * (lengths / np.linalg.norm(directions, axis=1))[:, None]
-    design, rows, fits = np.vstack([design, -design]), [], []
+    design = np.vstack([design, -design])
+    rows: list[int] = []
+    fits: list[Laplace] = []
     for row, drivers in enumerate(centre + design @ root.T):
-        if fit := given.laplace(drivers, *old.conditional(drivers)):
+        nearest = np.argsort(np.linalg.norm(design[rows] - design[row], axis=1))[:1]
+        if fit := _laplace(given, old, drivers, [fits[each] for each in nearest]):
             rows.append(row)
-            fits.append(_parts(fit))
+            fits.append(fit)
         elif row - len(rows) >= len(design) // 4:
             return None
     sizes = radius ** powers.sum(axis=1)
     solver = np.linalg.pinv(monomials(design[rows], powers) / sizes) / sizes[:, None]
     means, log_scales, lowers, log_marginal = (
-        np.tensordot(solver, each, 1) for each in zip(*fits, strict=True)
+        np.tensordot(solver, each, 1) for each in zip(*map(_parts, fits), strict=True)
     )
     bend = Bend(old.is_driver, centre, root, powers, means, log_scales, lowers, old.skews)
     return bend, log_marginal

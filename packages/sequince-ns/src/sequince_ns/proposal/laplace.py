@@ -13,8 +13,8 @@ from sequince.proposals.mean_field import LogPosterior, Peak
 from sequince.statistics.covariance import cholesky
 
 _MOST_NEWTON_STEPS = 12
-_NUDGE = 0.01
-"""The step of a finite difference, in standard deviations."""
+_NUDGE = 0.3
+"""The step of a finite difference, in standard deviations. It has to stand above rounding."""
 _MOST_SUSPECTS, _MOST_DRIVERS = 12, 8
 _STANDS_OUT = 3.0
 """A suspect has this many times the upper quartile of the blame."""

@@ -12,7 +12,7 @@ import numpy as np
 from sequince import weights
 from sequince.arrays.types import HostArray
 from sequince.statistics.covariance import cholesky
-from sequince_ns.likelihood import Likelihood, Sample, Weighted
+from sequince_ns.likelihood import Likelihood, Sample, Weighted, within_reach
 
 _POWERS = 0.7 ** np.arange(60)
 _KEPT_ESS = 0.3
@@ -36,18 +36,19 @@ def climb(
     steps /= np.maximum(np.linalg.norm(slopes, axis=1, keepdims=True) / 5, 1)
     means, factors = leads.points[rows], steps[rows, None] * np.eye(ndim) / math.sqrt(ndim)
     records, idle = np.full(len(rows), -math.inf), np.zeros(len(rows))
-    size, peaks = 20 + 6 * ndim, []
+    size, peaks, reached = 20 + 6 * ndim, [], means
     for remaining in reversed(range(40 + 5 * ndim)):
         noise = rng.standard_normal((len(means), size, ndim))
         points = means[:, None] + noise @ factors.mT
-        values = likelihood(points)
+        values, is_near = np.full(points.shape[:2], -math.inf), within_reach(points, reached)
+        values[is_near] = likelihood(points[is_near])
         log_volumes = np.log(np.linalg.diagonal(factors)).sum(axis=1, keepdims=True)
         log_weights = values + log_volumes + 0.5 * (noise**2 - points**2).sum(axis=-1)
         shares, powers = tempered(log_weights)
         heights = np.quantile(log_weights, 0.7, axis=1, method="higher")
         # A low power means that the distribution is still far from the shape of the peak.
         idle = np.where(heights > records + 0.1, 0, idle + np.where(powers > 0.2, 1, 0.25))
-        records = np.maximum(records, heights)
+        is_rising, records = heights > records, np.maximum(records, heights)
         is_over = (idle >= _PATIENCE) | (remaining == 0)
         for k in np.flatnonzero(is_over & (values > -math.inf).any(axis=1)):
             kept = values[k] > -math.inf
@@ -56,6 +57,7 @@ def climb(
                 Weighted(Sample(points[k, kept], values[k, kept]), shares[k, kept], log_mass)
             )
         means, factors = (shares[:, None] @ points)[:, 0], factors @ stretch(noise, shares)
+        reached = np.vstack([reached, means[is_rising]])
         means, factors, records, idle = (a[~is_over] for a in (means, factors, records, idle))
         if not len(means):
             break
