@@ -11,7 +11,7 @@ from sequince import weights
 from sequince.arrays.types import HostArray
 from sequince.model.gradients import ValueAndGradient
 from sequince.model.priors import log_standard_normal
-from sequince.proposals.mean_field import Peak, are_apart, fit_peak
+from sequince.proposals.mean_field import LogPosterior, Peak, are_apart, fit_peak
 from sequince_ns.budget import Budget
 from sequince_ns.gradients.annealing import anneal, first_schedule, improved, shortfall
 from sequince_ns.gradients.references import Reference, bounds_of, with_bend, with_correlations
@@ -109,11 +109,11 @@ class GradientStages:
         self.likelihood.limit = self.likelihood.num_calls + self.likelihood.calls_left / 3
         with suppress(OutOfCalls):
             for row, (peak, _) in enumerate(state.peaks):
-                if not any(fit.has_centre_of(fits[row]) for fit in fits[:row]):
+                if not any(fit.explains(fits[row], self._log_posterior) for fit in fits[:row]):
                     fits[row] = with_bend(self._log_posterior, peak, fits[row], rng)
         self.likelihood.limit = self.budget.max_calls
         if len(fits) > 1 and any(fit.bend for fit in fits):
-            state, fits = _merged(state, fits, bounds_of(self._log_posterior, fits, rng))
+            state, fits = _merged(state, fits, self._log_posterior, rng)
         references = tuple((fit, first_schedule()) for fit in fits)
         return replace(state, references=references, is_tuning=True)
 
@@ -162,12 +162,13 @@ def memberships(state: State, points: HostArray) -> HostArray:
 
 
 def _merged(
-    state: State, fits: list[Reference], bounds: HostArray
+    state: State, fits: list[Reference], log_posterior: LogPosterior, rng: np.random.Generator
 ) -> tuple[State, list[Reference]]:
     """Climbs stall at several places on one curved ridge. The best fit stands for them all."""
+    bounds = bounds_of(log_posterior, fits, rng)
     climbs: dict[int, tuple[int, ...]] = {}
     for row in np.argsort(-bounds)[: np.count_nonzero(bounds >= bounds.max() - _DEEPEST_PEAK)]:
-        same = next((kept for kept in climbs if fits[kept].has_centre_of(fits[row])), row)
+        same = next((kept for kept in climbs if fits[kept].explains(fits[row], log_posterior)), row)
         climbs[same] = tuple(sorted(climbs.get(same, ()) + state.peaks[row][1]))
     peaks = [
         (state.peaks[row][0]._replace(bound=float(bounds[row])), climbs[row]) for row in climbs

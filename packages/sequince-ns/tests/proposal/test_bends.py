@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from scipy import integrate, stats
+from scipy import integrate, special, stats
 
 from sequince import Prior
 from sequince.model.evaluation import BatchEvaluator
@@ -173,6 +173,32 @@ def test_so_they_do_with_gradients(assert_near):
     result = sample(model, model.prior, gradient=model.slopes, seed=0, vectorized=True)
     assert_near(result, model.exact, 0.01)
     assert len(result.search.modes) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", [0.05, 1])
+def test_a_narrow_peak_that_stands_on_the_ridge_keeps_its_own_fit(noise, assert_near):
+    model = Groups(48, noise)
+    shares, means, widths = np.array([0.7, 0.3]), np.array([0, 1.5]), np.array([1, 0.1])
+
+    def terms(x):
+        return np.log(shares) + stats.norm.logpdf(x[:, 50:, None], means, widths).sum(axis=1)
+
+    def log_likelihood(x):
+        mixture = special.logsumexp(terms(x), axis=1)
+        return model(x[:, :50]) + mixture - stats.norm.logpdf(x[:, 50:], 0, 3).sum(axis=1)
+
+    def slopes(x):
+        pulls = (means - x[:, 50:, None]) / widths**2
+        mixture = np.vecdot(pulls, special.softmax(terms(x), axis=1)[:, None])
+        return np.hstack([model.slopes(x[:, :50]), mixture + x[:, 50:] / 9])
+
+    prior = [*model.prior, *[stats.norm(0, 3)] * 4]
+    start = np.r_[1, 1.5, (model.readings - 1) / 1.5, [1.5] * 4]
+    result = sample(log_likelihood, prior, gradient=slopes, start=start, seed=0, vectorized=True)
+    assert_near(result, model.exact, 0.01)
+    masses = [mode.mass for mode in result.search.modes]
+    assert masses == pytest.approx(shares, abs=4 * (0.21 / result.effective_sample_size) ** 0.5)
 
 
 @pytest.mark.slow

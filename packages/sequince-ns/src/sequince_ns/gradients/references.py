@@ -16,6 +16,8 @@ _WORTH_A_BEND = 0.2
 """In nats of the bound."""
 _SAME_PEAK = 4.0
 """In standard deviations."""
+_SAME_HEIGHT = 2.0
+"""In nats of the importance weight."""
 
 
 class Reference(NamedTuple):
@@ -40,12 +42,19 @@ class Reference(NamedTuple):
         values = self.log_density_of(np.linalg.solve(self.factor, (straight - self.mean).T).T)
         return np.fmax(values - log_volumes, -1e300)
 
-    def has_centre_of(self, other: "Reference") -> bool:
-        """Whether it is bent through the middle of the other, which is then of the same peak."""
+    def explains(self, other: "Reference", log_posterior: LogPosterior) -> bool:
+        """Whether it is bent through the middle of the other, which is then of the same peak.
+
+        A narrow peak may stand on the ridge, so the posterior there must be no higher than it says.
+        """
         if self.bend is None:
             return False
-        straight = self.bend.straightened(other.bent(other.mean[None])[0])[0][0]
-        return bool(np.linalg.norm(np.linalg.solve(self.factor, straight - self.mean)) < _SAME_PEAK)
+        centres = np.vstack([fit.bent(fit.mean[None])[0] for fit in (self, other)])
+        straight = self.bend.straightened(centres)[0][1]
+        if not np.linalg.norm(np.linalg.solve(self.factor, straight - self.mean)) < _SAME_PEAK:
+            return False
+        own, others = log_posterior(centres)[0] - self.log_density(centres)
+        return bool(others < own + _SAME_HEIGHT)
 
     def bent(self, straight: HostArray) -> tuple[HostArray, HostArray]:
         """The points, and the log volume at each."""
