@@ -26,6 +26,8 @@ MOST_PEAKS = 8
 """With more, the likelihood is rugged, and is left to the searches."""
 _DEEPEST_PEAK = 30.0
 """In nats below the best."""
+_LEAD_WIDTH = 1e-5
+"""A climb from one of the user's points starts this narrow, since the point may mark a spike."""
 _TUNING_DRAWS, _FEWEST_DRAWS = 96, 500
 _FURTHEST = 37.0
 """Beyond this z, a prior's quantiles underflow."""
@@ -86,10 +88,13 @@ class GradientStages:
     def _climb(self, leads: HostArray, state: State, rng: np.random.Generator) -> State:
         assert state.first is not None
         drawn = Sample(*Shells(state.first).posterior()[::2])
-        starts = np.concatenate([leads[: 2 * MOST_PEAKS], drawn.best(drawn.size).points])
+        leads = leads[: 2 * MOST_PEAKS]
+        starts = np.concatenate([leads, drawn.best(drawn.size).points])
+        place = state.num_climbs % len(starts)
+        fit = partial(fit_peak, width=_LEAD_WIDTH) if place < len(leads) else fit_peak
         number, peaks = state.num_climbs + 1, list(state.peaks)
         try:
-            peak = fit_peak(self._log_posterior, starts[state.num_climbs % len(starts)], rng)
+            peak = fit(self._log_posterior, starts[place], rng)
             for row, (known, climbs) in enumerate(peaks if peak.bound > -math.inf else ()):
                 if not are_apart(self._log_posterior, peak, known, rng):
                     peaks[row] = max(peak, known, key=_bound), (*climbs, number)

@@ -176,10 +176,10 @@ def test_so_they_do_with_gradients(assert_near):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("noise", [0.05, 1])
-def test_a_narrow_peak_that_stands_on_the_ridge_keeps_its_own_fit(noise, assert_near):
+@pytest.mark.parametrize(("noise", "width"), [(1, 0.1), (0.05, 0.01)])
+def test_a_narrow_peak_that_stands_on_the_ridge_keeps_its_own_fit(noise, width, assert_near):
     model = Groups(48, noise)
-    shares, means, widths = np.array([0.7, 0.3]), np.array([0, 1.5]), np.array([1, 0.1])
+    shares, means, widths = np.array([0.7, 0.3]), np.array([0, 1.5]), np.array([1, width])
 
     def terms(x):
         return np.log(shares) + stats.norm.logpdf(x[:, 50:, None], means, widths).sum(axis=1)

@@ -31,10 +31,15 @@ class Peak(NamedTuple):
     bound: float
 
 
-def fit_peak(log_posterior: LogPosterior, start: HostArray, rng: np.random.Generator) -> Peak:
-    """Maximise the bound over fixed draws, so that L-BFGS can (Giordano and others, 2024)."""
+def fit_peak(
+    log_posterior: LogPosterior, start: HostArray, rng: np.random.Generator, width: float = 0.05
+) -> Peak:
+    """Maximise the bound over fixed draws, so that L-BFGS can (Giordano and others, 2024).
+
+    The first fit has this `width` around `start`, and does not see peaks that are much narrower.
+    """
     ndim, signs = len(start), _signs(len(start), rng)
-    peak = Peak(start, np.full(ndim, math.log(0.05)), -math.inf)
+    peak = Peak(start, np.full(ndim, math.log(width)), -math.inf)
 
     def loss(change: HostArray) -> tuple[float, HostArray]:
         unit = np.exp(peak.log_scales)
