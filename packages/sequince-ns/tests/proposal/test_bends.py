@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -11,8 +11,9 @@ from scipy import integrate, special, stats
 from sequince import Prior
 from sequince.model.evaluation import BatchEvaluator
 from sequince_ns import sample
+from sequince_ns.integration import bending
 from sequince_ns.likelihood import Likelihood
-from sequince_ns.proposal.bends import Bend
+from sequince_ns.proposal.bends import Bend, fit_bend
 from sequince_ns.proposal.ridges import follow_ridge
 from sequince_ns.proposal.warps import misfit, ridge_inputs
 from sequince_ns.search.climbing import climb
@@ -149,6 +150,23 @@ def test_a_bend_calls_no_further_out_in_the_prior_than_the_draws_go():
 
     prior = [stats.norm(0, 3), stats.halfcauchy(), *[stats.norm()] * 5]
     assert not sample(log_likelihood, prior, seed=0, vectorized=True).warnings
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+def test_a_bend_that_overflows_is_dropped(monkeypatch):
+    model, wild = Groups(3, 0.03), []
+
+    def fit_wildly(*arguments):
+        wild.append(fit_bend(*arguments))
+        return replace(wild[-1], log_scales=1e4 * wild[-1].log_scales)
+
+    options = {"seed": 0, "vectorized": True}
+    monkeypatch.setattr(bending, "fit_bend", fit_wildly)
+    result = sample(model, model.prior, **options)
+    assert wild
+    monkeypatch.setattr(bending, "fit_bend", lambda *arguments: fit_bend(*arguments) and None)
+    assert result.summary() == sample(model, model.prior, **options).summary()
 
 
 def test_a_climb_beside_a_thin_ridge_does_not_leap_far_out_in_the_prior():

@@ -22,6 +22,7 @@ _PROBES = 8
 """Each can shorten a step tenfold."""
 _STEP = 0.3
 """The step that measures a slope, in conditional spreads. It is long, to stand above rounding."""
+_WILDEST = 1e12
 _SLACK = 1.0
 """How much worse a bend may fit the known points, in nats, since it also covers unknown ones."""
 
@@ -35,23 +36,24 @@ def bent(part: Part, plain: Transform, likelihood: Likelihood, rng: np.random.Ge
     judged, _ = on_host(plain.fit(points, shares).forward)(points)
     if not (inputs := ridge_inputs(judged, shares)):
         return part
-    spreads = points.std(axis=0)
+    spreads, known = points.std(axis=0), part.fit.clusters.points
     middle = points[np.argmin(np.square((points - shares @ points) / spreads).sum(axis=1))]
     limit, likelihood.limit = likelihood.limit, likelihood.num_calls + likelihood.calls_left / 3
     try:
         scales = _conditional_scales(likelihood, middle, spreads)
-        furthest = np.abs(part.fit.clusters.points).max(axis=0, keepdims=True)
+        furthest = np.abs(known).max(axis=0, keepdims=True)
         log_posterior = partial(_by_differences, likelihood, furthest, _STEP * scales)
         bend = fit_bend(log_posterior, Peak(middle, np.log(scales), 0), rng, inputs)
     except OutOfCalls:
         bend = None
     finally:
         likelihood.limit = limit
-    if bend is None:
+    # A bend that was fitted to noise may send the known points beyond any number.
+    if bend is None or not np.abs(bend.straightened(known)[0]).max() < _WILDEST:
         return part
-    new = part.with_bend(bend)
-    before, after = (misfit(one.fit.distribution.bijection, points, shares) for one in (part, new))
-    return new if after < before + _SLACK else part
+    old, new = part.fit.distribution.bijection, bend.fit(points, shares)
+    loss = misfit(new, points, shares) - misfit(old, points, shares)
+    return part.with_bend(bend) if loss < _SLACK else part
 
 
 @np.errstate(all="ignore")

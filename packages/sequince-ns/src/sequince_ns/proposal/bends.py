@@ -117,6 +117,7 @@ def monomials(u: HostArray, powers: HostArray) -> HostArray:
     return ladder[..., np.arange(powers.shape[1]), powers].prod(axis=-1)
 
 
+@np.errstate(all="ignore")
 def fit_bend(
     log_posterior: LogPosterior, peak: Peak, rng: np.random.Generator, suspects: Sequence[int] = ()
 ) -> Bend | None:

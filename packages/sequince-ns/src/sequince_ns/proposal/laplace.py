@@ -83,7 +83,6 @@ class Conditional:
         return float(np.std(slid[::2] - slid[1], axis=1).max())
 
 
-@np.errstate(all="ignore")
 def find_drivers(
     log_posterior: LogPosterior, peak: Peak, suspects: Sequence[int], rng: np.random.Generator
 ) -> tuple[Conditional, Laplace] | None:
