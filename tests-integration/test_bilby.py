@@ -279,6 +279,11 @@ def test_a_dict_with_its_own_rescale_keeps_it():
     assert (points[:, 0] < points[:, 1]).all()
 
 
+def test_an_improper_prior_is_refused_by_name():
+    with pytest.raises(ArgumentError, match="prior of b has no finite values"):
+        draws_of(prior.PriorDict({"a": prior.Uniform(0, 1), "b": prior.Uniform(0, np.inf)}))
+
+
 def test_a_prior_that_rescales_at_random_is_refused():
     class Jittered(prior.Uniform):
         def rescale(self, val):

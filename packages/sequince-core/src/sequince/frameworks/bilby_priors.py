@@ -31,6 +31,11 @@ def from_prior_dict(priors: PriorDict, names: Sequence[str], fixed: Mapping[str,
             f"The prior of {names[int(is_random.argmax())]} draws random numbers in its rescale "
             "method, which must map each point of the unit cube to one value. Use one that does."
         )
+    if (is_improper := ~np.isfinite(first).any(axis=0)).any():
+        raise ArgumentError(
+            f"The prior of {names[int(is_improper.argmax())]} has no finite values, so the "
+            "evidence would be undefined. Give it finite bounds."
+        )
 
     def is_allowed(columns: Mapping[str, HostArray]) -> HostArray:
         size = len(columns[names[0]])
