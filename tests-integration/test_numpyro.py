@@ -50,7 +50,7 @@ def test_eight_schools_has_its_evidence_names_and_shapes():
     assert_evidence(result, normal_means_evidence(SCHOOLS, SCHOOL_ERRORS))
     posterior = result.to_arviz().posterior
     assert list(posterior.data_vars) == ["mu", "tau", "theta", "shift"]
-    assert posterior["theta"].dims == ("chain", "draw", "school")
+    assert posterior["theta"].dims == posterior["shift"].dims == ("chain", "draw", "school")
     assert np.allclose(result["shift"], result["theta"] - result["mu"][:, None])
 
 

@@ -78,7 +78,8 @@ class NumPyroProgram:
             n: site["value"] for n, site in messages.items() if site["type"] == "deterministic"
         }
         weights = {name: derived.pop(name + _WEIGHT) for name in latent}
-        self.dims = {name: _plates(site) for name, site in latent.items()}
+        self.dims = {name: _plates(site, site["fn"].event_dim) for name, site in latent.items()}
+        self.dims |= {n: _plates(messages[n], 0) for n in derived if _fills_plates(messages[n])}
 
         def log_likelihoods() -> dict[str, Array]:
             return {name: _log_likelihood(samples[name]) for name in samples if name not in latent}
@@ -123,9 +124,15 @@ def _log_likelihood(site: Message) -> Array:
     return site["fn"].log_prob(site["value"]) * _scale(site)
 
 
-def _plates(site: Message) -> tuple[str | None, ...]:
+def _fills_plates(site: Message) -> bool:
+    """A deterministic has no event shape, so only its own shape can say which axis is a plate's."""
+    frames = sorted(site.get("cond_indep_stack", ()), key=lambda frame: frame.dim)
+    return np.shape(site["value"]) == tuple(frame.size for frame in frames)
+
+
+def _plates(site: Message, event_dim: int) -> tuple[str | None, ...]:
     """The name of each axis that has a plate."""
-    names = {frame.dim - site["fn"].event_dim: frame.name for frame in site["cond_indep_stack"]}
+    names = {frame.dim - event_dim: frame.name for frame in site.get("cond_indep_stack", ())}
     return tuple(names.get(axis) for axis in range(-jnp.ndim(site["value"]), 0))
 
 
