@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import scipy.stats
-from bench_ns.generated import generate
+from bench_ns.generated import generate, outlying_modes
 from bench_ns.worker_evidence import call_sample
 from problems import ALL_PROBLEMS, PROBLEMS, REAL_DATA_PROBLEMS, two_modes
 
@@ -154,3 +154,10 @@ def test_generated_problems_of_every_family():
         scores.append((result.log_evidence - problem.log_evidence) / result.log_evidence_error)
     assert np.abs(scores).max() < 4
     assert_calibrated(np.array(scores), 1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_modes_far_out_in_the_prior_are_kept(seed):
+    problem = outlying_modes(np.random.default_rng(seed))
+    result = sequince_ns.sample(problem.batch, problem.prior, seed=seed, vectorized=True)
+    assert abs(result.log_evidence - problem.log_evidence) < 4 * result.log_evidence_error <= 0.05

@@ -198,25 +198,31 @@ def edge(rng):
 
 def modes(rng):
     """Separate normal peaks, each with its own mass, widths and axes."""
-    ndim, count, width = rng.integers(2, 7), rng.integers(2, 6), log_uniform(rng, 0.02, 0.2)
+    return _peaks(rng, rng.integers(2, 7), rng.integers(2, 6), log_uniform(rng, 0.02, 0.2), 0)
+
+
+def outlying_modes(rng):
+    """More of them, and those far out in the prior are so much higher that they weigh as much."""
+    return _peaks(rng, rng.integers(4, 8), rng.integers(4, 10), 0.03, 1)
+
+
+def _peaks(rng, ndim, count, width, levelling):
     peaks = []
     for _ in range(count):
         axes = (
             stats.ortho_group.rvs(ndim, random_state=rng) * width * np.exp(rng.normal(0, 0.4, ndim))
         )
         peaks.append((rng.normal(0, 0.8, ndim), axes @ axes.T))
-    log_masses, densities = (
-        rng.normal(size=count),
-        [stats.multivariate_normal(*peak) for peak in peaks],
+    densities = [stats.multivariate_normal(*peak) for peak in peaks]
+    overlaps = np.array(
+        [stats.multivariate_normal.logpdf(mean, cov=np.eye(ndim) + cov) for mean, cov in peaks]
     )
+    log_masses = rng.normal(size=count) - levelling * overlaps
 
     def batch(x):
         terms = [np.atleast_1d(density.logpdf(x)) for density in densities]
         return np.logaddexp.reduce(log_masses[:, None] + terms)
 
-    overlaps = [
-        stats.multivariate_normal.logpdf(mean, cov=np.eye(ndim) + cov) for mean, cov in peaks
-    ]
     return Problem("modes", batch, [stats.norm()] * ndim, special.logsumexp(log_masses + overlaps))
 
 

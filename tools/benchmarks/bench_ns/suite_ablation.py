@@ -15,6 +15,7 @@ from sequince_ns import tuning
 FAMILIES = {
     "tones": lambda rng: generated.tone(rng, cells=15_000, strength=rng.uniform(8, 10)),
     "narrow modes": generated.narrow_mode,
+    "outlying modes": generated.outlying_modes,
     "ridges": lambda rng: generated.ridge(rng, product=0.03, error=0.03),
 }
 CHANGES = {
@@ -27,10 +28,12 @@ CHANGES = {
         "AGREEING_SEARCHES": 1,
         "MOST_SEARCHES": 2,
         "RUGGED_LEADS": 2,
+        "HARMONIC_LEADS": 0,
         "NEGLIGIBLE": 1.0,
         "ROUGH_CALLS": 200_000,
     },
     "narrow modes": {"SWEEP_DIMENSIONS": 0, "BUMP": np.inf, "SMOOTH_LEADS": 16, "NEW_MASS": 1.0},
+    "outlying modes": {"DEAD_END": np.inf},
     "ridges": {"NEGLECT": 3.0, "OUTSKIRTS_SHARE": 1e-6, "FIRST_ROUND": 15_000},
 }
 

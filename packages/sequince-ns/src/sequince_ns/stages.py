@@ -240,6 +240,8 @@ class Stages:
         with suppress(OutOfCalls):
             if not state.is_rugged:
                 proposal = grower.climb_from(proposal, bumps(dead, prior.flat_columns))
+                bulk = np.quantile(values, 0.01, weights=shares, method="inverted_cdf")
+                proposal = grower.reopen(proposal, dead, bulk)
                 # Peaks may show only once the other parameters are near their best values.
                 rugged, scans = scan_axes(self.likelihood, dead.best().points, state.noise, rng)
                 state, dead = replace(state, is_rugged=rugged), joined(dead, scans)

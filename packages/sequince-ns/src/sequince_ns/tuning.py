@@ -40,7 +40,10 @@ NEGLECT = 30.0
 """A point is neglected if its importance weight is this many times the mean."""
 BUMP = 25.0
 """A point is a bump if it lies this many median residuals above a smooth surface."""
+DEAD_END = 1.7
+"""A point is a dead end if its nearest better one is this many times as far as is usual."""
 RUGGED_LEADS = 16
+DEAD_END_LEADS = 4
 SMOOTH_LEADS = 2
 HARMONIC_LEADS = 2
 """The climbs that are made at once."""

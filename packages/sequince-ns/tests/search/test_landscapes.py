@@ -12,6 +12,7 @@ from sequince import BatchEvaluator, Prior
 from sequince_ns.likelihood import Likelihood
 from sequince_ns.search.climbing import climb
 from sequince_ns.search.landscape import scan_axes
+from sequince_ns.search.leads import dead_ends
 from sequince_ns.search.symmetry import find_swaps, generated_group
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=20)
@@ -70,3 +71,23 @@ def test_a_climb_reaches_a_peak_of_any_widths_and_weighs_it(ndim, seed):
     (peak,) = climb(likelihood, likelihood.at(centre + 6 * widths[None]), 1, rng)
     assert (np.abs(peak.weights @ peak.sample.points - centre) < 2 * widths).all()
     assert abs(peak.log_mass - st.norm.logpdf(centre, 0, np.hypot(1, widths)).sum()) < 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_dead_end_is_a_point_of_another_basin_and_one_peak_has_none(seed):
+    rng = np.random.default_rng(seed)
+    ndim = rng.integers(2, 6)
+    far = 2.5 * np.eye(ndim)[0]
+
+    def peak(x, centre):
+        return -500 * ((x - centre) ** 2).sum(axis=1)
+
+    def ends_of(function):
+        likelihood = likelihood_of(function, ndim)
+        draws = rng.standard_normal((2000, ndim))
+        inner = [rng.standard_normal((1000, ndim)) * spread for spread in (0.5, 0.25, 0.1)]
+        return dead_ends(likelihood, likelihood.at(np.vstack([draws, *inner])), np.inf)
+
+    assert not ends_of(lambda x: peak(x, 0)).size
+    ends = ends_of(lambda x: np.logaddexp(peak(x, 0), peak(x, far)))
+    assert ends.points[0, 0] > far[0] / 2

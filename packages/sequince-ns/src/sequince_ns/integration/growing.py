@@ -13,7 +13,7 @@ from sequince_ns.integration.parts import Part, Proposal
 from sequince_ns.likelihood import Likelihood, Sample, Weighted
 from sequince_ns.search.ascent import ascend, sample_around
 from sequince_ns.search.climbing import climb
-from sequince_ns.search.leads import beyond_a_valley
+from sequince_ns.search.leads import beyond_a_valley, cut_off, dead_ends
 from sequince_ns.search.symmetry import generated_group
 
 _CHEAP_PARTS = 8
@@ -113,6 +113,18 @@ class Grower:
     def add_peaks(self, proposal: Proposal, peaks: list[Weighted]) -> Proposal:
         for peak in sorted(peaks, key=lambda peak: -peak.log_mass):
             proposal = self.add(proposal, peak, _NEW_PEAK)
+        return proposal
+
+    def reopen(self, proposal: Proposal, known: Sample, ceiling: float) -> Proposal:
+        """Climb from the dead ends among `known`, again and again while that adds mass."""
+        leads = dead_ends(self.likelihood, known, ceiling)
+        climbers = replace(self, num_leads=tuning.DEAD_END_LEADS)
+        while leads.size:
+            leads = cut_off(self.likelihood, leads, proposal.nearest(leads.points))
+            first, leads = map(leads.take, np.split(np.arange(leads.size), [climbers.num_leads]))
+            before, proposal = proposal, climbers.climb_from(proposal, first)
+            if proposal.log_evidence < before.log_evidence + tuning.NEW_MASS / 3:
+                break
         return proposal
 
     def follow(self, proposal: Proposal, known: Sample) -> Proposal:

@@ -18,6 +18,7 @@ _PROBES = np.array([0.03, 0.15, 0.4])
 """Where to look for a valley, on the way from a point to a known mode."""
 _WHOLE_WAY = np.array([0.05, 0.25, 0.5, 0.75])
 _AXIS_POINTS = 12
+_MOST_COMPARED, _BLOCK, _ENDS_PER_BLOCK = 60_000, 400, 3
 
 
 def bumps(known: Sample, flat_columns: tuple[int, ...]) -> Sample:
@@ -45,6 +46,38 @@ def bumps(known: Sample, flat_columns: tuple[int, ...]) -> Sample:
     return known.take(np.array(sorted(found, key=lambda row: -scores[row]), int))
 
 
+def dead_ends(likelihood: Likelihood, dead: Sample, ceiling: float) -> Sample:
+    """The points below `ceiling` at which a search left a basin, loneliest first.
+
+    Either the basin went no higher, or it lost its last particle by chance. A lost mode shows in
+    no other way while its points are still far below the posterior. This is nearest-better
+    clustering (Preuss, 2010), among points of about the same height.
+    """
+    dead = dead.take(np.unique(dead.log_likelihoods, return_index=True)[1][::-1])
+    dead = dead.take(slice(None, None, dead.size // _MOST_COMPARED + 1))
+    num_above, found = int(np.sum(dead.log_likelihoods >= ceiling)), []
+    for start in range(max(num_above, _BLOCK), dead.size, _BLOCK):
+        top = max(start - 3 * _BLOCK, 0)
+        better, gaps = _nearest_earlier(dead.points[top : start + _BLOCK], start - top)
+        ratios = gaps / (np.median(gaps) + 1e-100)
+        rows = np.argsort(-ratios)[: min(np.sum(ratios > tuning.DEAD_END), _ENDS_PER_BLOCK)]
+        found += [(ratios[row], start + row, top + better[row]) for row in rows]
+    rows, better = np.reshape(sorted(found, reverse=True), (-1, 3))[:, 1:].astype(int).T
+    return cut_off(likelihood, dead.take(rows), dead.points[better])
+
+
+def _nearest_earlier(points: HostArray, first: int) -> tuple[HostArray, HostArray]:
+    """For each row from `first` on, the nearest row before it, and how many spreads away."""
+    points = (points - points.mean(axis=0)) / (points.std(axis=0) + 1e-300)
+    own = points[first:]
+    # These lack each row's own square, which does not change their order.
+    squares = -2 * own @ points.T
+    squares += np.vecdot(points, points)
+    squares[:, first:][~np.tri(len(own), k=-1, dtype=bool)] = math.inf
+    nearest = squares.argmin(axis=1)
+    return nearest, np.linalg.norm(own - points[nearest], axis=1)
+
+
 def beyond_a_valley(likelihood: Likelihood, leads: Sample, towards: HostArray) -> Sample:
     """The leads from which the likelihood falls at first, on the way to their row of `towards`."""
     probes = leads.points[:, None] + _PROBES[:, None] * (towards - leads.points)[:, None]
@@ -62,7 +95,7 @@ def cut_off(
 
     def has_valley(leads: Sample, *corners: HostArray) -> HostArray:
         ends = itertools.pairwise((leads.points, *corners))
-        probes = [a[:, None] + _WHOLE_WAY[:, None] * (b - a)[:, None] for a, b in ends]
+        probes = [_on_the_way(a, b, likelihood.prior.flat_columns) for a, b in ends]
         values = np.column_stack([leads.log_likelihoods, likelihood(np.hstack(probes))])
         return np.asarray((values < np.maximum.accumulate(values, axis=1) - 2).any(axis=1))
 
@@ -72,6 +105,15 @@ def cut_off(
         return leads
     corners = np.where(np.arange(towards.shape[1]) == last, leads.points, towards)
     return leads.take(has_valley(leads, corners, towards))
+
+
+def _on_the_way(starts: HostArray, ends: HostArray, flat_columns: tuple[int, ...]) -> HostArray:
+    """Shape (row, probe, d). The way is straight on a uniform parameter's own scale."""
+    starts, ends, shares = starts[:, None], ends[:, None], _WHOLE_WAY[:, None]
+    probes = starts + shares * (ends - starts)
+    flat = special.ndtri((1 - shares) * special.ndtr(starts) + shares * special.ndtr(ends))
+    is_flat = np.isin(np.arange(probes.shape[2]), flat_columns)
+    return np.where(is_flat & np.isfinite(flat), flat, probes)
 
 
 def along_axes(likelihood: Likelihood, peak: HostArray) -> tuple[Sample, int]:
